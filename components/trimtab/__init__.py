@@ -1,0 +1,22 @@
+"""Trains multi-turn LLM agents with reinforcement learning. `__all__` is the public API."""
+
+from typing import TYPE_CHECKING, Any
+
+from trimtab import telemetry
+from trimtab.episodes import Episode, StopReason, Task, Turn
+from trimtab.errors import TrimtabError
+
+if TYPE_CHECKING:
+    from trimtab.agent import Agent
+
+__all__ = ["Agent", "Episode", "StopReason", "Task", "TrimtabError", "Turn"]
+
+telemetry.switch_off()
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Agent":
+        raise AttributeError(f"module 'trimtab' has no attribute '{name}'")
+    from trimtab.agent import Agent  # PyTorch takes seconds to import.
+
+    return Agent

@@ -1,0 +1,1 @@
+"""Pure maths: advantages, losses, aggregation, filters and the presets that combine them."""

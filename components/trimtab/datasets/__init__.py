@@ -1,0 +1,1 @@
+"""Task lists, stored episodes and their Great Expectations suites."""

@@ -1,0 +1,131 @@
+"""Episodes in Parquet, one row a turn. The episode's own fields repeat on each of its turns."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trimtab.episodes import Episode, StopReason, Tokens, Turn
+from trimtab.errors import DataError
+from trimtab.files import FORMAT_VERSION, atomically, check_version
+
+SCHEMA = pa.schema(
+    {
+        "format_version": pa.int32(),
+        "episode": pa.int64(),
+        "task_id": pa.string(),
+        "success": pa.bool_(),
+        "score": pa.float64(),
+        "episode_stop_reason": pa.string(),
+        "error": pa.string(),
+        "turn": pa.int32(),
+        "messages": pa.string(),
+        "observation": pa.string(),
+        "state_key": pa.string(),
+        "reply": pa.string(),
+        "actions": pa.list_(pa.string()),
+        "rewards": pa.list_(pa.struct({"name": pa.string(), "value": pa.float64()})),
+        "valid": pa.bool_(),
+        "stop_reason": pa.string(),
+        "train": pa.bool_(),
+        "policy_version": pa.int64(),
+        "tokenizer": pa.string(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "reply_ids": pa.list_(pa.int32()),
+        "logprobs": pa.list_(pa.float64()),
+    }
+)
+NULLABLE = ("error", "policy_version", "tokenizer", "prompt_ids", "reply_ids", "logprobs")
+
+
+def write_episodes(path: Path, episodes: Sequence[Episode]) -> None:
+    rows = [row for number, episode in enumerate(episodes) for row in _rows(number, episode)]
+    with atomically(path) as draft:
+        pq.write_table(pa.Table.from_pylist(rows, SCHEMA), draft, compression="zstd")
+
+
+def read_table(path: Path) -> pa.Table:
+    """The file's columns in their proper types. Whether their values make sense is not checked."""
+    try:
+        table = pq.read_table(path)
+    except (OSError, pa.ArrowException) as error:
+        raise DataError(f"Cannot read {path} as Parquet: {error}") from error
+    for index, name in enumerate(table.column_names):
+        if name in SCHEMA.names:
+            kind = SCHEMA.field(name).type
+            try:
+                table = table.set_column(index, name, table[name].cast(kind))
+            except pa.ArrowException as error:
+                raise DataError(f"{path}: column '{name}' must hold {kind}: {error}") from error
+    if "format_version" in table.column_names:
+        for version in table["format_version"].unique().to_pylist():
+            check_version(version, str(path))
+    return table
+
+
+def read_episodes(path: Path) -> list[Episode]:
+    rows = sorted(read_table(path).to_pylist(), key=itemgetter("episode", "turn"))
+    return [_episode(list(own)) for _, own in groupby(rows, key=itemgetter("episode"))]
+
+
+def _rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
+    for index, turn in enumerate(episode.turns):
+        tokens = turn.tokens
+        yield {
+            "format_version": FORMAT_VERSION,
+            "episode": number,
+            "task_id": episode.task_id,
+            "success": episode.success,
+            "score": episode.score,
+            "episode_stop_reason": episode.stop_reason.value,
+            "error": episode.error,
+            "turn": index,
+            "messages": json.dumps(turn.messages, ensure_ascii=False),
+            "observation": turn.observation,
+            "state_key": turn.state_key,
+            "reply": turn.reply,
+            "actions": turn.actions,
+            "rewards": [{"name": name, "value": value} for name, value in turn.rewards.items()],
+            "valid": turn.valid,
+            "stop_reason": turn.stop_reason.value,
+            "train": turn.train,
+            "policy_version": turn.policy_version,
+            "tokenizer": tokens and tokens.tokenizer,
+            "prompt_ids": tokens and tokens.prompt,
+            "reply_ids": tokens and tokens.reply,
+            "logprobs": tokens and tokens.logprobs,
+        }
+
+
+def _episode(rows: list[dict[str, Any]]) -> Episode:
+    first = rows[0]
+    return Episode(
+        task_id=first["task_id"],
+        turns=tuple(map(_turn, rows)),
+        stop_reason=StopReason(first["episode_stop_reason"]),
+        success=first["success"],
+        score=first["score"],
+        error=first["error"],
+    )
+
+
+def _turn(row: dict[str, Any]) -> Turn:
+    ids = (tuple(row[column]) for column in ("prompt_ids", "reply_ids", "logprobs"))
+    return Turn(
+        messages=tuple(json.loads(row["messages"])),
+        observation=row["observation"],
+        state_key=row["state_key"],
+        reply=row["reply"],
+        actions=tuple(row["actions"]),
+        rewards={reward["name"]: reward["value"] for reward in row["rewards"]},
+        valid=row["valid"],
+        stop_reason=StopReason(row["stop_reason"]),
+        tokens=Tokens(row["tokenizer"], *ids) if row["tokenizer"] else None,
+        policy_version=row["policy_version"],
+        train=row["train"],
+    )

@@ -1,0 +1,61 @@
+"""The three task lists. A hash assigns each task its side, so it never changes sides."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from trimtab.datasets.settings import TaskSettings
+from trimtab.episodes import SPLITS, Split, Task
+from trimtab.errors import DataError, SettingsError
+from trimtab.files import read_jsonl, write_jsonl
+from trimtab.hashing import digest
+from trimtab.section import suggest
+
+# A generator never ends, so it counts as exhausted after this many repeats in a row.
+_MAX_REPEATS = 2_000
+
+
+def assign_split(task: Task, settings: TaskSettings) -> Split:
+    if task.split:
+        return task.split
+    field = settings.split_by
+    if field is not None and field not in task.data:
+        raise SettingsError(f"tasks.split_by: no field '{field}'. {suggest(field, [*task.data])}")
+    point = int(digest(task.id if field is None else task.data[field]), 16) / 16**16
+    # From opposite ends, so that growing one held-out share leaves the other alone.
+    if point < settings.test_share:
+        return "test"
+    return "validation" if point >= 1 - settings.validation_share else "train"
+
+
+def split_tasks(tasks: Iterable[Task], settings: TaskSettings) -> dict[Split, list[Task]]:
+    lists: dict[Split, list[Task]] = {split: [] for split in SPLITS}
+    seen: set[str] = set()
+    repeats = 0
+    for task in tasks:
+        repeats = repeats + 1 if task.id in seen else 0
+        seen.add(task.id)
+        split = assign_split(task, settings)
+        if not repeats and len(lists[split]) < getattr(settings, split):
+            lists[split].append(task)
+        if repeats > _MAX_REPEATS or all(len(lists[s]) == getattr(settings, s) for s in SPLITS):
+            break
+    if empty := [split for split in SPLITS if not lists[split]]:
+        raise DataError(
+            f"None of the environment's {len(seen)} tasks fell to the {empty[0]} list. "
+            "Give it more tasks, or change tasks.validation_share and tasks.test_share."
+        )
+    return lists
+
+
+def write_tasks(path: Path, tasks: Sequence[Task]) -> None:
+    write_jsonl(path, ({"id": task.id, "data": task.data} for task in tasks))
+
+
+def read_tasks(path: Path) -> list[Task]:
+    try:
+        tasks = [Task(record["id"], record["data"]) for record in read_jsonl(path)]
+    except KeyError as error:
+        raise DataError(f"A task in {path} has no {error}.") from error
+    if not tasks:
+        raise DataError(f"{path} holds no task.")
+    return tasks

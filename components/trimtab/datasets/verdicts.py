@@ -1,0 +1,46 @@
+"""What a validation found. It holds no timestamp, so equal data gives an equal file."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trimtab.errors import DataError
+from trimtab.files import read_json, write_json
+from trimtab.hashing import digest_path
+
+VERDICT_NAME = "verdict.json"
+DOCS_NAME = "docs"
+
+
+class Finding(BaseModel):
+    passed: bool
+    expectation: str
+    description: str
+    observed: str
+    examples: list[str] = []
+
+
+def deliver_verdict(folder: Path, subject: Path, findings: dict[str, Finding]) -> None:
+    """Writes the verdict on a file or folder, and raises if it is against."""
+    failed = {name: finding for name, finding in findings.items() if not finding.passed}
+    checks = {name: finding.model_dump() for name, finding in findings.items()}
+    verdict = {"passed": not failed, "subject": digest_path(subject), "checks": checks}
+    write_json(folder / VERDICT_NAME, verdict)
+    if not failed:
+        return
+    lines = [f"Validation of the {folder.name} failed."]
+    for name, finding in failed.items():
+        lines.append(f"- {name} ({finding.expectation}): {finding.description}")
+        lines += [f"    {line}" for line in (f"Found: {finding.observed}", *finding.examples)]
+    lines.append(f"Data Docs: {folder / DOCS_NAME / 'index.html'}")
+    raise DataError("\n".join(lines))
+
+
+def require_passed(folder: Path, subject: Path) -> None:
+    """Stops a stage that was started by hand on something that has not passed as it is now."""
+    verdict = read_json(folder / VERDICT_NAME)
+    if not verdict.get("passed") or verdict.get("subject") != digest_path(subject):
+        raise DataError(
+            f"{subject} has not passed validation as it is now. "
+            f"Run `trimtab stage validate_{folder.name}`."
+        )

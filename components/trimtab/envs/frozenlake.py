@@ -1,0 +1,126 @@
+"""FrozenLake: Gymnasium's rules, on RAGEN's maps with a random start and goal."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, product
+from typing import Literal
+
+from pydantic import Field
+
+from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
+from trimtab.envs.grid import MOVES, Cell, cells_with, neighbour, read_direction, shortest_path
+from trimtab.episodes import Task
+from trimtab.hashing import derive_seed
+
+_DIRECTIONS = tuple(MOVES)
+_WORDS = {"_": "ice", "O": "hole", "G": "goal"}
+_UNDER_PLAYER = {"_": "P", "O": "X", "G": "√"}
+
+
+class FrozenLakeSettings(EnvSettings):
+    size: int = Field(4, ge=2, le=32)
+    """Cells along each side."""
+    ice_share: float = Field(0.8, ge=0.1, le=1)
+    """The chance that a cell is ice."""
+    slippery: bool = False
+    """Slide to either side, each with chance 1/3."""
+    view: Literal["grid", "words"] = "grid"
+    """The whole map, or the four neighbours and the goal's direction in words."""
+
+
+@dataclass(frozen=True)
+class Lake:
+    rows: tuple[str, ...]
+
+    def at(self, cell: Cell) -> str | None:
+        inside = 0 <= cell[0] < len(self.rows) and 0 <= cell[1] < len(self.rows[0])
+        return self.rows[cell[0]][cell[1]] if inside else None
+
+    def move(self, cell: Cell, direction: str) -> Cell:
+        after = neighbour(cell, direction)
+        return after if self.at(cell) == "_" and self.at(after) else cell
+
+    def route(self, start: Cell) -> list[str] | None:
+        return shortest_path(start, self.move, lambda cell: self.at(cell) == "G")
+
+    def draw(self, player: Cell) -> str:
+        grid = [list(row) for row in self.rows]
+        grid[player[0]][player[1]] = _UNDER_PLAYER[grid[player[0]][player[1]]]
+        return "\n".join(map("".join, grid))
+
+    def describe(self, player: Cell) -> str:
+        if self.at(player) != "_":
+            return "You reached the goal." if self.at(player) == "G" else "You fell into a hole."
+        (goal,) = cells_with(self.rows, "G")
+        towards = [
+            direction
+            for direction in ("up", "down", "left", "right")
+            if _distance(neighbour(player, direction), goal) < _distance(player, goal)
+        ]
+        around = ", ".join(
+            f"{direction} {_WORDS.get(self.at(neighbour(player, direction)) or '', 'edge')}"
+            for direction in MOVES
+        )
+        return f"The goal is {' and '.join(towards)}. Nearby: {around}"
+
+
+def _distance(one: Cell, other: Cell) -> int:
+    return abs(one[0] - other[0]) + abs(one[1] - other[1])
+
+
+class FrozenLake(Environment):
+    Settings = FrozenLakeSettings
+    settings: FrozenLakeSettings
+    actions = _DIRECTIONS
+
+    @property
+    def instructions(self) -> str:
+        parts = ["Cross the ice to the goal. Never step into a hole."]
+        if self.settings.view == "grid":
+            parts.append("P is you, _ is ice, O is a hole and G is the goal.")
+        if self.settings.slippery:
+            parts.append("The ice is slippery: you may slide to either side.")
+        return " ".join(parts)
+
+    def tasks(self) -> Iterator[Task]:
+        for index in count():
+            yield self._draw_task(random.Random(derive_seed("frozenlake", index)))
+
+    def _draw_task(self, rng: random.Random) -> Task:
+        side = range(self.settings.size)
+        while True:
+            grid = [
+                ["_" if rng.random() < self.settings.ice_share else "O" for _ in side] for _ in side
+            ]
+            start, goal = rng.sample(list(product(side, side)), 2)
+            grid[start[0]][start[1]], grid[goal[0]][goal[1]] = "_", "G"
+            lake = Lake(tuple(map("".join, grid)))
+            if lake.route(start):
+                return Task.of(lake="\n".join(lake.rows), start=list(start))
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self._lake = Lake(tuple(task.data["lake"].split("\n")))
+        self._player: Cell = (task.data["start"][0], task.data["start"][1])
+        self._luck = random.Random(seed)
+        return self._observe()
+
+    def step(self, action: str) -> Step:
+        if direction := read_direction(action):
+            if self.settings.slippery:
+                turn = self._luck.choice((-1, 0, 1))
+                direction = _DIRECTIONS[(_DIRECTIONS.index(direction) + turn) % 4]
+            self._player = self._lake.move(self._player, direction)
+        ground = self._lake.at(self._player)
+        won = ground == "G"
+        return Step(self._observe(), float(won), done=ground != "_", success=won)
+
+    def expert_action(self) -> str | None:
+        route = self._lake.route(self._player)
+        return route[0] if route else None
+
+    def _observe(self) -> Observation:
+        grid = self._lake.draw(self._player)
+        if self.settings.view == "grid":
+            return Observation(grid)
+        return Observation(self._lake.describe(self._player), state_key=grid)

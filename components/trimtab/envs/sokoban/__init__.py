@@ -1,0 +1,1 @@
+"""Sokoban: its rules, a room generator and a reader of level files."""

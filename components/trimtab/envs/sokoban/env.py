@@ -1,0 +1,85 @@
+"""Sokoban as an environment, with gym-sokoban's rewards."""
+
+import random
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+from pydantic import Field, field_validator
+
+from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
+from trimtab.envs.grid import MOVES, read_direction
+from trimtab.envs.sokoban.board import SYMBOLS, Board
+from trimtab.envs.sokoban.generator import generate
+from trimtab.envs.sokoban.levels import read_levels
+from trimtab.episodes import Task
+from trimtab.hashing import derive_seed
+
+_MOVE_REWARD = -0.1
+_WIN_REWARD = 10.0
+
+
+class SokobanSettings(EnvSettings):
+    size: int = Field(6, ge=5, le=32)
+    """Cells along each side of a generated room, walls included."""
+    boxes: int = Field(1, ge=1)
+    """Boxes in a generated room."""
+    search_depth: int = Field(30, ge=2)
+    """How many moves the generator plays backwards."""
+    levels: Path | None = None
+    """An XSB or Boxoban file, or a folder of them, to play instead of generated rooms."""
+    symbols: str = SYMBOLS
+    """Wall, floor, target, box, box on a target, player, player on a target."""
+
+    @field_validator("symbols")
+    @classmethod
+    def _seven_distinct(cls, symbols: str) -> str:
+        if not len(symbols) == len(set(symbols)) == len(SYMBOLS):
+            raise ValueError(f"needs seven different characters, like '{SYMBOLS}'")
+        return symbols
+
+    def files(self) -> list[Path]:
+        return [self.levels] if self.levels else []
+
+
+class Sokoban(Environment):
+    Settings = SokobanSettings
+    settings: SokobanSettings
+    actions = tuple(MOVES)
+
+    @property
+    def instructions(self) -> str:
+        return (
+            "Push every box onto a target. You can push a box if the cell behind it is free, "
+            "and you can never pull one. {} is a wall, {} floor, {} a target, {} a box, "
+            "{} a box on a target, {} you, and {} you on a target."
+        ).format(*self.settings.symbols)
+
+    def tasks(self) -> Iterator[Task]:
+        boards = read_levels(self.settings.levels) if self.settings.levels else self._generate()
+        return (Task.of(board=board.draw(), room=board.draw_room()) for board in boards)
+
+    def _generate(self) -> Iterator[Board]:
+        for index in count():
+            rng = random.Random(derive_seed("sokoban", index))
+            yield generate(rng, self.settings.size, self.settings.boxes, self.settings.search_depth)
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self._board = Board.parse(task.data["board"])
+        return self._observe()
+
+    def step(self, action: str) -> Step:
+        placed_before = self._board.placed
+        if direction := read_direction(action):
+            self._board = self._board.move(direction)
+        won = self._board.solved
+        reward = _MOVE_REWARD + (self._board.placed - placed_before) + _WIN_REWARD * won
+        return Step(self._observe(), reward, done=won, success=won)
+
+    def expert_action(self) -> str | None:
+        solution = self._board.solve()
+        return solution[0] if solution else None
+
+    def _observe(self) -> Observation:
+        symbols = str.maketrans(SYMBOLS, self.settings.symbols)
+        return Observation(self._board.draw().translate(symbols))

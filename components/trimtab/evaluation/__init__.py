@@ -1,0 +1,1 @@
+"""Success on fixed tasks, its interval, and paired comparisons."""

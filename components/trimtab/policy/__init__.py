@@ -1,0 +1,1 @@
+"""Prompts, reply formats, model loading and prefix-tree scoring."""

@@ -1,0 +1,91 @@
+"""A language model with all that it takes to prompt, score and save it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import logging as transformers_logging
+
+from trimtab.errors import DataError, SettingsError, TransientError
+from trimtab.policy.codec import ChatCodec
+from trimtab.policy.scoring import Scorer, enable_tree
+from trimtab.policy.settings import ComputeSettings, PromptSettings
+from trimtab.reporting import SILENT, Reporter
+
+transformers_logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Policy:
+    model: PreTrainedModel
+    codec: ChatCodec
+    scorer: Scorer
+    prompt: PromptSettings
+    compute: ComputeSettings
+
+    @classmethod
+    def of(
+        cls,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: PromptSettings,
+        compute: ComputeSettings,
+        reporter: Reporter = SILENT,
+    ) -> Self:
+        # Never in training mode: dropout would make a policy differ from itself.
+        torch.nn.Module.to(model.eval(), choose_device(compute))
+        obstacle = enable_tree(model) if compute.prefix_tree else None
+        if obstacle:
+            reporter.message(f"This model takes the plain padded path, because {obstacle}.")
+        stops = model.generation_config.eos_token_id
+        stop_ids = [stops] if isinstance(stops, int) else stops or []
+        scorer = Scorer(model, compute.prefix_tree and not obstacle, compute.tokens_per_pass)
+        return cls(model, ChatCodec(tokenizer, prompt.thinking, stop_ids), scorer, prompt, compute)
+
+    @classmethod
+    def load(
+        cls,
+        source: Path | str,
+        prompt: PromptSettings,
+        compute: ComputeSettings,
+        reporter: Reporter = SILENT,
+        revision: str | None = None,
+    ) -> Self:
+        """Loads a folder, or a model of the Hugging Face Hub by name."""
+        try:
+            model = AutoModelForCausalLM.from_pretrained(
+                source, revision=revision, dtype=torch.float32
+            )
+            tokenizer = AutoTokenizer.from_pretrained(source, revision=revision)
+        except (OSError, ValueError, SafetensorError) as error:
+            # A Hub model's name was checked before, so its download is what broke off.
+            downloading = isinstance(source, str) and isinstance(error, OSError)
+            cause = str(error).partition("\n")[0]
+            raise (TransientError if downloading else DataError)(
+                f"Cannot load {source} as a causal language model: {cause}"
+            ) from error
+        return cls.of(model, tokenizer, prompt, compute, reporter)
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
+    def save(self, folder: Path) -> None:
+        """Writes an ordinary Hugging Face folder."""
+        self.model.save_pretrained(folder)
+        self.codec.tokenizer.save_pretrained(folder)
+
+
+def choose_device(compute: ComputeSettings) -> torch.device:
+    has_cuda = torch.cuda.is_available()
+    if compute.device == "cuda" and not has_cuda:
+        raise SettingsError("compute.device is cuda, but PyTorch finds no GPU. Use auto or cpu.")
+    return torch.device("cuda" if has_cuda and compute.device != "cpu" else "cpu")

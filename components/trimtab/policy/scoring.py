@@ -1,0 +1,141 @@
+"""Log-probabilities and entropies of rows, by the prefix tree or by the plain padded path."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from trimtab.episodes import Row
+from trimtab.policy.attention import TREE_ATTENTION, run_tree
+from trimtab.policy.tree import PrefixTree, pack_by_prefix, pack_padded
+
+_LOGITS_PER_CHUNK = 1 << 23
+
+
+class Scores(NamedTuple):
+    """[rows, tokens], over each row's trained tokens only, padded with zeros on the right."""
+
+    logp: Tensor
+    entropy: Tensor
+    mask: Tensor
+
+
+def positions_per_chunk(model: PreTrainedModel) -> int:
+    """How many positions to project to the vocabulary at once, so that its size hardly matters."""
+    return max(64, _LOGITS_PER_CHUNK // int(model.config.get_text_config().vocab_size))
+
+
+class Scorer(torch.nn.Module):
+    """A module, so that an engine can wrap the whole computation."""
+
+    def __init__(self, model: PreTrainedModel, use_tree: bool, tokens_per_pass: int) -> None:
+        super().__init__()
+        self.model = model
+        self.use_tree = use_tree
+        self.tokens_per_pass = tokens_per_pass
+
+    def micro_batches(self, rows: Sequence[Row]) -> list[list[int]]:
+        """The indices of the rows that go through the model together."""
+        if self.use_tree:
+            return list(pack_by_prefix([row.ids[:-1] for row in rows], self.tokens_per_pass))
+        return list(pack_padded([len(row.ids) for row in rows], self.tokens_per_pass))
+
+    def forward(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores:
+        device = self.model.device
+        positions = [row.trained_positions for row in rows]
+        targets = [row.ids[at] for row, own in zip(rows, positions, strict=True) for at in own]
+        score = self._score_tree if self.use_tree else self._score_padded
+        flat = score(rows, positions, torch.tensor(targets, device=device).long(), temperature)
+        counts = torch.tensor([len(own) for own in positions], device=device)
+        mask = torch.arange(int(counts.max()), device=device) < counts[:, None]
+        logp, entropy = (each.new_zeros(mask.shape).masked_scatter(mask, each) for each in flat)
+        return Scores(logp, entropy, mask)
+
+    @torch.no_grad()
+    def score_all(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores:
+        """The scores of any number of rows, in their order and without gradients."""
+        batches = self.micro_batches(rows)
+        parts = [self([rows[index] for index in batch], temperature) for batch in batches]
+        width = max(part.mask.shape[1] for part in parts)
+        order = torch.from_numpy(np.concatenate(batches).argsort()).to(self.model.device)
+        return Scores(
+            *(
+                torch.cat([pad(each, (0, width - each.shape[1])) for each in field])[order]
+                for field in zip(*parts, strict=True)
+            )
+        )
+
+    def _score_padded(
+        self, rows: Sequence[Row], positions: list[list[int]], targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        # Padding on the right needs no mask: no real token looks ahead at it.
+        ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True)
+        logits = self.model(input_ids=ids.to(self.model.device), use_cache=False).logits
+        which = [index for index, own in enumerate(positions) for _ in own]
+        before = [at - 1 for own in positions for at in own]
+        each = torch.arange(len(targets), device=targets.device)
+        return _read_logits(logits[which, before], each, targets, temperature)
+
+    def _score_tree(
+        self, rows: Sequence[Row], positions: list[list[int]], targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        tree = PrefixTree()
+        predictors: list[int] = []
+        for row, own in zip(rows, positions, strict=True):
+            path = tree.add(row.ids[:-1])
+            predictors += [path[at - 1] for at in own]
+        hidden = run_tree(self.model, tree.take_new())
+        nodes, which = (
+            torch.tensor(predictors, device=hidden.device).long().unique(return_inverse=True)
+        )
+        head = self.model.get_output_embeddings()
+
+        def project(states: Tensor, which: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return _read_logits(head(states), which, targets, temperature)
+
+        size = positions_per_chunk(self.model)
+        logp, entropy = hidden.new_zeros(2, len(targets), dtype=torch.float32)
+        for number, states in enumerate(hidden.index_select(0, nodes).split(size)):
+            (mine,) = torch.where(which // size == number)
+            # Recomputed in the backward pass, so that only one chunk's logits ever exist.
+            part = checkpoint(
+                project, states, which[mine] % size, targets[mine], use_reentrant=False
+            )
+            logp, entropy = logp.index_copy(0, mine, part[0]), entropy.index_copy(0, mine, part[1])
+        return logp, entropy
+
+
+def _read_logits(
+    logits: Tensor, which: Tensor, targets: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """The log-probability of each target, and the entropy, under the logits of row `which`."""
+    logprobs = (logits.float() / temperature).log_softmax(dim=-1)
+    entropy = -(logprobs.exp() * logprobs).sum(dim=-1)
+    # Unlike plain indexing, index_select sums repeated indices' gradients in a fixed order.
+    picked = logprobs.flatten().index_select(0, which * logprobs.shape[1] + targets)
+    return picked, entropy.index_select(0, which)
+
+
+def enable_tree(model: PreTrainedModel) -> str | None:
+    """Switches the model to tree attention, or says why a probe found that it cannot take it."""
+    config = model.config.get_text_config()
+    if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+        return "not all of its layers use full attention"
+    original = model.config._attn_implementation
+    rows = [Row.of_turn((5, 6, 7), reply) for reply in ((8, 9, 10), (8, 11, 12), (13, 14, 15))]
+    expected = Scorer(model, False, 64).score_all(rows).logp
+    try:
+        model.set_attn_implementation(TREE_ATTENTION)
+        agrees = torch.allclose(Scorer(model, True, 64).score_all(rows).logp, expected, atol=1e-3)
+        obstacle = None if agrees else "its log-probabilities differ on a tree"
+    except Exception as error:  # An architecture can refuse in any way; all mean the same here.
+        obstacle = str(error) or type(error).__name__
+    if obstacle:
+        model.set_attn_implementation(original)
+    return obstacle

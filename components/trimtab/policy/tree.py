@@ -1,0 +1,95 @@
+"""A prefix tree of token sequences, in which each distinct prefix is one node."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.episodes import Ids
+
+_ROOT = -1
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A run of new nodes. `path` leads from the root to its tip, and ends with one node a token."""
+
+    path: NDArray[np.int64]
+    tokens: Sequence[int]
+
+    @property
+    def start(self) -> int:
+        """The position of the branch's first token in its sequence."""
+        return len(self.path) - len(self.tokens)
+
+
+class PrefixTree:
+    """Numbers nodes as they are made, so that a node always comes after its ancestors."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[int, int] = {}
+        self._new: list[Branch] = []
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def add(self, tokens: Sequence[int], under: Sequence[int] = ()) -> list[int]:
+        """The path that continues the path `under` with `tokens`, making any missing nodes."""
+        nodes, size_before = self._nodes, len(self._nodes)
+        path = list(under)
+        node = path[-1] if path else _ROOT
+        for token in tokens:
+            # One integer for the pair: millions of tuples would keep the garbage collector busy.
+            node = nodes.setdefault(node << 32 | token, len(nodes))
+            path.append(node)
+        if made := len(nodes) - size_before:
+            self._new.append(Branch(np.array(path), tokens[-made:]))
+        return path
+
+    def take_new(self) -> list[Branch]:
+        """The nodes made since the last call, in order."""
+        new, self._new = self._new, []
+        return new
+
+
+def pack_by_prefix(sequences: Sequence[Ids], budget: int, reserve: int = 0) -> Iterator[list[int]]:
+    """Indices in batches of at most `budget` distinct tokens, with alike sequences together.
+
+    Each sequence also costs `reserve`. One that exceeds the budget gets a batch of its own.
+    """
+    batch: list[int] = []
+    spent = 0
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        ids = sequences[index]
+        cost = reserve + len(ids) - (_shared_length(sequences[batch[-1]], ids) if batch else 0)
+        if batch and spent + cost > budget:
+            yield batch
+            batch, spent, cost = [], 0, reserve + len(ids)
+        batch.append(index)
+        spent += cost
+    if batch:
+        yield batch
+
+
+def pack_padded(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Indices in batches of at most `budget` tokens, padding included."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[index] > budget:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def _shared_length(one: Ids, other: Ids) -> int:
+    if one == other:
+        return len(one)
+    shared = 0
+    for mine, theirs in zip(one, other, strict=False):
+        if mine != theirs:
+            break
+        shared += 1
+    return shared

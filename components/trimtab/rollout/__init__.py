@@ -1,0 +1,1 @@
+"""The episode loop, and the actors and samplers that play in it."""

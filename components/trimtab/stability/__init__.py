@@ -1,0 +1,1 @@
+"""Signals that tell a healthy run from a failing one."""

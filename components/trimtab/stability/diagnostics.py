@@ -1,0 +1,56 @@
+"""Measures of a batch of rollouts. Give them every group sampled: filtering flatters a policy."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from trimtab.algorithms.filters import is_flat
+from trimtab.episodes import Episode, Group, StopReason, episodes_of, turns_of
+
+
+def mean(values: Iterable[float]) -> float:
+    """0 for no values."""
+    listed = list(values)
+    return sum(listed) / len(listed) if listed else 0.0
+
+
+def valid_share(episodes: Sequence[Episode]) -> float:
+    return mean(turn.valid for turn in turns_of(episodes))
+
+
+def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    episodes = episodes_of(groups)
+    turns = turns_of(episodes)
+    errors = sum(len(group.errors) for group in groups)
+    return {
+        "success": mean(episode.success for episode in episodes),
+        "reward": mean(episode.total_reward for episode in episodes),
+        "reward_std": mean(
+            float(np.std(group.returns, ddof=1)) for group in groups if len(group.episodes) > 1
+        ),
+        "valid_format": valid_share(episodes),
+        "turns": mean(len(episode.turns) for episode in episodes),
+        "flat_share": mean(map(is_flat, groups)),
+        "reply_limit_share": mean(turn.stop_reason is StopReason.REPLY_LIMIT for turn in turns),
+        "turn_limit_share": mean(each.stop_reason is StopReason.TURN_LIMIT for each in episodes),
+        "prompt_limit_share": mean(
+            each.stop_reason is StopReason.PROMPT_LIMIT for each in episodes
+        ),
+        "error_share": errors / (errors + len(episodes)),
+    }
+
+
+def explain_stall(success: float, iterations: int) -> str:
+    """Why a run whose groups were all flat had nothing to learn from."""
+    if success == 1:
+        cause = "all tasks succeed. Use harder tasks to go further"
+    elif success == 0:
+        cause = "all tasks fail. Use a stronger warm start, easier tasks or more rollout.max_turns"
+    else:
+        cause = (
+            f"each task always succeeds or always fails ({success:.0%} succeed). "
+            "Raise rollout.temperature, rl.group_size or rl.entropy_coef"
+        )
+    return (
+        f"No group had episodes of different return in the last {iterations} iterations: {cause}."
+    )

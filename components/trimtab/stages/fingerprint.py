@@ -1,0 +1,35 @@
+"""Checks the settings before DVC deletes any output, and writes what each stage depends on."""
+
+from dataclasses import replace
+
+from trimtab.errors import SettingsError
+from trimtab.files import write_json
+from trimtab.policy.settings import SCRATCH
+from trimtab.settings import parse_yaml
+from trimtab.stages.context import Context
+from trimtab.stages.graph import sections_of, stage_names
+from trimtab.tracking.sources import locate_model
+
+
+def run(context: Context) -> None:
+    workspace, model = context.workspace, context.settings.model
+    _check_that_dvc_can_read(context)
+    if model.name != SCRATCH:
+        locate_model(model.name, workspace.state, model.revision)
+    next(iter(context.make_env().tasks()), None)
+    fingerprints = {stage: replace(context, stage=stage).fingerprint for stage in stage_names()}
+    for stage, fingerprint in fingerprints.items():
+        write_json(workspace.state / "fingerprints" / f"{stage}.json", fingerprint)
+
+
+def _check_that_dvc_can_read(context: Context) -> None:
+    try:
+        given = parse_yaml(context.workspace.params.read_text(encoding="utf-8"), "params.yaml")
+    except UnicodeDecodeError as error:
+        raise SettingsError("DVC reads params.yaml only as UTF-8. Save it so.") from error
+    tracked = dict.fromkeys(section for stage in stage_names() for section in sections_of(stage))
+    if missing := [section for section in tracked if section not in given]:
+        lines = ", ".join("`seed: 0`" if name == "seed" else f"`{name}: {{}}`" for name in missing)
+        raise SettingsError(
+            f"params.yaml lacks a section that DVC tracks. To take the defaults, add {lines}."
+        )

@@ -1,0 +1,51 @@
+"""The models that stages load and write."""
+
+from pathlib import Path
+
+from trimtab.policy import scratch
+from trimtab.policy.card import CARD_NAME, ModelCard
+from trimtab.policy.model import Policy
+from trimtab.policy.settings import SCRATCH, PromptSettings
+from trimtab.rollout.loop import Rollouts
+from trimtab.stages.context import Context
+from trimtab.tracking.sources import locate_model
+
+
+def make_rollouts(context: Context, prompt: PromptSettings | None = None) -> Rollouts:
+    return Rollouts(context.make_env, prompt or context.settings.prompt, context.settings.rollout)
+
+
+def load_base(context: Context) -> Policy:
+    """The model that `model.name` names, to be prompted in this workspace's way."""
+    settings, model = context.settings, context.settings.model
+    if model.name != SCRATCH:
+        source = locate_model(model.name, context.workspace.state, model.revision)
+        return Policy.load(
+            source, settings.prompt, settings.compute, context.reporter, model.revision
+        )
+    words = [make_rollouts(context).prompts.system, *(context.make_env().actions or ())]
+    tokenizer = scratch.build_tokenizer(" ".join(words), model.scratch.tokens)
+    built = scratch.build_model(model.scratch, tokenizer, settings.seed)
+    return Policy.of(built, tokenizer, settings.prompt, settings.compute, context.reporter)
+
+
+def load_model(context: Context, name: Path | str) -> Policy:
+    """Any model, prompted as its card says if it has one."""
+    if name == context.settings.model.name == SCRATCH:
+        return load_base(context)
+    source = locate_model(str(name), context.workspace.state)
+    prompt = context.settings.prompt
+    if isinstance(source, Path) and (source / CARD_NAME).exists():
+        prompt = ModelCard.read(source).prompt
+    return Policy.load(source, prompt, context.settings.compute, context.reporter)
+
+
+def make_card(context: Context, iteration: int | None = None) -> ModelCard:
+    return ModelCard(
+        prompt=context.settings.prompt,
+        stage=context.stage,
+        key=context.key,
+        settings=context.own_settings,
+        inputs=context.inputs,
+        iteration=iteration,
+    )

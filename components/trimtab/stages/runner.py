@@ -1,0 +1,31 @@
+"""Runs one stage, alone in its workspace."""
+
+import gc
+import os
+from importlib import import_module
+
+from trimtab.errors import DataError, SettingsError
+from trimtab.locks import hold_lock
+from trimtab.reporting import SILENT, Reporter
+from trimtab.section import suggest
+from trimtab.settings import load_settings
+from trimtab.stages.attempts import forget_finished_attempts
+from trimtab.stages.context import Context
+from trimtab.stages.graph import FINGERPRINT, inputs_of, stage_names
+from trimtab.workspace import Workspace
+
+
+def run_stage(name: str, workspace: Workspace, reporter: Reporter = SILENT) -> None:
+    if name not in (FINGERPRINT, *stage_names()):
+        raise SettingsError(f"There is no stage '{name}'. {suggest(name, stage_names())}")
+    context = Context(name, workspace, load_settings(workspace.params), reporter)
+    with hold_lock(workspace.state / "stage.lock", "This workspace"):
+        for path in inputs_of(name):
+            if not (workspace.root / path).exists():
+                raise DataError(f"{name} needs {path}. Run the stages before it: `trimtab run`.")
+        forget_finished_attempts(context)
+        # Huge pages spare PyTorch many page faults on a CPU. It reads this on import.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        stage = import_module(f"trimtab.stages.{name}")
+        gc.freeze()  # The collector need not walk through all that was just imported again.
+        stage.run(context)

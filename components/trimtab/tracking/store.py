@@ -1,0 +1,59 @@
+"""The connection to MLflow: the server at MLFLOW_TRACKING_URI, or else a file in the workspace."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from trimtab.errors import TransientError, TrimtabError
+from trimtab.locks import opening_database
+
+_TRANSIENT = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"}
+
+logging.getLogger("mlflow").setLevel(logging.ERROR)
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+
+@dataclass(frozen=True)
+class Store:
+    client: MlflowClient
+    state: Path
+
+    def experiment_id(self, name: str) -> str:
+        experiment = self.client.get_experiment_by_name(name)
+        if experiment is None:
+            # A server keeps artifacts itself. A database alone would put them in ./mlruns.
+            is_server = self.client.tracking_uri.startswith(("http", "databricks"))
+            location = None if is_server else (self.state / "artifacts").resolve().as_uri()
+            return self.client.create_experiment(name, location)
+        if experiment.lifecycle_stage != "active":
+            raise TrimtabError(
+                f"The MLflow experiment '{name}' was deleted. Restore it, or change registry.name."
+            )
+        return str(experiment.experiment_id)
+
+
+@contextmanager
+def open_store(state: Path) -> Iterator[Store]:
+    """Also turns MLflow's errors inside the block into ours."""
+    try:
+        yield Store(_connect(state), state)
+    except MlflowException as error:
+        kind = TransientError if error.error_code in _TRANSIENT else TrimtabError
+        raise kind(f"MLflow: {error.message}") from error
+
+
+def _connect(state: Path) -> MlflowClient:
+    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        return MlflowClient(uri)
+    database = (state / "mlflow.db").resolve()
+    with opening_database(database):
+        client = MlflowClient(f"sqlite:///{database}", f"sqlite:///{database}")
+        client.search_experiments(max_results=1)
+    return client

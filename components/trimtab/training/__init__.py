@@ -1,0 +1,1 @@
+"""Engines, checkpoints, behaviour cloning and the RL loop."""

@@ -1,0 +1,28 @@
+"""Episodes as text for people."""
+
+from collections.abc import Sequence
+from itertools import chain, islice, zip_longest
+
+from trimtab.episodes import Episode
+
+
+def outcome(episode: Episode) -> str:
+    result = "won" if episode.success else "did not win"
+    ending = episode.error or episode.stop_reason.value
+    return f"{result} in {len(episode.turns)} turns, return {episode.total_reward:.3g} ({ending})"
+
+
+def transcript(episode: Episode) -> str:
+    blocks = [f"Task {episode.task_id}: {outcome(episode)}"]
+    for turn in episode.turns:
+        notes = f"reward {turn.reward:.3g}" + ("" if turn.valid else ", invalid")
+        blocks.append(f"{turn.observation}\n> {turn.reply}  [{notes}]")
+    return "\n\n".join(blocks)
+
+
+def sample_transcripts(episodes: Sequence[Episode], count: int = 8) -> str:
+    """The first wins and the first losses, in turn."""
+    wins = [episode for episode in episodes if episode.success]
+    losses = [episode for episode in episodes if not episode.success]
+    mixed = filter(None, chain.from_iterable(zip_longest(wins, losses)))
+    return f"\n\n{'=' * 60}\n".join(map(transcript, islice(mixed, count))) + "\n"

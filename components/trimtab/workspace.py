@@ -1,0 +1,53 @@
+"""Where a run keeps its files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from trimtab.episodes import Split
+from trimtab.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def current(cls) -> Self:
+        workspace = cls(Path.cwd())
+        if not workspace.params.is_file():
+            raise SettingsError(
+                f"{workspace.root} has no params.yaml. Go to a workspace, or make one with "
+                "`trimtab init DIR`."
+            )
+        return workspace
+
+    @property
+    def params(self) -> Path:
+        return self.root / "params.yaml"
+
+    @property
+    def state(self) -> Path:
+        """All that DVC does not version: checkpoints, locks and the embedded services."""
+        return self.root / ".trimtab"
+
+    @property
+    def demos(self) -> Path:
+        return self.root / "data/demos/episodes.parquet"
+
+    @property
+    def rl_observations(self) -> Path:
+        return self.root / "data/rl_observations.json"
+
+    @property
+    def reports(self) -> Path:
+        return self.root / "reports"
+
+    def tasks(self, split: Split) -> Path:
+        return self.root / f"data/tasks/{split}.jsonl"
+
+    def model(self, stage: Literal["sft", "rl"]) -> Path:
+        return self.root / "models" / stage
+
+    def validation(self, subject: Literal["demos", "rollouts"]) -> Path:
+        return self.reports / "validation" / subject
