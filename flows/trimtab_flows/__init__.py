@@ -1,0 +1,1 @@
+"""The Prefect flow and the command line. Nothing in here is public API."""

@@ -1,0 +1,67 @@
+"""`trimtab init`."""
+
+import io
+import logging
+import shlex
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from dvc.repo import Repo
+from ruamel.yaml import YAML
+
+from trimtab.errors import SettingsError
+from trimtab.files import write_text
+from trimtab.recipes import recipe_text
+from trimtab.settings import check_settings, parse_yaml
+from trimtab.stages.graph import pipeline_text
+
+_IGNORED = "\n# Trimtab's checkpoints, locks and embedded services\n/.trimtab/\n"
+
+
+def main(folder: Path, recipe: str, changes: list[str]) -> None:
+    params = _customise(recipe_text(recipe), changes)
+    check_settings(parse_yaml(params, recipe), f"{recipe} with --set")
+    for name in ("params.yaml", "dvc.yaml"):
+        if (folder / name).exists():
+            raise SettingsError(f"{folder / name} already exists. Choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / ".git").exists():
+        subprocess.run(["git", "init", "--quiet", "--initial-branch=main"], cwd=folder, check=True)
+    if not (folder / ".dvc").exists():
+        logging.getLogger("dvc").setLevel(logging.ERROR)
+        with Repo.init(str(folder)) as repo, repo.config.edit() as config:
+            config["core"].update(analytics=False, check_update=False)
+    with (folder / ".gitignore").open("a", encoding="utf-8") as ignored:
+        ignored.write(_IGNORED if ignored.tell() else _IGNORED.lstrip())
+    write_text(folder / "dvc.yaml", pipeline_text())
+    write_text(folder / "params.yaml", params)
+    print(f"Made a workspace from the {recipe} recipe. Next:")
+    print(f"  cd {shlex.quote(str(folder))} && trimtab run")
+
+
+def _customise(recipe: str, changes: list[str]) -> str:
+    """The recipe with the changes made and its comments kept."""
+    if not changes:
+        return recipe
+    document = parse_yaml(recipe, "the recipe", kind="rt")
+    for change in changes:
+        _apply(document, change)
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 1000
+    yaml.dump(document, text)
+    return text.getvalue()
+
+
+def _apply(document: Any, change: str) -> None:
+    key, equals, value = change.partition("=")
+    *sections, name = key.strip().split(".")
+    if not equals or not all((*sections, name)):
+        raise SettingsError(f"--set takes KEY=VALUE, as in rl.iterations=50, not '{change}'.")
+    for section in sections:
+        if document.get(section) is None:
+            document[section] = {}
+        document = document[section]
+        if not isinstance(document, dict):
+            raise SettingsError(f"--set {change}: '{section}' is a value, with no keys under it.")
+    document[name] = parse_yaml(value, f"--set {key}", kind="rt")

@@ -1,0 +1,110 @@
+"""The embedded Prefect server. Prefect's own temporary one would outlive a killed run."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPConnection, HTTPException
+
+from trimtab.errors import TransientError, TrimtabError
+from trimtab.locks import opening_database
+from trimtab.workspace import Workspace
+from trimtab_flows.processes import die_with_owner
+
+_START_SECONDS = 200
+
+
+@contextmanager
+def prefect_api(workspace: Workspace) -> Iterator[None]:
+    """Points Prefect at the server at PREFECT_API_URL, or else at one that lasts for the block."""
+    # Failures reach the terminal as one message; their tracebacks go to Prefect's own log.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    if url := os.environ.get("PREFECT_API_URL"):
+        _check_shared(url)
+        yield
+        return
+    home = workspace.state / "prefect"
+    os.environ["PREFECT_HOME"] = str(home)
+    with _embedded(workspace) as port:
+        os.environ["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
+        os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
+        try:
+            yield
+        finally:
+            _flush()
+
+
+def _check_shared(url: str) -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise TransientError(f"Cannot reach Prefect at {url} (PREFECT_API_URL): {error}")
+
+
+def _flush() -> None:
+    """Task states and logs are sent in the background, and must arrive while the server lives."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(timeout=10)
+    APILogWorker.drain_all(timeout=10)
+
+
+@contextmanager
+def _embedded(workspace: Workspace) -> Iterator[int]:
+    home, server = workspace.state / "prefect", None
+    log = home / "server.log"
+    try:
+        with opening_database(home / "prefect.db"):
+            # Bound here and handed over, so that nothing can take the port in between.
+            with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as output:
+                port, descriptor = listener.getsockname()[1], listener.fileno()
+                server = subprocess.Popen(
+                    [sys.executable, "-m", __name__, str(descriptor)],
+                    pass_fds=[descriptor],
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,  # Ctrl-C must leave it up to record the end.
+                )
+            if not _answers(port):
+                raise TrimtabError(f"The embedded Prefect server did not start. See {log}.")
+        yield port
+    finally:
+        if server:
+            _stop(server)
+
+
+def _answers(port: int) -> bool:
+    connection = HTTPConnection("127.0.0.1", port, timeout=_START_SECONDS)
+    try:
+        connection.request("GET", "/api/health")
+        return connection.getresponse().status == 200
+    except (OSError, HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    server.terminate()
+    try:
+        server.wait(timeout=15)
+    except subprocess.TimeoutExpired:
+        server.kill()
+        server.wait()
+
+
+def _serve(descriptor: int) -> None:
+    die_with_owner()
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
+    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

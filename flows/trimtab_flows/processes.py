@@ -1,0 +1,56 @@
+"""One run owns a workspace, and no process that it starts outlives it."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+import psutil
+
+from trimtab.locks import hold_lock
+from trimtab.workspace import Workspace
+from trimtab_flows.failures import noting_failure
+
+_OWNER = "TRIMTAB_OWNER_PID"
+
+
+@contextmanager
+def own(workspace: Workspace) -> Iterator[None]:
+    with hold_lock(workspace.state / "run.lock", "This workspace"):
+        os.environ[_OWNER] = str(os.getpid())
+        try:
+            yield
+        finally:
+            del os.environ[_OWNER]
+
+
+def join_or_own(workspace: Workspace) -> AbstractContextManager[None]:
+    """A stage answers to the run that started it. Under plain DVC, or by hand, it is the run."""
+    if _OWNER in os.environ:
+        die_with_owner()
+        return noting_failure(workspace)
+    if "DVC_STAGE" in os.environ:
+        _die_with(os.getppid())
+    return own(workspace)
+
+
+def die_with_owner() -> None:
+    _die_with(int(os.environ[_OWNER]))
+
+
+def _die_with(ancestor: int) -> None:
+    """Even after `kill -9` of the ancestor alone, so that its rerun finds the workspace free."""
+
+    def is_orphan() -> bool:
+        with suppress(psutil.Error):
+            return ancestor not in (parent.pid for parent in psutil.Process().parents())
+        return False
+
+    def watch() -> None:
+        while os.getppid() == ancestor or not is_orphan():
+            time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

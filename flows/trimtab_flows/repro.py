@@ -1,0 +1,58 @@
+"""Runs stages through DVC, so that `dvc repro` and the flow share one graph and one cache."""
+
+import logging
+import os
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dvc.exceptions import DvcException
+from dvc.repo import Repo
+from dvc.repo.reproduce import plan_repro
+from dvc.stage.exceptions import StageCmdFailedError
+
+from trimtab.errors import TrimtabError
+from trimtab.stages.graph import FINGERPRINT
+from trimtab.workspace import Workspace
+from trimtab_flows.failures import forget_failure, noted_failure
+
+
+@contextmanager
+def _open(workspace: Workspace) -> Iterator[Repo]:
+    logging.getLogger("dvc").setLevel(logging.ERROR)
+    # DVC rewrites this file in place, and would refuse to start on what a kill left of it.
+    locks = workspace.root / ".dvc/tmp/rwlock"
+    if locks.exists() and not locks.stat().st_size:
+        locks.unlink()
+    try:
+        with Repo(str(workspace.root)) as repo:
+            yield repo
+    except DvcException as error:
+        cause = f": {error.__cause__}" if error.__cause__ else ""
+        raise TrimtabError(f"DVC: {error}{cause}") from error
+
+
+def stage_order(workspace: Workspace) -> list[str]:
+    """The stages of the workspace's own `dvc.yaml`, each after those that it depends on."""
+    with _open(workspace) as repo:
+        plan = plan_repro(repo.index.graph, list(repo.stage.collect("dvc.yaml")))
+        return [stage.addressing for stage in plan if stage.addressing != FINGERPRINT]
+
+
+def stale_stages(workspace: Workspace) -> set[str]:
+    with _open(workspace) as repo:
+        return set(repo.status())
+
+
+def reproduce(workspace: Workspace, stage: str) -> bool:
+    """Runs a stage if it is out of date, and says whether it was."""
+    # `dvc.yaml` calls `trimtab`, and must get this one even if its environment is not active.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    forget_failure(workspace)
+    with _open(workspace) as repo:
+        try:
+            return bool(repo.reproduce(stage, single_item=True, run_env={"PATH": path}))
+        except DvcException as error:
+            if isinstance(error.__cause__, StageCmdFailedError):
+                raise noted_failure(workspace, stage) from None
+            raise

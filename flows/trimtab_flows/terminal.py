@@ -1,0 +1,111 @@
+"""What the user sees: progress while work goes on, and the results after it."""
+
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from trimtab.files import read_json
+from trimtab.reporting import Reporter
+from trimtab.settings import Settings
+from trimtab.workspace import Workspace
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class TerminalReporter(Reporter):
+    """Progress bars on a terminal. In a log file, a line now and then."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            refresh_per_second=2,
+        )
+        self._began: dict[str, tuple[TaskID, float, int]] = {}
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bars.live.stop()
+
+    def message(self, text: str) -> None:
+        self._console.print(text)
+
+    def progress(self, label: str, done: int, total: int, note: str = "") -> None:
+        now = time.monotonic()
+        if label not in self._began:
+            self._began[label] = self._bars.add_task(label, total=total, status=""), now, done
+        bar, began, done_before = self._began[label]
+        timing = ""
+        if done > done_before:
+            left = (now - began) / (done - done_before) * (total - done)
+            timing = f"{_clock(left)} left" if done < total else f"in {_clock(now - began)}"
+        status = ", ".join(filter(None, [timing, note]))
+        if self._console.is_terminal:
+            self._bars.start()
+            self._bars.update(bar, completed=done, status=status)
+        elif timing and (done == total or now - self._last_line > _SECONDS_BETWEEN_LINES):
+            self._last_line = now
+            self.message(f"{label} {done}/{total} {status}")
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")
+
+
+def show_results(results: Mapping[str, Mapping[str, Any]]) -> None:
+    headings = ("success", "95% interval", "valid format", "test tasks")
+    columns = (Column(heading, justify="right") for heading in headings)
+    table = Table("model", *columns, box=box.SIMPLE_HEAD)
+    for name, result in results.items():
+        table.add_row(
+            Text(name),
+            f"{result['success']:.1%}",
+            f"{result['low']:.1%} to {result['high']:.1%}",
+            f"{result['valid_format']:.1%}",
+            str(result["tasks"]),
+        )
+    Console().print(table)
+
+
+def show_run(workspace: Workspace, settings: Settings, version: str) -> None:
+    evaluation = read_json(workspace.reports / "evaluation.json")
+    show_results({name: evaluation[name] for name in ("base", "sft", "rl")})
+    gain, low, high = (100 * evaluation["rl_vs_sft"][key] for key in ("difference", "low", "high"))
+    print(f"RL over SFT: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f}).")
+    if stall := read_json(workspace.reports / "rl_summary.json").get("stall"):
+        print(stall)
+    database = shlex.quote(f"sqlite:///{workspace.state / 'mlflow.db'}")
+    embedded = f"{_program('mlflow')} ui --host 127.0.0.1 --backend-store-uri {database}"
+    curves = "your MLflow server" if os.environ.get("MLFLOW_TRACKING_URI") else embedded
+    print(f"\nRegistered  models:/{settings.registry.name}/{version}")
+    print(f"Report      {workspace.reports / 'index.html'}")
+    print(f"Watch it    {_program('trimtab')} play --model models/rl")
+    print(f"All curves  {curves}")
+
+
+def _program(name: str) -> str:
+    """How to call a program of this environment, which `make run` does not activate."""
+    program = Path(sys.executable).with_name(name)
+    if shutil.which(name) == str(program) or not program.exists():
+        return name
+    inside = program.is_relative_to(Path.cwd())
+    return shlex.quote(str(program.relative_to(Path.cwd()) if inside else program))
