@@ -5,8 +5,8 @@ from typing import Any
 from trimtab.section import suggest
 
 _BY_ROW = {"aggregation": "seq-mean-token-mean"}
-_GSPO = {"name": "gspo", "clip_low": 0.003, "clip_high": 0.004, **_BY_ROW}
-_CISPO = {"name": "cispo", "clip_low": 1.0}
+_GSPO = {"name": "gspo", **_BY_ROW}
+_CISPO = {"name": "cispo"}
 _SAPO = {"name": "sapo"}
 _MASK = {"seq_mask_delta": 0.003}
 _GIGPO = {"name": "gigpo"}
@@ -26,6 +26,9 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "dapo_gigpo": {"advantage": _GIGPO, "filter": _DYNAMIC},
 }
 
+# Bounds go with the loss, not the preset: GSPO's would strangle PPO, and PPO's never bind GSPO.
+_BOUNDS = {"gspo": {"clip_low": 0.003, "clip_high": 0.004}, "cispo": {"clip_low": 1.0}}
+
 
 def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
     """The user's settings, with the preset's values wherever the user gave none."""
@@ -34,10 +37,7 @@ def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
     merged = dict(given)
     for part, preset in PRESETS[name].items():
         own = {} if given.get(part) is None else given[part]
-        if not isinstance(own, dict):
-            continue
-        if own.get("name", preset.get("name")) != preset.get("name"):
-            # Bounds belong to their loss: GSPO's would strangle PPO.
-            preset = {key: value for key, value in preset.items() if not key.startswith("clip_")}
-        merged[part] = preset | own
+        merged[part] = preset | own if isinstance(own, dict) else own
+    if isinstance(loss := merged.get("loss"), dict):
+        merged["loss"] = _BOUNDS.get(str(loss.get("name")), {}) | loss
     return merged

@@ -1,11 +1,9 @@
 """The one RL loop. Every method is a set of its settings."""
 
-import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +25,7 @@ from trimtab.stability.diagnostics import explain_stall, rollout_metrics
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.engine import Engine
 from trimtab.training.settings import RlSettings
+from trimtab.training.shuffling import index_at
 from trimtab.training.update import prepare, update
 
 Record = dict[str, Any]
@@ -130,10 +129,11 @@ class RlLoop:
         return fill_batch(roll_out, settings.groups, settings.filter.max_rounds if filtering else 1)
 
     def _next_tasks(self, state: RlState) -> list[Task]:
-        count, start = len(self.train_tasks), state.task_cursor
+        tasks, start = self.train_tasks, state.task_cursor
         state.task_cursor += self.settings.groups
-        places = (divmod(cursor, count) for cursor in range(start, state.task_cursor))
-        return [self.train_tasks[_epoch_order(self.seed, epoch, count)[at]] for epoch, at in places]
+        return [
+            tasks[index_at(at, len(tasks), self.seed)] for at in range(start, state.task_cursor)
+        ]
 
     def _advance(self, state: RlState, batch: Batch) -> None:
         state.iteration += 1
@@ -168,11 +168,6 @@ class RlLoop:
         for folder in self.checkpoints.folder.glob("best-*"):
             if folder != self.best_folder(state):
                 remove(folder)
-
-
-@lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, count: int) -> list[int]:
-    return random.Random(derive_seed(seed, "tasks", epoch)).sample(range(count), count)
 
 
 def _account(batch: Batch) -> Record:

@@ -1,7 +1,6 @@
 """Behaviour cloning: cross-entropy on the reply tokens of demonstrations."""
 
 import math
-import random
 from collections.abc import Sequence
 
 from pydantic import BaseModel
@@ -14,6 +13,7 @@ from trimtab.reporting import SILENT, Reporter
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.engine import Engine
 from trimtab.training.settings import SftSettings
+from trimtab.training.shuffling import shuffled_batches
 
 _MAX_RECORDS = 200
 
@@ -21,11 +21,6 @@ _MAX_RECORDS = 200
 class SftState(BaseModel):
     step: int = 0
     skipped_steps: int = 0
-
-
-def shuffled_batches(count: int, size: int, seed: int) -> list[list[int]]:
-    order = random.Random(seed).sample(range(count), count)
-    return [order[start : start + size] for start in range(0, count, size)]
 
 
 def warmup_cosine(step: int, steps: int, warmup_share: float) -> float:

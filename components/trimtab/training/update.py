@@ -18,7 +18,7 @@ from trimtab.rollout.settings import RolloutSettings
 from trimtab.stability.diagnostics import mean
 from trimtab.training.engine import Engine
 from trimtab.training.settings import RlSettings
-from trimtab.training.sft import shuffled_batches
+from trimtab.training.shuffling import shuffled_batches
 
 
 @dataclass(frozen=True)

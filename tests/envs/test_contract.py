@@ -1,0 +1,57 @@
+"""What holds for every built-in environment."""
+
+import json
+import random
+from itertools import islice
+
+import pytest
+
+from trimtab.envs.registry import make_environment, read_env_settings
+from trimtab.episodes import Task
+
+
+@pytest.fixture(
+    params=[
+        {"name": "frozenlake"},
+        {"name": "frozenlake", "view": "words", "size": 6},
+        {"name": "sokoban"},
+        {"name": "sokoban", "size": 8, "boxes": 2, "search_depth": 10, "symbols": "W.GBCA@"},
+    ],
+    ids=str,
+)
+def make(request):
+    return lambda: make_environment(read_env_settings(request.param))
+
+
+def first_tasks(make):
+    return list(islice(make().tasks(), 20))
+
+
+def test_tasks_are_fixed_and_survive_json(make):
+    stored = [Task(task.id, json.loads(json.dumps(task.data))) for task in first_tasks(make)]
+    assert stored == first_tasks(make)
+
+
+def test_the_expert_wins_every_task(make):
+    for task in first_tasks(make):
+        env = make()
+        env.reset(task, 0)
+        while not (step := env.step(env.expert_action())).done:
+            pass
+        assert step.success
+
+
+def test_one_seed_and_one_list_of_actions_give_one_outcome(make):
+    def play(task):
+        env, rng = make(), random.Random(0)
+        return [env.reset(task, 7), *(env.step(rng.choice(env.actions)) for _ in range(3))]
+
+    assert all(play(task) == play(task) for task in first_tasks(make))
+
+
+@pytest.mark.parametrize("nonsense", ["", "jump", "upward", "\x00√"])
+def test_nonsense_changes_nothing(make, nonsense):
+    env = make()
+    before = env.reset(first_tasks(make)[0], 0)
+    step = env.step(nonsense)
+    assert (step.observation, step.done) == (before, False)

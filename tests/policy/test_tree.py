@@ -1,0 +1,150 @@
+"""The prefix tree against the plain padded path."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from helpers import PROMPT, gradient_of, make_policy, make_tokenizer
+from trimtab.episodes import Row
+from trimtab.policy import scoring
+from trimtab.policy.model import Policy
+from trimtab.policy.scoring import Scorer
+from trimtab.policy.settings import ComputeSettings
+from trimtab.policy.tree import PrefixTree, pack_by_prefix
+from trimtab.rollout.local import local_sampler
+from trimtab.rollout.sampler import Request
+
+sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9).map(tuple), min_size=1)
+SHAPE = {
+    "vocab_size": 300,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+
+def branching_rows(seed, count=23):
+    """Rows that share prefixes of every length, some equal and some with holes in their masks."""
+    rng = random.Random(seed)
+    rows = [Row.of_turn(tuple(range(70)), (5, 6))]
+    while len(rows) < count:
+        stem = rng.choice(rows).ids
+        ids = stem[: rng.randint(1, len(stem))] + tuple(rng.choices(range(9), k=rng.randint(1, 30)))
+        mask = (False, *(rng.random() < 0.4 for _ in ids[2:]), True)
+        rows.append(Row(ids, mask, (len(ids) - 1,)))
+    return [*rows, rows[-1]]
+
+
+def scores_and_gradient(scorer, rows):
+    scores = scorer(rows, 0.7)
+    weights = torch.linspace(-1, 1, len(rows))[:, None]
+    ((scores.logp + 0.3 * scores.entropy) * weights).mean().backward()
+    return scores, gradient_of(scorer.model)
+
+
+def assert_tree_matches_plain(policy, rows, tolerance=1e-5):
+    assert policy.scorer.use_tree
+    tree = scores_and_gradient(policy.scorer, rows)
+    policy.model.set_attn_implementation("eager")
+    plain = scores_and_gradient(Scorer(policy.model, False, 1), rows)
+    assert plain[1].norm() > 0
+    torch.testing.assert_close(tree, plain, atol=tolerance, rtol=1e-4)
+
+
+def policy_of(kind, **changes):
+    torch.manual_seed(0)
+    shape = (
+        {"vocab_size": 300, "n_embd": 32, "n_layer": 2, "n_head": 2} if kind == "gpt2" else SHAPE
+    )
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape, **changes))
+    return Policy.of(model, make_tokenizer(), PROMPT, ComputeSettings(device="cpu"))
+
+
+@given(sequences)
+def test_each_distinct_prefix_is_one_node(given_sequences):
+    tree = PrefixTree()
+    paths = [tree.add(ids) for ids in given_sequences]
+    pairs = {
+        (ids[: at + 1], node)
+        for ids, path in zip(given_sequences, paths, strict=True)
+        for at, node in enumerate(path)
+    }
+    assert len(pairs) == len(dict(pairs)) == len(tree)
+    new = [node for branch in tree.take_new() for node in branch.path[branch.start :]]
+    assert new == list(range(len(tree)))
+
+
+@given(sequences, st.integers(1, 20))
+def test_packing_takes_each_sequence_once_within_the_budget(given_sequences, budget):
+    batches = list(pack_by_prefix(given_sequences, budget))
+    assert sorted(at for batch in batches for at in batch) == list(range(len(given_sequences)))
+    for batch in batches:
+        tree = PrefixTree()
+        for at in batch:
+            tree.add(given_sequences[at])
+        assert len(tree) <= budget or len(batch) == 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("seed", range(2))
+def test_log_probs_entropies_and_gradients_match_the_plain_path(kind, seed, monkeypatch):
+    monkeypatch.setattr(scoring, "_LOGITS_PER_CHUNK", 1)
+    assert_tree_matches_plain(policy_of(kind), branching_rows(seed))
+
+
+def test_smollm2_matches_the_plain_path():
+    policy = Policy.load(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", PROMPT, ComputeSettings(device="cpu")
+    )
+    rows = [
+        Row.of_turn(policy.codec.encode(f"Cross the lake. The goal is {goal}."), reply)
+        for goal in ("up", "down and left")
+        for reply in map(policy.codec.encode_reply, (" Go up.", " Go left now."))
+    ]
+    assert_tree_matches_plain(policy, rows, tolerance=2e-4)
+
+
+@pytest.mark.parametrize("budget", [1, 97, 10_000])
+def test_scores_keep_their_rows_order_whatever_the_budget(budget):
+    policy, rows = make_policy(tokens_per_pass=budget), branching_rows(0)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            policy.scorer.score_all(rows), Scorer(policy.model, False, 1)(rows)
+        )
+
+
+def test_shared_tokens_go_through_the_model_once():
+    policy, seen = make_policy(), []
+    policy.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: seen.append(inputs[0].numel())
+    )
+    policy.scorer.score_all([Row.of_turn(tuple(range(64)), (at, 1, 2)) for at in range(8)])
+    assert seen == [64 + 8 * 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mistral", {"sliding_window": 16}),
+        ("gemma2", {}),
+        ("granite", {"logits_scaling": 4.0}),
+    ],
+)
+def test_a_model_that_cannot_take_a_tree_takes_the_plain_path(kind, changes):
+    policy = policy_of(kind, **changes)
+    assert not policy.scorer.use_tree
+    prompt = tuple(range(3, 40))
+    (sample,) = local_sampler(policy).sample([Request(prompt, 0)], 1.0, 5)
+    scored = policy.scorer.score_all([Row.of_turn(prompt, sample.ids)]).logp[0]
+    assert scored.tolist() == pytest.approx(sample.logprobs, abs=1e-4)

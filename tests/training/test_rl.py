@@ -1,0 +1,168 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from helpers import PROMPT, lake_task, lake_tasks, make_rollouts, weights_of
+from trimtab.algorithms.presets import PRESETS
+from trimtab.envs.frozenlake import FrozenLake
+from trimtab.errors import DataError
+from trimtab.policy.model import Policy
+from trimtab.policy.settings import ComputeSettings
+from trimtab.reporting import Reporter
+from trimtab.training.rl import RlState
+
+
+def finish(loop):
+    state = loop.checkpoints.restore(loop.engine, RlState)
+    loop.run(state)
+    return state
+
+
+def untimed(state):
+    records = [{k: v for k, v in r.items() if not k.startswith("seconds")} for r in state.records]
+    return state.model_copy(update={"records": records})
+
+
+class Crash(Reporter):
+    """Raises at the nth thing that it is told."""
+
+    def __init__(self, patience):
+        self.patience = patience
+
+    def record(self, *_):
+        self.patience -= 1
+        if not self.patience:
+            raise KeyboardInterrupt
+
+    episodes = record
+
+
+@pytest.mark.parametrize("algorithm", PRESETS)
+def test_every_preset_learns_through_the_one_loop(make_loop, algorithm):
+    loop = make_loop(
+        tasks=[lake_task("OO PG OO")], algorithm=algorithm, iterations=6, learning_rate=3e-3
+    )
+    records = finish(loop).records
+    assert records[0]["success"] < 0.6
+    assert records[-1]["success"] > records[0]["success"] + 0.25
+
+
+@pytest.mark.parametrize("engine", ["torch", "deepspeed"])
+def test_a_run_interrupted_again_and_again_equals_an_unbroken_one(make_loop, engine):
+    settings = {"engine": engine, "iterations": 5, "validation": {"every": 2}}
+    unbroken = make_loop("unbroken", **settings)
+    expected = finish(unbroken)
+    for patience in (1, 2, 1, 2, 2):
+        broken = make_loop(**settings)
+        broken.reporter = Crash(patience)
+        with pytest.raises(KeyboardInterrupt):
+            finish(broken)
+    resumed = make_loop(**settings)
+    assert 0 < resumed.checkpoints.restore(resumed.engine, RlState).iteration < 5
+    assert untimed(finish(resumed)) == untimed(expected)
+    assert torch.equal(weights_of(resumed.engine.scorer), weights_of(unbroken.engine.scorer))
+    kept = sorted(path.name for path in resumed.checkpoints.folder.iterdir())
+    assert kept == [f"best-{expected.best_iteration}", "step-00000005"]
+
+
+@pytest.mark.parametrize("engine", ["torch", "deepspeed"])
+def test_a_damaged_checkpoint_is_reported_and_never_passed_over(make_loop, engine):
+    loop = make_loop(engine=engine, iterations=1)
+    finish(loop)
+    for file in loop.checkpoints.folder.rglob("*.pt"):
+        file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(DataError, match="Cannot resume from"):
+        finish(make_loop(engine=engine, iterations=1))
+
+
+def test_each_task_comes_once_before_any_comes_twice(make_loop):
+    played = []
+
+    class Recording(FrozenLake):
+        def reset(self, task, seed):
+            played.append(task.id)
+            return super().reset(task, seed)
+
+    tasks = lake_tasks(10)
+    loop = make_loop(tasks=tasks, rollouts=make_rollouts(Recording), algorithm="grpo", iterations=5)
+    loop.validation_tasks = [lake_task("PG")]
+    finish(loop)
+    drawn = [id for id in played if id != lake_task("PG").id][:: loop.settings.group_size]
+    assert sorted(drawn[:10]) == sorted(drawn[10:]) == sorted(task.id for task in tasks)
+    assert drawn[:10] != drawn[10:]
+
+
+def test_every_sampled_token_is_trained_once_or_dropped_with_a_reason(make_loop):
+    class Flaky(FrozenLake):
+        def step(self, action):
+            if self._luck.random() < 0.05:
+                raise RuntimeError("flaky")
+            return super().step(action)
+
+    rollouts = make_rollouts(Flaky)
+    rollouts.limits = rollouts.limits.model_copy(update={"max_error_share": 1.0})
+    records = finish(
+        make_loop(rollouts=rollouts, iterations=8, tasks=lake_tasks(30, size=3))
+    ).records
+    for record in records:
+        dropped = sum(count for key, count in record.items() if key.startswith("tokens_dropped"))
+        assert record["tokens_sampled"] == record["tokens_trained"] + dropped
+    for reason in ("flat", "surplus", "error"):
+        assert sum(record[f"tokens_dropped_{reason}"] for record in records) > 0
+
+
+def test_success_is_measured_before_filtering(make_loop):
+    hopeless = [lake_task("PO OG")] * 3
+    loop = make_loop(tasks=[lake_task("PG"), *hopeless], iterations=1, group_size=8)
+    (record,) = finish(loop).records
+    assert (record["groups_sampled"], record["groups_kept"], record["groups_padded"]) == (12, 3, 1)
+    assert 0 < record["success"] <= 0.25
+
+
+class Generous(FrozenLake):
+    def step(self, action):
+        return super().step("right")
+
+
+@pytest.mark.parametrize(
+    ("kind", "pictures", "diagnosis"),
+    [
+        (FrozenLake, ["PO OG"], "all tasks fail"),
+        (Generous, ["PG"], "all tasks succeed"),
+        (Generous, ["PG", "GP"], "each task always succeeds or always fails"),
+    ],
+)
+def test_a_run_that_cannot_learn_ends_with_a_checkpoint_and_says_why(
+    make_loop, kind, pictures, diagnosis
+):
+    tasks = list(map(lake_task, pictures))
+    loop = make_loop(tasks=tasks, rollouts=make_rollouts(kind), iterations=50, stall_iterations=2)
+    state = finish(loop)
+    assert [record["rounds"] for record in state.records] == [3, 3]
+    assert diagnosis in loop.stall(state)
+    assert loop.checkpoints.restore(loop.engine, RlState) == state
+
+
+def test_the_filter_waits_out_its_warm_up(make_loop):
+    loop = make_loop(tasks=[lake_task("PO OG")], filter={"warmup": 2}, stall_iterations=1)
+    assert [record["rounds"] for record in finish(loop).records] == [1, 1, 3]
+
+
+def test_the_best_policy_is_exported_even_if_it_is_the_warm_start(make_loop, warm_start):
+    loop = make_loop(tasks=lake_tasks(32, size=2), learning_rate=1.0, iterations=2)
+    state = finish(loop)
+    assert state.records[-1]["validation_success"] < state.records[0]["validation_success"]
+    best = Policy.load(loop.best_folder(state), PROMPT, ComputeSettings(device="cpu"))
+    assert torch.equal(weights_of(best.model), weights_of(warm_start().model))
+
+
+def test_the_core_imports_without_the_mlops_libraries():
+    code = (
+        "import sys\n"
+        "absent = 'prefect dvc mlflow great_expectations deepspeed pandas pyarrow ruamel'.split()\n"
+        "sys.modules.update(dict.fromkeys(absent))\n"
+        "import trimtab.training.rl, trimtab.rollout.local, trimtab.envs.registry\n"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,92 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from helpers import LIMITS, gradient_of, lake_tasks, make_policy, make_rollouts, weights_of
+from trimtab.episodes import episodes_of, turns_of
+from trimtab.rollout.local import local_actor
+from trimtab.training.engine import make_engine
+from trimtab.training.settings import RlSettings
+from trimtab.training.update import accumulate, prepare, update
+
+
+def roll_out(policy, temperature=1.0):
+    return make_rollouts().play(local_actor(policy, LIMITS, temperature), lake_tasks(6), 4, 0)
+
+
+def test_training_sees_the_sampled_ids_even_when_their_text_encodes_to_others():
+    policy = make_policy()  # Untrained, so it samples bytes that are no valid text.
+    groups = roll_out(policy)
+    turns = turns_of(episodes_of(groups))
+    assert any(policy.codec.encode(t.reply)[:7] != t.tokens.reply[:7] for t in turns)
+
+    experience = prepare(groups, policy.scorer, policy.scorer, RlSettings(), 1.0)
+    sampled = [turn.tokens.prompt + turn.tokens.reply for turn in turns]
+    assert [row.ids for row in experience.rows] == sampled
+    assert [policy.codec.row(turn).ids for turn in turns] == sampled
+    assert experience.metrics()["sampler_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("engine_name", ["torch", "deepspeed"])
+@pytest.mark.parametrize("algorithm", ["sampo", "grpo"])
+@pytest.mark.parametrize("rows", [1, 7, 31])
+def test_the_gradient_is_the_same_however_the_batch_is_cut(
+    warm_start, engine_name, algorithm, rows
+):
+    settings, collector = RlSettings(algorithm=algorithm, engine=engine_name), warm_start()
+    # Hot, so that replies differ in length and a mean of means would show.
+    experience = prepare(
+        roll_out(collector, 3.0), collector.scorer, make_policy().scorer, settings, 1.0
+    )
+    assert len({sum(row.mask) for row in experience.rows[:7]}) > 1
+
+    def gradient(**compute):
+        policy = warm_start(**compute)
+        engine = make_engine(policy.scorer, settings)
+        accumulate(engine, experience, list(range(rows)), settings, LIMITS)
+        return gradient_of(policy.model)
+
+    whole = gradient(prefix_tree=False, tokens_per_pass=10**6)
+    assert whole.norm() > 0
+    for compute in (
+        {"tokens_per_pass": 1},
+        {"tokens_per_pass": 101},
+        {"prefix_tree": False, "tokens_per_pass": 101},
+    ):
+        assert (gradient(**compute) - whole).norm() < 1e-4 * whole.norm()
+
+
+def test_deepspeed_and_torch_take_the_same_steps(warm_start):
+    def train(engine_name):
+        policy = warm_start(tokens_per_pass=100)
+        settings = RlSettings(
+            engine=engine_name, learning_rate=1e-3, minibatch_rows=16, max_grad_norm=0.1
+        )
+        experience = prepare(roll_out(policy), policy.scorer, policy.scorer, settings, 1.0)
+        measured = update(make_engine(policy.scorer, settings), experience, settings, LIMITS, 0)
+        return weights_of(policy.model), measured
+
+    (ours, measured), (theirs, expected) = train("deepspeed"), train("torch")
+    assert torch.equal(ours, theirs)
+    assert measured == expected
+    assert measured["staleness_max"] == measured["optimizer_steps"] - 1 > 1
+    assert measured["clip_fraction"] > 0
+    assert measured["grad_norm_max"] > 0.1
+
+
+@pytest.mark.parametrize("engine_name", ["torch", "deepspeed"])
+def test_a_step_that_is_not_finite_is_skipped_and_counted(warm_start, engine_name):
+    policy, settings = warm_start(), RlSettings(engine=engine_name, minibatch_rows=1000)
+    experience = prepare(roll_out(policy), policy.scorer, policy.scorer, settings, 1.0)
+    poisoned = replace(experience, advantages=experience.advantages * math.nan)
+    engine, before = make_engine(policy.scorer, settings), weights_of(policy.model)
+
+    measured = update(engine, poisoned, settings, LIMITS, 0)
+    assert torch.equal(weights_of(policy.model), before)
+    assert (measured["skipped_steps"], measured["tokens_trained"]) == (1, 0)
+    assert measured["tokens_dropped_nonfinite"] == experience.old.mask.sum()
+
+    assert update(engine, experience, settings, LIMITS, 0)["optimizer_steps"] == 1
+    assert weights_of(policy.model).isfinite().all()

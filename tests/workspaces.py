@@ -1,0 +1,114 @@
+"""Drives the real commands in real workspaces."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sysconfig
+import time
+from contextlib import closing
+
+from mlflow import MlflowClient
+from ruamel.yaml import YAML
+
+STAGES = ["tasks", "collect", "validate_demos", "sft", "validate_rollouts", "rl", "evaluate"]
+NAME = "test-agent"
+# Small enough to learn in half a minute.
+SMALL = {
+    "model": {"name": "scratch", "scratch": {"layers": 2, "width": 64}},
+    "env": {"name": "frozenlake", "size": 3},
+    "prompt": {"history": 0, "system": "Lake"},
+    "rollout": {"max_turns": 4, "max_reply_tokens": 8},
+    "tasks": {"train": 512, "validation": 64, "test": 128},
+    "collect": {
+        "tasks": 256,
+        "attempts": 4,
+        "constrained": True,
+        "think_tokens": 0,
+        "temperature": 4,
+    },
+    "sft": {"learning_rate": 3e-3, "epochs": 6, "batch_rows": 32},
+    "rl": {
+        "iterations": 40,
+        "learning_rate": 1e-3,
+        "groups": 16,
+        "minibatch_rows": 128,
+        "loss": {"clip_low": 0.03, "clip_high": 0.04},
+    },
+    "registry": {"name": NAME},
+    "checkpoints": {"time_share": 0.5},
+}
+
+
+def environment(**extra):
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    return os.environ | {"PATH": path} | extra
+
+
+def call(folder, *command, check=True, typed="", **variables):
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=environment(**variables),
+        input=typed,
+        capture_output=True,
+        text=True,
+    )
+    done.output = done.stdout + done.stderr
+    assert not check or done.returncode == 0, done.output
+    return done
+
+
+def refusal(folder, *command, **variables):
+    done = call(folder, *command, check=False, **variables)
+    assert done.returncode != 0, done.output
+    assert "Traceback" not in done.output
+    return done.output
+
+
+def make_workspace(folder, **sections):
+    changes = [f"--set={key}={json.dumps(value)}" for key, value in (SMALL | sections).items()]
+    call(folder.parent, "trimtab", "init", folder.name, "--recipe", "tiny", *changes)
+    return folder
+
+
+def edit(folder, section, **values):
+    params = YAML().load(folder / "params.yaml")
+    params[section].update(values)
+    YAML().dump(params, folder / "params.yaml")
+
+
+def read(path):
+    if path.suffix == ".jsonl":
+        return [json.loads(line) for line in path.read_text().splitlines()]
+    return json.loads(path.read_text())
+
+
+def outputs(folder):
+    """When each output was last written."""
+    files = (file for top in ("data", "models", "reports") for file in (folder / top).rglob("*"))
+    return {
+        str(file.relative_to(folder)): file.stat().st_mtime_ns for file in files if file.is_file()
+    }
+
+
+def mlflow_of(folder):
+    return MlflowClient(f"sqlite:///{folder / '.trimtab/mlflow.db'}")
+
+
+def runs_of(client, name):
+    experiment = client.get_experiment_by_name(NAME).experiment_id
+    return client.search_runs([experiment], f"run_name = '{name}'")
+
+
+def prefect_tasks(folder):
+    with closing(sqlite3.connect(folder / ".trimtab/prefect/prefect.db")) as database:
+        query = "select name, state_name, run_count from task_run order by start_time"
+        return database.execute(query).fetchall()
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
