@@ -11,8 +11,9 @@ from pydantic import (
     model_validator,
 )
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import YAMLError
 
 from trimtab.datasets.settings import DemoThresholds, RolloutThresholds, TaskSettings
 from trimtab.envs.contract import EnvSettings

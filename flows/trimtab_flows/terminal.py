@@ -94,7 +94,9 @@ def show_run(workspace: Workspace, settings: Settings, version: str) -> None:
     if stall := read_json(workspace.reports / "rl_summary.json").get("stall"):
         print(stall)
     database = shlex.quote(f"sqlite:///{workspace.state / 'mlflow.db'}")
-    embedded = f"{_program('mlflow')} ui --host 127.0.0.1 --backend-store-uri {database}"
+    embedded = (
+        f"MLFLOW_DISABLE_TELEMETRY=true {_program('mlflow')} ui --backend-store-uri {database}"
+    )
     curves = "your MLflow server" if os.environ.get("MLFLOW_TRACKING_URI") else embedded
     print(f"\nRegistered  models:/{settings.registry.name}/{version}")
     print(f"Report      {workspace.reports / 'index.html'}")

@@ -25,7 +25,7 @@ def test_moves_rewards_and_endings_match_gymnasium():
 
 def test_the_words_say_what_is_near_and_where_the_goal_is():
     seen = make_lake(view="words").reset(lake_task("OP_ _G_ ___"), 0)
-    assert seen.text == "The goal is down. Nearby: left hole, down goal, right ice, up edge"
+    assert seen.text == "Holes: left. The goal is down."
     assert seen.state_key == "OP_\n_G_\n___"
     assert "goal is up and left" in make_lake(view="words").reset(lake_task("G_ _P"), 0).text
 

@@ -16,10 +16,10 @@ _EPSILON = 1e-6
 
 def normalise(values: Values, norm: Norm) -> Values:
     """Exactly 0 for a lone or constant sample, whose rounding error must not be scaled up."""
-    if len(values) < 2 or (deviation := values.std(ddof=1)) <= _EPSILON:
+    if len(values) < 2 or (deviation := float(values.std(ddof=1))) <= _EPSILON:
         return np.zeros_like(values)
-    centred: Values = values - values.mean()
-    return centred / (deviation + _EPSILON) if norm == "mean_std" else centred
+    scale = deviation + _EPSILON if norm == "mean_std" else 1.0
+    return (values - float(values.mean())) / scale
 
 
 def _penalties(episodes: Sequence[Episode], settings: AdvantageSettings) -> Values:

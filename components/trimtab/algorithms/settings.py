@@ -44,7 +44,7 @@ class LossSettings(Choice):
     """The ratio's lower bound is 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
     """The ratio's upper bound is 1 plus this."""
-    dual_clip: float | None = Field(3.0, gt=1)
+    dual_clip: float | None = Field(default=3.0, gt=1)
     """The ratio above which a token with a negative advantage gets no gradient."""
     tau_pos: PositiveFloat = 1.0
     """The sharpness of SAPO's gate for positive advantages."""

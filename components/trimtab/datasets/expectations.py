@@ -44,7 +44,7 @@ def run_suite(
             suite=context.suites.add(gx.ExpectationSuite(folder.name, list(suite.values()))),
         )
         validation = context.validation_definitions.add(definition)
-        results = validation.run(batch_parameters={"dataframe": frame}).results
+        results: list[Any] = validation.run(batch_parameters={"dataframe": frame}).results
         context.build_data_docs()
         with atomically(folder / DOCS_NAME) as draft:
             shutil.copytree(Path(project, "gx/uncommitted/data_docs/local_site"), draft)

@@ -14,9 +14,9 @@ class TaskSettings(Section):
     """At most this many tasks to pick the best checkpoint on."""
     test: PositiveInt = 256
     """At most this many held-out tasks."""
-    validation_share: float = Field(0.1, gt=0, lt=1)
+    validation_share: float = Field(default=0.1, gt=0, lt=1)
     """The share of all possible tasks that is set aside for validation."""
-    test_share: float = Field(0.1, gt=0, lt=1)
+    test_share: float = Field(default=0.1, gt=0, lt=1)
     """The share that is set aside for testing."""
     split_by: str | None = None
     """A field of the task whose value decides the split. Null means the task's identity."""
@@ -38,7 +38,7 @@ class DemoThresholds(Section):
 class RolloutThresholds(Section):
     groups: PositiveInt = 16
     """How many training tasks to play."""
-    group_size: int = Field(4, ge=2)
+    group_size: int = Field(default=4, ge=2)
     """Episodes per task."""
     min_valid_format: Share = 0.8
     """The least share of valid turns."""

@@ -14,19 +14,18 @@ from trimtab.episodes import Task
 from trimtab.hashing import derive_seed
 
 _DIRECTIONS = tuple(MOVES)
-_WORDS = {"_": "ice", "O": "hole", "G": "goal"}
 _UNDER_PLAYER = {"_": "P", "O": "X", "G": "√"}
 
 
 class FrozenLakeSettings(EnvSettings):
-    size: int = Field(4, ge=2, le=32)
+    size: int = Field(default=4, ge=2, le=32)
     """Cells along each side."""
-    ice_share: float = Field(0.8, ge=0.1, le=1)
+    ice_share: float = Field(default=0.8, ge=0.1, le=1)
     """The chance that a cell is ice."""
     slippery: bool = False
     """Slide to either side, each with chance 1/3."""
     view: Literal["grid", "words"] = "grid"
-    """The whole map, or the four neighbours and the goal's direction in words."""
+    """The whole map, or in words the holes beside the player and the goal's direction."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +57,10 @@ class Lake:
             for direction in ("up", "down", "left", "right")
             if _distance(neighbour(player, direction), goal) < _distance(player, goal)
         ]
-        around = ", ".join(
-            f"{direction} {_WORDS.get(self.at(neighbour(player, direction)) or '', 'edge')}"
-            for direction in MOVES
-        )
-        return f"The goal is {' and '.join(towards)}. Nearby: {around}"
+        holes = [way for way in MOVES if self.at(neighbour(player, way)) == "O"]
+        # Holes first: a small model then reads the goal's directions knowing which are unsafe.
+        # Given them last, SmolLM2-135M learns to head for the goal and ignore them.
+        return f"Holes: {', '.join(holes) or 'none'}. The goal is {' and '.join(towards)}."
 
 
 def _distance(one: Cell, other: Cell) -> int:

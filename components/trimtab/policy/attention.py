@@ -119,7 +119,7 @@ def _attend(
         states = states[0].transpose(0, 1)
         if tree_layout.store is not None:
             states = tree_layout.store.extend((name, module.layer_idx), states)
-        picked = states.index_select(0, tree_layout.visible.flatten())
+        picked: Tensor = states.index_select(0, tree_layout.visible.flatten())
         picked = picked.unflatten(0, (blocks, -1)).transpose(1, 2)
         # CUDA's fast kernels do not take a mask and grouped heads together.
         return picked.repeat_interleave(heads // picked.shape[1], 1) if picked.is_cuda else picked

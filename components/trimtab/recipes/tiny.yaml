@@ -1,12 +1,78 @@
+# A Llama of 0.3M parameters, built on the spot, learns 6x6 Sokoban. It downloads nothing.
+# Every key is described in docs/settings.md.
 seed: 0
-model: {name: scratch}
-env: {name: sokoban}
-tasks: {train: 256, validation: 32, test: 32, split_by: room}
-prompt: {history: 0, system: Sokoban}
-rollout: {max_turns: 12, max_reply_tokens: 8, max_prompt_tokens: 64}
-collect: {tasks: 128, attempts: 4, constrained: true, think_tokens: 0, temperature: 2}
-validate_demos: {}
+
+model:
+  name: scratch
+  scratch:
+    tokens: ["######\n#", "#\n#", "#\n######"]  # The outer wall, so that a room takes half the tokens.
+
+env:
+  name: sokoban
+  size: 6
+  boxes: 1
+
+prompt:
+  history: 0  # The board is the whole state.
+  system: Sokoban  # A new model cannot read rules.
+
+rollout:
+  max_turns: 15
+  max_prompt_tokens: 512
+  max_reply_tokens: 8
+
+tasks:
+  train: 8192
+  validation: 512
+  test: 512
+  split_by: room  # No test room occurs in training, wherever the box and the player stand.
+
+collect:
+  source: expert
+  tasks: 1000
+  attempts: 1
+
+validate_demos:
+  min_episodes: 8
+
+sft:
+  learning_rate: 1.0e-3
+  epochs: 3
+  batch_rows: 64
+
 validate_rollouts:
-evaluate: {}
-sft: {learning_rate: 3e-3, epochs: 6, batch_rows: 32}
-rl: {iterations: 3, learning_rate: 3e-4, groups: 8, group_size: 4}
+  min_valid_format: 0.8
+
+rl:
+  algorithm: sampo
+  engine: deepspeed
+  iterations: 240
+  learning_rate: 5.0e-4
+  groups: 48
+  group_size: 4
+  minibatch_rows: 384
+  # Where this differs from the paper's SAMPO:
+  loss:
+    clip_low: 0.03  # Its bounds, ten times tighter, suit long replies.
+    clip_high: 0.04
+  advantage:
+    norm: mean  # Dividing by the deviation would blow up the -0.1 steps of lost episodes.
+    gamma: 0.9
+    format_penalty: 2.0  # Advantages are now in units of reward, and a win pays about 10.
+  entropy_coef: 0.1  # Likewise.
+  validation:
+    every: 20
+    temperature: 0.5
+
+evaluate:
+  temperature: 0.5
+
+registry:
+  name: trimtab-tiny
+
+compute:
+  tokens_per_pass: 4096
+  cache_tokens: 262144
+
+checkpoints:
+  time_share: 0.05

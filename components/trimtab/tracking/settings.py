@@ -8,7 +8,7 @@ REGISTRY_SCHEME = "models:/"
 
 
 class RegistrySettings(Section):
-    name: str = Field("trimtab-agent", pattern=r"^\w[\w.-]*$")
+    name: str = Field(default="trimtab-agent", pattern=r"^\w[\w.-]*$")
     """The name of the registered model, and of the MLflow experiment."""
 
 

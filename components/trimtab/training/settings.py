@@ -44,7 +44,7 @@ class RlSettings(OptimizerSettings, MethodSettings):
     """AdamW's rate, which stays constant."""
     groups: PositiveInt = 16
     """Tasks per iteration."""
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(default=8, ge=2)
     """Episodes per task. They are compared with each other, so it takes two."""
     minibatch_rows: PositiveInt = 64
     """Turns per optimiser step."""
@@ -62,5 +62,5 @@ class RlSettings(OptimizerSettings, MethodSettings):
 
 
 class CheckpointSettings(Section):
-    time_share: float = Field(0.05, gt=0, le=1)
+    time_share: float = Field(default=0.05, gt=0, le=1)
     """Save as often as this share of the time allows. 1 saves after every step or iteration."""

@@ -1,7 +1,6 @@
 """One iteration's learning: from kept groups to rows, and from rows to optimiser steps."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -74,35 +73,42 @@ def prepare(
     )
 
 
+@dataclass
+class Tally:
+    """Sums over one mini-batch."""
+
+    rows: int
+    tokens: int
+    loss: float = 0.0
+    kl_old: float = 0.0
+    clipped: int = 0
+    grad_norm: float = math.nan
+
+
 def update(
     engine: Engine, experience: Experience, settings: RlSettings, limits: RolloutSettings, seed: int
 ) -> dict[str, float]:
     """One pass over the rows, with one optimiser step per mini-batch."""
-    sums: Counter[str] = Counter()
-    norms: list[float] = []
-    staleness: list[int] = []
+    taken: list[Tally] = []
+    skipped: list[Tally] = []
     for minibatch in shuffled_batches(len(experience.rows), settings.minibatch_rows, seed):
-        measured = accumulate(engine, experience, minibatch, settings, limits)
-        norm = engine.step(settings.learning_rate)
-        if math.isfinite(norm):
-            staleness += [len(norms)] * len(minibatch)
-            norms.append(norm)
-            sums.update(measured)
-        else:
-            sums.update(skipped_steps=1, skipped_tokens=measured["tokens"])
-    tokens = max(sums["tokens"], 1)
+        tally = accumulate(engine, experience, minibatch, settings, limits)
+        tally.grad_norm = engine.step(settings.learning_rate)
+        (taken if math.isfinite(tally.grad_norm) else skipped).append(tally)
+    tokens = sum(step.tokens for step in taken)
     return {
-        "loss": sums["loss"] / max(len(norms), 1),
-        "grad_norm": mean(norms),
-        "grad_norm_max": max(norms, default=0.0),
-        "kl_old": sums["kl_old"] / tokens,
-        "clip_fraction": sums["clipped"] / tokens,
-        "optimizer_steps": len(norms),
-        "skipped_steps": sums["skipped_steps"],
-        "staleness_mean": mean(staleness),
-        "staleness_max": max(staleness, default=0),
-        "tokens_trained": sums["tokens"],
-        "tokens_dropped_nonfinite": sums["skipped_tokens"],
+        "loss": mean(step.loss for step in taken),
+        "grad_norm": mean(step.grad_norm for step in taken),
+        "grad_norm_max": max((step.grad_norm for step in taken), default=0.0),
+        "kl_old": sum(step.kl_old for step in taken) / max(tokens, 1),
+        "clip_fraction": sum(step.clipped for step in taken) / max(tokens, 1),
+        "optimizer_steps": len(taken),
+        "skipped_steps": len(skipped),
+        # The nth step trains on rows that are n steps old.
+        "staleness_mean": mean(age for age, step in enumerate(taken) for _ in range(step.rows)),
+        "staleness_max": max(len(taken) - 1, 0),
+        "tokens_trained": tokens,
+        "tokens_dropped_nonfinite": sum(step.tokens for step in skipped),
     }
 
 
@@ -112,10 +118,10 @@ def accumulate(
     minibatch: list[int],
     settings: RlSettings,
     limits: RolloutSettings,
-) -> Counter[str]:
-    """Leaves the mini-batch's gradient in the engine, and gives sums over its tokens."""
+) -> Tally:
+    """Leaves the mini-batch's gradient in the engine."""
     totals = Totals.of(experience.old.mask[minibatch], limits.max_reply_tokens)
-    sums: Counter[str] = Counter(tokens=totals.tokens)
+    tally = Tally(totals.rows, totals.tokens)
     for places in engine.scorer.micro_batches([experience.rows[index] for index in minibatch]):
         batch = [minibatch[place] for place in places]
         now = engine.forward([experience.rows[index] for index in batch], limits.temperature)
@@ -124,9 +130,7 @@ def accumulate(
         inputs = LossInputs(now.logp, experience.old.logp[batch, :width], advantages, now.mask)
         terms = objective(inputs, experience.ref_logp[batch, :width], now.entropy, settings, totals)
         engine.backward(terms.loss)
-        sums.update(
-            loss=terms.loss.item(),
-            kl_old=-inputs.log_ratio.sum().item(),
-            clipped=terms.clipped.sum().item(),
-        )
-    return sums
+        tally.loss += terms.loss.item()
+        tally.kl_old -= inputs.log_ratio.sum().item()
+        tally.clipped += int(terms.clipped.sum())
+    return tally

@@ -33,9 +33,9 @@ class Board(NamedTuple):
     def draw(self) -> str:
         grid = [["#"] * self.width for _ in range(self.height)]
         layers = (("_O", self.floor), ("X√", self.boxes), ("PS", [self.player]))
-        for (plain, on_target), cells in layers:
+        for symbols, cells in layers:
             for cell in cells:
-                grid[cell[0]][cell[1]] = on_target if cell in self.targets else plain
+                grid[cell[0]][cell[1]] = symbols[cell in self.targets]
         return "\n".join(map("".join, grid))
 
     def draw_room(self) -> str:

@@ -20,11 +20,11 @@ _WIN_REWARD = 10.0
 
 
 class SokobanSettings(EnvSettings):
-    size: int = Field(6, ge=5, le=32)
+    size: int = Field(default=6, ge=5, le=32)
     """Cells along each side of a generated room, walls included."""
-    boxes: int = Field(1, ge=1)
+    boxes: int = Field(default=1, ge=1)
     """Boxes in a generated room."""
-    search_depth: int = Field(30, ge=2)
+    search_depth: int = Field(default=30, ge=2)
     """How many moves the generator plays backwards."""
     levels: Path | None = None
     """An XSB or Boxoban file, or a folder of them, to play instead of generated rooms."""

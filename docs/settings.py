@@ -1,0 +1,55 @@
+"""Prints settings.md from the settings' own types: `make docs`."""
+
+import json
+from collections.abc import Iterator
+from typing import Literal, get_args, get_origin
+
+from trimtab.envs.registry import BUILT_IN, find_environment
+from trimtab.section import Section
+from trimtab.settings import Settings
+
+INTRODUCTION = """# Settings
+
+`params.yaml` is the one settings file. It is YAML 1.2 in UTF-8, so `1e-5` is a number. An unknown
+or repeated key is an error. A key that is left out takes its default, but each section that
+`dvc.yaml` lists under `params` must be there, if only as `sft: {}`.
+
+The defaults under `rl` are SAMPO's; another `rl.algorithm` brings [its own](methods.md#presets).
+`registry`, `compute` and `checkpoints` rerun no stage."""
+
+
+def as_yaml(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def rows(kind: type[Section], defaults: Section | None, prefix: str) -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        value = getattr(defaults, name) if defaults else field.default
+        if isinstance(value, Section):
+            yield from rows(type(value), value, f"{prefix}{name}.")
+            continue
+        default = "required" if field.is_required() else f"`{as_yaml(value)}`"
+        meaning = field.description or ""
+        if get_origin(field.annotation) is Literal:
+            meaning += f" One of: {', '.join(f'`{each}`' for each in get_args(field.annotation))}."
+        yield f"| `{prefix}{name}` | {default} | {meaning} |"
+
+
+def table(title: str, lines: Iterator[str]) -> str:
+    return "\n".join([f"## {title}", "", "| key | default | meaning |", "|---|---|---|", *lines])
+
+
+def sections() -> Iterator[str]:
+    for name, field in Settings.model_fields.items():
+        if name == "env":
+            for env in BUILT_IN:
+                yield table(f"env: {env}", rows(find_environment(env).Settings, None, "env."))
+        elif name == "seed":
+            yield table(name, iter([f"| `seed` | `{field.default}` | {field.description} |"]))
+        else:
+            defaults = None if field.is_required() else field.default
+            yield table(name, rows(field.annotation, defaults, f"{name}."))
+
+
+if __name__ == "__main__":
+    print(INTRODUCTION, *sections(), sep="\n\n")

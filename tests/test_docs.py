@@ -1,0 +1,21 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_settings_page_is_what_make_docs_writes():
+    written = subprocess.check_output([sys.executable, ROOT / "docs/settings.py"], encoding="utf-8")
+    assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == written
+    assert "|  |" not in written, "a setting has no docstring"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
