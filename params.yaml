@@ -8,7 +8,6 @@ model:
 env:
   name: frozenlake
   view: words
-  slippery: false
 
 prompt:
   history: 0  # Turns in like places then share their whole prompt, which two cores need.
@@ -22,7 +21,6 @@ tasks:
   train: 2048
   validation: 128
   test: 512
-  split_by: lake  # No test map occurs in training, not even with another start.
 
 collect:
   source: policy

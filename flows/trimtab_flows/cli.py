@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     play = command("play", "play this workspace's environment by hand, or watch a model play")
     play.add_argument("--model", help=_MODEL)
-    play.add_argument("--split", choices=SPLITS, default="train", help="the list (default: train)")
+    play.add_argument("--split", choices=SPLITS, help="take the task from this list")
     play.add_argument("--task", type=int, default=0, metavar="N", help="the task's place, from 0")
     return parser
 

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from trimtab.recipes import recipe_text
+from trimtab.settings import load_settings
 from workspaces import call, edit, make_workspace, prefect_tasks, refusal
 
 
@@ -22,6 +23,12 @@ def test_init_changes_only_what_is_set_and_keeps_comments_and_existing_files(tmp
 
     assert "already exists" in refusal(tmp_path, "trimtab", "init", ".", "--recipe", "tiny")
     assert (tmp_path / "params.yaml").read_text() == expected
+
+
+def test_init_drops_the_recipes_keys_for_another_environment(tmp_path):
+    call(tmp_path, "trimtab", "init", ".", "--set", "env.boxes=2", "--set", "env.name=sokoban")
+    env = load_settings(tmp_path / "params.yaml").env
+    assert (env.name, env.boxes) == ("sokoban", 2)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +79,7 @@ def test_commands_say_what_is_missing(fresh):
 
 
 def test_a_person_can_play(tmp_path):
-    levels = "".join(f"#{' ' * gap}@$ .#\n\n" for gap in range(60))
+    levels = "#@$ .#\n\n"
     folder = make_workspace(tmp_path / "new", env={"name": "sokoban", "levels": "mine.xsb"})
     (folder / "mine.xsb").write_text(levels)
     assert "won in 3 turns" in call(folder, "trimtab", "play", typed="jump\nRight\nright\n").stdout

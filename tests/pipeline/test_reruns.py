@@ -54,6 +54,7 @@ def test_how_and_where_it_runs_reruns_nothing(copy):
         ("envs/sokoban/env.py", set()),
         ("algorithms/losses.py", {"rl"}),
         ("training/sft.py", {"sft"}),
+        ("training/__init__.py", {"sft", "rl"}),
         ("datasets/demo_suite.py", {"validate_demos"}),
         ("tracking/report.html", {"evaluate"}),
         ("rollout/tree_sampler.py", {"collect", "validate_rollouts", "rl", "evaluate"}),

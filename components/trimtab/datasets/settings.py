@@ -19,7 +19,7 @@ class TaskSettings(Section):
     test_share: float = Field(default=0.1, gt=0, lt=1)
     """The share that is set aside for testing."""
     split_by: str | None = None
-    """A field of the task whose value decides the split. Null means the task's identity."""
+    """The task's field whose value decides the split, or `id`. Null lets the environment say."""
 
     @model_validator(mode="after")
     def _leave_room_for_training(self) -> Self:

@@ -1,9 +1,10 @@
 """The three task lists. A hash assigns each task its side, so it never changes sides."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from trimtab.datasets.settings import TaskSettings
+from trimtab.envs.contract import Environment
 from trimtab.episodes import SPLITS, Split, Task
 from trimtab.errors import DataError, SettingsError
 from trimtab.files import read_jsonl, write_jsonl
@@ -14,27 +15,27 @@ from trimtab.section import suggest
 _MAX_REPEATS = 2_000
 
 
-def assign_split(task: Task, settings: TaskSettings) -> Split:
+def assign_split(task: Task, field: str, settings: TaskSettings) -> Split:
     if task.split:
         return task.split
-    field = settings.split_by
-    if field is not None and field not in task.data:
-        raise SettingsError(f"tasks.split_by: no field '{field}'. {suggest(field, [*task.data])}")
-    point = int(digest(task.id if field is None else task.data[field]), 16) / 16**16
+    fields = {**task.data, "id": task.id}
+    if field not in fields:
+        raise SettingsError(f"tasks.split_by: no field '{field}'. {suggest(field, [*fields])}")
+    point = int(digest(fields[field]), 16) / 16**16
     # From opposite ends, so that growing one held-out share leaves the other alone.
     if point < settings.test_share:
         return "test"
     return "validation" if point >= 1 - settings.validation_share else "train"
 
 
-def split_tasks(tasks: Iterable[Task], settings: TaskSettings) -> dict[Split, list[Task]]:
+def split_tasks(env: Environment, settings: TaskSettings) -> dict[Split, list[Task]]:
     lists: dict[Split, list[Task]] = {split: [] for split in SPLITS}
     seen: set[str] = set()
     repeats = 0
-    for task in tasks:
+    for task in env.tasks():
         repeats = repeats + 1 if task.id in seen else 0
         seen.add(task.id)
-        split = assign_split(task, settings)
+        split = assign_split(task, settings.split_by or env.split_by, settings)
         if not repeats and len(lists[split]) < getattr(settings, split):
             lists[split].append(task)
         if repeats > _MAX_REPEATS or all(len(lists[s]) == getattr(settings, s) for s in SPLITS):

@@ -52,6 +52,8 @@ class Environment(ABC):
     """Stored with every score. Raise it when the rules or the text change."""
     actions: ClassVar[tuple[str, ...] | None] = None
     """The admissible actions, where they never change."""
+    split_by: ClassVar[str] = "id"
+    """Tasks that agree in this field are too alike to be on different sides of the split."""
 
     def __init__(self, settings: EnvSettings) -> None:
         self.settings = settings

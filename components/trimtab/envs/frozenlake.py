@@ -71,6 +71,7 @@ class FrozenLake(Environment):
     Settings = FrozenLakeSettings
     settings: FrozenLakeSettings
     actions = _DIRECTIONS
+    split_by = "lake"
 
     @property
     def instructions(self) -> str:

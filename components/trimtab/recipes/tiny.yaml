@@ -9,8 +9,6 @@ model:
 
 env:
   name: sokoban
-  size: 6
-  boxes: 1
 
 prompt:
   history: 0  # The board is the whole state.
@@ -25,7 +23,6 @@ tasks:
   train: 8192
   validation: 512
   test: 512
-  split_by: room  # No test room occurs in training, wherever the box and the player stand.
 
 collect:
   source: expert

@@ -8,8 +8,8 @@ from pathlib import Path
 from trimtab.hashing import digest
 
 _PACKAGE = Path(__file__).parents[1]
-# It imports every part's settings. Fingerprints hold the values that a stage reads instead.
-_NOT_FOLLOWED = {"trimtab.settings"}
+# These two import nearly everything. Fingerprints hold the settings that a stage reads instead.
+_NOT_FOLLOWED = {"trimtab", "trimtab.settings"}
 
 
 def hash_code(modules: Iterable[str]) -> str:
@@ -17,18 +17,22 @@ def hash_code(modules: Iterable[str]) -> str:
     pending, hashes = list(modules), dict[str, str]()
     while pending:
         module = pending.pop()
-        if module not in hashes and module not in _NOT_FOLLOWED and (found := _read(module)):
-            hashes[module], imports = found
-            pending += imports
+        if module not in hashes and (path := _find(module)):
+            hashes[module], imports = _read(path)
+            if module not in _NOT_FOLLOWED:
+                pending += [*imports, module.rpartition(".")[0]]
     return digest(hashes)
 
 
-@cache
-def _read(module: str) -> tuple[str, list[str]] | None:
+def _find(module: str) -> Path | None:
     top, *rest = module.split(".")
-    path = _PACKAGE.joinpath(*rest).with_suffix(".py")
-    if top != "trimtab" or not path.is_file():
-        return None
+    place = _PACKAGE.joinpath(*rest)
+    candidates = (place / "__init__.py", place.with_suffix(".py")) if top == "trimtab" else ()
+    return next(filter(Path.is_file, candidates), None)
+
+
+@cache
+def _read(path: Path) -> tuple[str, list[str]]:
     # A module's template, if it has one, shares its name.
     texts = [
         file.read_text(encoding="utf-8")

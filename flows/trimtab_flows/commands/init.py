@@ -45,7 +45,8 @@ def _customise(recipe: str, changes: list[str]) -> str:
     if not changes:
         return recipe
     document = parse_yaml(recipe, "the recipe", kind="rt")
-    for change in changes:
+    # Names first, since a new name clears its section.
+    for change in sorted(changes, key=lambda change: ".name=" not in change):
         _apply(document, change)
     yaml, text = YAML(), io.StringIO()
     yaml.width = 1000
@@ -64,4 +65,7 @@ def _apply(document: Any, change: str) -> None:
         document = document[section]
         if not isinstance(document, dict):
             raise SettingsError(f"--set {change}: '{section}' is a value, with no keys under it.")
-    document[name] = parse_yaml(value, f"--set {key}", kind="rt")
+    parsed = parse_yaml(value, f"--set {key}", kind="rt")
+    if key in ("env.name", "model.name") and parsed != document.get(name):
+        document.clear()  # The recipe's other keys were for its own environment or model.
+    document[name] = parsed

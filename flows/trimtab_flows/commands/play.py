@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from trimtab.datasets.tasks import split_tasks
 from trimtab.episodes import Split, StopReason, Task
@@ -31,7 +32,7 @@ class _Keyboard:
         return [StopReason.DONE if typed == "quit" else Reply(self.format.write(typed))]
 
 
-def main(model: str | None, split: Split, task: int) -> None:
+def main(model: str | None, split: Split | None, task: int) -> None:
     workspace = Workspace.current()
     context = Context("evaluate", workspace, load_settings(workspace.params))
     chosen = _choose_task(context, split, task)
@@ -55,11 +56,10 @@ def _watch(context: Context, model: str, task: Task) -> None:
     print(transcript(rollouts.play_one(actor, task, context.settings.seed)))
 
 
-def _choose_task(context: Context, split: Split, place: int) -> Task:
-    # Drawn afresh and only as far as needed: the lists on disk may be absent or out of date.
-    sizes = {"train": 1, "validation": 1, "test": 1}
-    sizes[split] = min(getattr(context.settings.tasks, split), place + 1) if place >= 0 else 1
-    lists = split_tasks(context.make_env().tasks(), context.settings.tasks.model_copy(update=sizes))
-    if not 0 <= place < len(lists[split]):
-        raise SettingsError(f"The {split} list has no task {place}.")
-    return lists[split][place]
+def _choose_task(context: Context, split: Split | None, place: int) -> Task:
+    # Drawn afresh: the lists on disk may be absent or out of date.
+    env = context.make_env()
+    tasks = split_tasks(env, context.settings.tasks)[split] if split else env.tasks()
+    if place < 0 or (task := next(islice(tasks, place, None), None)) is None:
+        raise SettingsError(f"There is no task {place}.")
+    return task

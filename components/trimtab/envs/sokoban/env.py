@@ -46,6 +46,7 @@ class Sokoban(Environment):
     Settings = SokobanSettings
     settings: SokobanSettings
     actions = tuple(MOVES)
+    split_by = "room"
 
     @property
     def instructions(self) -> str:
