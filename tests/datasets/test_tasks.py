@@ -19,7 +19,7 @@ def offering(tasks):
 
 
 def test_the_lists_are_disjoint_by_identity_even_when_the_generator_repeats_itself():
-    lists = split_tasks(make_lake(size=2), SMALL)
+    lists = split_tasks(make_lake(size=2), SMALL.model_copy(update={"split_by": "id"}))
     ids = [task.id for tasks in lists.values() for task in tasks]
     assert len(ids) == len(set(ids)) < 50
 

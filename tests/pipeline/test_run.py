@@ -26,9 +26,9 @@ def test_the_model_learned(trained):
     assert rl["tasks"] == 128
     assert evaluation["rl_vs_sft"]["difference"] == pytest.approx(rl["success"] - sft["success"])
     assert evaluation["rl_vs_sft"]["low"] > 0
-    assert (
-        0 < evaluation["observations"]["also_in_training"] <= evaluation["observations"]["distinct"]
-    )
+    # The grid shows the whole lake, and lakes are split apart.
+    assert evaluation["observations"]["also_in_training"] == 0
+    assert evaluation["observations"]["distinct"] > 128
 
 
 def test_the_terminal_ends_with_results_and_where_to_look(trained):

@@ -17,7 +17,8 @@ from trimtab_flows.terminal import show_run
 def main(until: str | None) -> None:
     workspace = Workspace.current()
     settings = load_settings(workspace.params)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGINT, signal.SIGTERM):  # A background job starts with SIGINT ignored.
+        signal.signal(stop, signal.default_int_handler)
     with own(workspace):
         stages = repro.stage_order(workspace)
         if until is not None and until not in stages:
