@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PINS := infra/requirements.txt
+COMPILE := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-annotate --no-header
 # uv does not read pip's settings. A folder of wheels, such as a CPU build of PyTorch, is passed on.
 WHEELS := $(if $(PIP_FIND_LINKS),--find-links "$(PIP_FIND_LINKS)")
 
-.PHONY: run test test-all lint install pins docs
+.PHONY: run test test-all lint install extras pins docs
 
 run: install
 	$(BIN)/trimtab run
@@ -12,7 +13,7 @@ run: install
 test: install
 	$(BIN)/pytest -m "not slow"
 
-test-all: install
+test-all: extras
 	$(BIN)/pytest
 
 lint: install
@@ -30,10 +31,23 @@ install: .venv/installed
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(WHEELS) -r $(PINS) -e .
 	@touch $@
 
+# ALFWorld, which compiles for a few minutes, and an OpenEnv server for the tests. OpenEnv's
+# dependencies conflict with Prefect's, so it has an environment of its own.
+extras: .venv/extras
+
+.venv/extras: .venv/installed infra/requirements-alfworld.txt infra/requirements-openenv.txt
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r infra/requirements-alfworld.txt
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/openenv
+	$(BIN)/uv pip install --quiet --python .venv/openenv/bin/python -r infra/requirements-openenv.txt
+	@touch $@
+
 # Brings the pins in line with pyproject.toml, keeping those that still fit.
 pins: install
-	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --python-version 3.11 \
-		--no-annotate --no-header --output-file $(PINS)
+	$(COMPILE) pyproject.toml --extra dev --output-file $(PINS)
+	$(COMPILE) pyproject.toml --extra alfworld --constraint $(PINS) \
+		$$(sed 's/==.*//; s/^/--no-emit-package=/' $(PINS)) --output-file infra/requirements-alfworld.txt
+	sed -i -E '/^(cuda-|nvidia-|triton=)/d' $(PINS)  # PyTorch's CUDA build pins these itself.
+	echo openenv | $(COMPILE) - --output-file infra/requirements-openenv.txt
 
 docs: install
 	$(BIN)/python docs/settings.py > docs/settings.md

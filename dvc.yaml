@@ -20,12 +20,13 @@ stages:
 
   collect:
     cmd: trimtab stage collect
-    params: [seed, model, env, prompt, rollout, collect]
+    params: [seed, model, env, prompt, rollout, rewards, collect]
     deps:
       - .trimtab/fingerprints/collect.json
       - data/tasks/train.jsonl
     outs:
       - data/demos/episodes.parquet
+      - reports/rejected_logs.jsonl
     metrics:
       - reports/collect.json
 
@@ -53,7 +54,7 @@ stages:
 
   validate_rollouts:
     cmd: trimtab stage validate_rollouts
-    params: [seed, env, prompt, rollout, validate_rollouts]
+    params: [seed, env, prompt, rollout, rewards, validate_rollouts]
     deps:
       - .trimtab/fingerprints/validate_rollouts.json
       - data/tasks/train.jsonl
@@ -64,7 +65,7 @@ stages:
 
   rl:
     cmd: trimtab stage rl
-    params: [seed, env, prompt, rollout, rl]
+    params: [seed, env, prompt, rollout, rewards, rl]
     deps:
       - .trimtab/fingerprints/rl.json
       - data/tasks/train.jsonl
@@ -82,7 +83,7 @@ stages:
 
   evaluate:
     cmd: trimtab stage evaluate
-    params: [seed, model, env, prompt, rollout, evaluate]
+    params: [seed, model, env, prompt, rollout, rewards, evaluate]
     deps:
       - .trimtab/fingerprints/evaluate.json
       - data/tasks/test.jsonl

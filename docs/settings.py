@@ -1,9 +1,11 @@
 """Prints settings.md from the settings' own types: `make docs`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from trimtab.envs.contract import EnvSettings
 from trimtab.envs.registry import BUILT_IN, find_environment
 from trimtab.section import Section
 from trimtab.settings import Settings
@@ -15,21 +17,32 @@ or repeated key is an error. A key that is left out takes its default, but each 
 `dvc.yaml` lists under `params` must be there, if only as `sft: {}`.
 
 The defaults under `rl` are SAMPO's; another `rl.algorithm` brings [its own](methods.md#presets).
-`registry`, `compute` and `checkpoints` rerun no stage."""
+`registry`, `compute`, `workers`, `endpoints` and `checkpoints` rerun no stage."""
 
 
 def as_yaml(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    return str(value) if isinstance(value, str | Path) else json.dumps(value)
 
 
-def rows(kind: type[Section], defaults: Section | None, prefix: str) -> Iterator[str]:
+def is_section(kind: object) -> bool:
+    return isinstance(kind, type) and get_origin(kind) is None and issubclass(kind, Section)
+
+
+def rows(
+    kind: type[Section], defaults: Section | None, prefix: str, skip: Container[str] = ()
+) -> Iterator[str]:
     for name, field in kind.model_fields.items():
+        if name in skip:
+            continue
         value = getattr(defaults, name) if defaults else field.default
+        if optional := next(filter(is_section, get_args(field.annotation)), None):
+            yield from rows(optional, None, f"{prefix}{name}.")
+            continue
         if isinstance(value, Section):
             yield from rows(type(value), value, f"{prefix}{name}.")
             continue
         default = "required" if field.is_required() else f"`{as_yaml(value)}`"
-        meaning = field.description or ""
+        meaning = " ".join((field.description or "").split())
         if get_origin(field.annotation) is Literal:
             meaning += f" One of: {', '.join(f'`{each}`' for each in get_args(field.annotation))}."
         yield f"| `{prefix}{name}` | {default} | {meaning} |"
@@ -42,8 +55,12 @@ def table(title: str, lines: Iterator[str]) -> str:
 def sections() -> Iterator[str]:
     for name, field in Settings.model_fields.items():
         if name == "env":
+            yield table(name, rows(EnvSettings, None, "env."))
             for env in BUILT_IN:
-                yield table(f"env: {env}", rows(find_environment(env).Settings, None, "env."))
+                own = rows(find_environment(env).Settings, None, "env.", EnvSettings.model_fields)
+                yield table(f"env: {env}", own)
+        elif get_origin(field.annotation) is dict:
+            yield table(name, rows(get_args(field.annotation)[1], None, f"{name}.NAME."))
         elif name == "seed":
             yield table(name, iter([f"| `seed` | `{field.default}` | {field.description} |"]))
         else:

@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import settings
 
 import trimtab  # noqa: F401  Turns telemetry off before any other library is imported.
@@ -10,3 +11,8 @@ settings.load_profile("seeded")
 # Tests never reach the developer's own services.
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
     os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["TRIMTAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))

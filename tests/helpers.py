@@ -1,31 +1,43 @@
 """Small real parts that many tests share."""
 
+import gzip
+import json
 import os
-from functools import partial
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
+from trimtab.caches import cache_folder
 from trimtab.envs.frozenlake import FrozenLake, FrozenLakeSettings
+from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Episode, Group, StopReason, Task, Turn
 from trimtab.policy import scratch
 from trimtab.policy.model import Policy
 from trimtab.policy.settings import Architecture, ComputeSettings, PromptSettings
 from trimtab.rollout.actor import Reply
 from trimtab.rollout.loop import Rollouts
-from trimtab.rollout.settings import RolloutSettings
+from trimtab.rollout.settings import RolloutSettings, WorkerSettings
 
 ROOT = Path(__file__).parents[1]
 PROMPT = PromptSettings(history=0, system="Lake")
 LIMITS = RolloutSettings(max_turns=4, max_reply_tokens=8)
+WORKERS = WorkerSettings()
+DESK = {"name": f"{ROOT}/examples/support_desk/desk.py:SupportDesk"}
+DESK_TASK = Task.of(order="A1", item="kettle", days_ago=3, opening="Refund, please.")
 
 
 def shared_data(name):
     path = Path(os.environ.get("TRIMTAB_TEST_DATA", ROOT.parent / "shared/data")) / name
     if not path.exists():
         pytest.skip(f"{path} is absent: set TRIMTAB_TEST_DATA to the folder of test data")
-    return path
+    return path.resolve()
 
 
 def make_tokenizer():
@@ -87,3 +99,51 @@ def gradient_of(model):
 
 def weights_of(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def scripted(*replies):
+    """An actor for one episode, which gives up when it has said these."""
+    left = iter(replies)
+    return lambda _: [StopReason.DONE if (text := next(left, None)) is None else Reply(text)]
+
+
+def make_env(**section):
+    return EnvFactory(section)()
+
+
+def rollouts_for(env, prompt=PROMPT, workers=WORKERS, endpoints=None, **limits):
+    make = EnvFactory(env, endpoints or {})
+    return Rollouts(make, prompt, LIMITS.model_copy(update=limits), workers)
+
+
+def read_packed(path):
+    text = gzip.decompress(path.read_bytes()).decode()
+    is_lines = ".jsonl" in path.suffixes
+    return [json.loads(line) for line in text.split("\n") if line] if is_lines else json.loads(text)
+
+
+def webshop_settings():
+    nouns = shared_data("webshop/reference/title_nouns.json.gz")
+    return {"name": "webshop", "data": str(shared_data("webshop")), "nouns": str(nouns)}
+
+
+@cache
+def alfworld_folder(archive):
+    if not find_spec("alfworld"):
+        pytest.skip("ALFWorld is not installed: make extras")
+    folder = cache_folder(f"unpacked/{archive}")
+    subprocess.run(
+        ["tar", "-xf", shared_data(f"alfworld/{archive}.tar.gz"), "-C", folder], check=True
+    )
+    return folder
+
+
+def needs_bwrap():
+    if not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed")
+
+
+def is_gone(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True

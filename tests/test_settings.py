@@ -6,7 +6,7 @@ from helpers import ROOT
 from trimtab.errors import TrimtabError
 from trimtab.recipes import recipe_names, recipe_text
 from trimtab.settings import load_settings
-from trimtab.stages.graph import pipeline_text
+from trimtab.stages.graph import pipeline_text, sections_of, stage_names
 
 BASE = "model: {name: scratch}\nenv:\n  name: sokoban\n"
 
@@ -78,9 +78,9 @@ def test_bad_settings_are_refused_by_name(load, text, message):
 
 
 @pytest.mark.parametrize("name", recipe_names())
-def test_every_recipe_loads_and_trains_sampo_on_deepspeed(load, name):
-    settings = load(recipe_text(name))
-    assert (settings.rl.algorithm, settings.rl.engine) == ("sampo", "deepspeed")
+def test_every_recipe_loads_and_has_every_section_that_dvc_tracks(load, name):
+    tracked = {section for stage in stage_names() for section in sections_of(stage)}
+    assert tracked <= load(recipe_text(name)).model_fields_set
 
 
 def test_the_checkout_is_committed_as_a_quickstart_workspace():

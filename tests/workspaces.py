@@ -6,10 +6,13 @@ import sqlite3
 import subprocess
 import sysconfig
 import time
-from contextlib import closing
+from contextlib import chdir, closing
 
 from mlflow import MlflowClient
 from ruamel.yaml import YAML
+
+from trimtab.stages.runner import run_stage
+from trimtab.workspace import Workspace
 
 STAGES = ["tasks", "collect", "validate_demos", "sft", "validate_rollouts", "rl", "evaluate"]
 NAME = "test-agent"
@@ -74,8 +77,15 @@ def make_workspace(folder, **sections):
 
 def edit(folder, section, **values):
     params = YAML().load(folder / "params.yaml")
-    params[section].update(values)
+    params.setdefault(section, {}).update(values)
     YAML().dump(params, folder / "params.yaml")
+
+
+def run_stages(folder, *stages):
+    """In this process, which has PyTorch loaded already."""
+    for stage in stages:
+        with chdir(folder):
+            run_stage(stage, Workspace(folder))
 
 
 def read(path):

@@ -3,13 +3,26 @@
 from typing import TYPE_CHECKING, Any
 
 from trimtab import telemetry
-from trimtab.episodes import Episode, StopReason, Task, Turn
+from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
+from trimtab.episodes import Episode, StopReason, Task, ToolCall, Turn
 from trimtab.errors import TrimtabError
 
 if TYPE_CHECKING:
     from trimtab.agent import Agent
 
-__all__ = ["Agent", "Episode", "StopReason", "Task", "TrimtabError", "Turn"]
+__all__ = [
+    "Agent",
+    "EnvSettings",
+    "Environment",
+    "Episode",
+    "Observation",
+    "Step",
+    "StopReason",
+    "Task",
+    "ToolCall",
+    "TrimtabError",
+    "Turn",
+]
 
 telemetry.switch_off()
 

@@ -1,21 +1,32 @@
 """A trained model, ready to play."""
 
-from functools import partial
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Self
 
-from trimtab.envs.registry import make_environment, read_env_settings
+from trimtab.datasets.task_sources import tasks_of
+from trimtab.endpoints.settings import Endpoint
+from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Episode, Task
-from trimtab.errors import DataError
+from trimtab.errors import DataError, TrimtabError
 from trimtab.policy.card import CARD_NAME, ModelCard
 from trimtab.policy.model import Policy
 from trimtab.policy.settings import ComputeSettings
 from trimtab.rollout.local import local_actor
 from trimtab.rollout.loop import Rollouts
 from trimtab.rollout.settings import RolloutSettings
+from trimtab.settings import load_settings
 from trimtab.tracking.sources import locate_model
 from trimtab.workspace import Workspace
+
+
+def _endpoints_here() -> dict[str, Endpoint]:
+    """Addresses belong to a workspace, and not to a model."""
+    params = Workspace(Path.cwd()).params
+    with suppress(TrimtabError):  # It may be another program's params.yaml, or absent.
+        return load_settings(params).endpoints
+    return {}
 
 
 class Agent:
@@ -24,7 +35,7 @@ class Agent:
     def __init__(self, folder: Path) -> None:
         card = ModelCard.read(folder)
         self._policy = Policy.load(folder, card.prompt, ComputeSettings())
-        self._make_env = partial(make_environment, read_env_settings(card.settings["env"]))
+        self._make_env = EnvFactory(card.settings["env"], _endpoints_here())
         limits = RolloutSettings(**card.settings["rollout"])
         self._rollouts = Rollouts(self._make_env, card.prompt, limits)
 
@@ -41,6 +52,6 @@ class Agent:
 
     def play(self, task: Task | None = None, *, seed: int = 0, temperature: float = 0.0) -> Episode:
         """Plays one episode, of the environment's first task unless another is given."""
-        task = task or next(iter(self._make_env().tasks()))
+        task = task or next(iter(tasks_of(self._make_env())))
         actor = local_actor(self._policy, self._rollouts.limits, temperature)
         return self._rollouts.play_one(actor, task, seed)

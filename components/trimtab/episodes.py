@@ -1,6 +1,7 @@
 """The vocabulary. A Task is played as an Episode of Turns; a Group holds the episodes of one
 task; a Row is what the model is trained on."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -24,9 +25,21 @@ class Task:
     """A benchmark's official split. Without one, a hash of the id decides."""
 
     @classmethod
-    def of(cls, **data: Any) -> Self:
+    def of(cls, /, **data: Any) -> Self:
         """A task whose identity is all of its data."""
         return cls(digest(data), data)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        text = json.dumps(
+            {"name": self.name, "arguments": dict(self.arguments)}, ensure_ascii=False
+        )
+        return text.replace("tool_call>", "tool_call\\u003e")  # It would close the call's own tag.
 
 
 class StopReason(StrEnum):
@@ -39,11 +52,13 @@ class StopReason(StrEnum):
     DONE = "done"
     """The environment ended the episode, in a win or a loss."""
     TURN_LIMIT = "turn_limit"
-    """The episode was cut at `rollout.max_turns`."""
+    """The episode was cut at `rollout.max_turns` or `rollout.max_actions`."""
     PROMPT_LIMIT = "prompt_limit"
     """The next prompt would have been longer than `rollout.max_prompt_tokens`."""
+    VOID = "void"
+    """The environment ended the episode, and keeps it out of the loss."""
     ERROR = "error"
-    """The environment raised. The episode says nothing about the policy."""
+    """The environment or a reward failed. The episode says nothing about the policy."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +93,8 @@ class Turn:
     policy_version: int | None = None
     """How many RL iterations had trained the policy that replied."""
     train: bool = True
+    tools: tuple[dict[str, Any], ...] = ()
+    """The schemas of the tools that the prompt offered."""
 
     @property
     def reward(self) -> float:
@@ -93,6 +110,8 @@ class Episode:
     score: float
     """The environment's own measure of the result; the return where it has none."""
     error: str | None = None
+    reward_parts: Mapping[str, float] = field(default_factory=dict)
+    """The sum of each named reward before its weight. The turns hold them weighted."""
 
     @property
     def total_reward(self) -> float:

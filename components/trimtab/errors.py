@@ -19,3 +19,7 @@ class BusyError(TrimtabError):
 
 class TransientError(TrimtabError):
     """The same call may well succeed if it is tried again."""
+
+
+class EpisodeError(TrimtabError):
+    """Something other than the policy broke one episode, which is then left out."""

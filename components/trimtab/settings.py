@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from pydantic import (
+    Field,
     NonNegativeInt,
     SerializeAsAny,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -16,14 +18,16 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import YAMLError
 
 from trimtab.datasets.settings import DemoThresholds, RolloutThresholds, TaskSettings
+from trimtab.endpoints.settings import Endpoint
 from trimtab.envs.contract import EnvSettings
-from trimtab.envs.registry import read_env_settings
+from trimtab.envs.registry import find_environment, read_env_settings
 from trimtab.errors import SettingsError
 from trimtab.evaluation.settings import EvaluationSettings
 from trimtab.files import read_text
 from trimtab.policy.settings import ComputeSettings, ModelSettings, PromptSettings
-from trimtab.rollout.settings import CollectSettings, RolloutSettings
-from trimtab.section import Section
+from trimtab.rewards.settings import RewardSettings
+from trimtab.rollout.settings import CollectSettings, RolloutSettings, WorkerSettings
+from trimtab.section import Section, suggest
 from trimtab.tracking.settings import RegistrySettings, is_movable_version
 from trimtab.training.settings import CheckpointSettings, RlSettings, SftSettings
 
@@ -33,8 +37,9 @@ class Settings(Section):
     """Seeds every draw but the task lists, which never change with it."""
     model: ModelSettings
     env: SerializeAsAny[EnvSettings]
-    prompt: PromptSettings = PromptSettings()
+    prompt: PromptSettings = Field(default=PromptSettings(), validate_default=True)
     rollout: RolloutSettings = RolloutSettings()
+    rewards: dict[str, RewardSettings] = Field(default={})
     tasks: TaskSettings = TaskSettings()
     collect: CollectSettings = CollectSettings()
     validate_demos: DemoThresholds = DemoThresholds()
@@ -44,12 +49,61 @@ class Settings(Section):
     evaluate: EvaluationSettings = EvaluationSettings()
     registry: RegistrySettings = RegistrySettings()
     compute: ComputeSettings = ComputeSettings()
+    workers: WorkerSettings = WorkerSettings()
+    endpoints: dict[str, Endpoint] = Field(default={})
     checkpoints: CheckpointSettings = CheckpointSettings()
 
     @field_validator("env", mode="before")
     @classmethod
     def _use_the_environments_own_keys(cls, given: Any) -> Any:
-        return read_env_settings(given) if isinstance(given, dict) and "name" in given else given
+        if not isinstance(given, dict):
+            return given
+        return read_env_settings(given) if given.get("name") else {}  # Which asks for the name.
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _take_the_environments_format(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, PromptSettings):
+            given = given.model_dump(exclude_unset=True)
+        if "env" not in info.data or not isinstance(given := given or {}, dict):
+            return given
+        name = info.data["env"].name
+        needed = find_environment(name).reply_format
+        if given.get("format", needed) != needed:
+            raise ValueError(f"{name} is played in the {needed} format. Leave 'format' out")
+        return given | {"format": needed}
+
+    @field_validator("rewards", "endpoints", mode="before")
+    @classmethod
+    def _allow_a_bare_heading(cls, given: Any) -> Any:
+        return {} if given is None else given
+
+    @model_validator(mode="after")
+    def _every_reward_has_one_payer(self) -> Self:
+        paid = find_environment(self.env.name).reward_names
+        for name, reward in self.rewards.items():
+            if name in paid and (reward.function or reward.judge):
+                raise ValueError(f"rewards.{name}: the environment pays that. Take another name.")
+            if name not in paid and not (reward.function or reward.judge):
+                raise ValueError(
+                    f"rewards.{name} has no function or judge, and is not among the environment's "
+                    f"reward_names. {suggest(name, [*paid])}"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _every_endpoint_has_an_address(self) -> Self:
+        names = [reward.judge.endpoint for reward in self.rewards.values() if reward.judge]
+        for name in names + ([self.collect.teacher.endpoint] if self.collect.teacher else []):
+            if name not in self.endpoints:
+                raise ValueError(f"'{name}' has no address. Set endpoints.{name}.url.")
+        return self
+
+    @model_validator(mode="after")
+    def _collection_fits_the_format(self) -> Self:
+        if self.prompt.format != "tags" and self.collect.replies == "react":
+            raise ValueError("collect.replies: react writes tags, which this format does not use.")
+        return self
 
     @model_validator(mode="after")
     def _pin_the_starting_model(self) -> Self:
@@ -96,6 +150,8 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{key} is required."
     if problem["type"] == "model_type":
         text = "should be a section of keys and values"
+    if key.startswith("endpoints") and problem["type"] != "value_error":  # It may be a secret.
+        return f"{key} {text[0].lower()}{text[1:]}."
     if problem["type"] != "value_error":
         return f"{key or 'the file'} {text[0].lower()}{text[1:]}, but is {problem['input']!r}."
     return f"{key}: {text}" if key else text

@@ -12,11 +12,19 @@ def outcome(episode: Episode) -> str:
     return f"{result} in {len(episode.turns)} turns, return {episode.total_reward:.3g} ({ending})"
 
 
+def observations(episode: Episode) -> list[str]:
+    """The first as its prompt had it, with the goal."""
+    return [
+        turn.observation if number or not turn.messages else turn.messages[-1]["content"]
+        for number, turn in enumerate(episode.turns)
+    ]
+
+
 def transcript(episode: Episode) -> str:
     blocks = [f"Task {episode.task_id}: {outcome(episode)}"]
-    for turn in episode.turns:
+    for turn, seen in zip(episode.turns, observations(episode), strict=True):
         notes = f"reward {turn.reward:.3g}" + ("" if turn.valid else ", invalid")
-        blocks.append(f"{turn.observation}\n> {turn.reply}  [{notes}]")
+        blocks.append(f"{seen}\n> {turn.reply}  [{notes}]")
     return "\n\n".join(blocks)
 
 

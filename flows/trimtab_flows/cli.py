@@ -1,6 +1,7 @@
 """The `trimtab` command. Each command imports what it needs, so that `--help` answers at once."""
 
 import argparse
+import io
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -8,8 +9,10 @@ from pathlib import Path
 
 from trimtab.episodes import SPLITS
 from trimtab.errors import TrimtabError
+from trimtab.recipes import recipe_names
 
 INTERRUPTED = 130
+_MODULES = {"check-env": "check_env", "import": "import_logs", "data": "fetch"}
 _MODEL = "a folder, a Hugging Face name, models:/NAME/VERSION or models:/NAME@ALIAS"
 
 
@@ -25,7 +28,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     init = command("init", "make a workspace: git, DVC, params.yaml and dvc.yaml")
     init.add_argument("folder", type=Path, metavar="DIR")
-    init.add_argument("--recipe", default="quickstart", metavar="NAME", help="quickstart or tiny")
+    init.add_argument(
+        "--recipe", default="quickstart", metavar="NAME", help=", ".join(recipe_names())
+    )
     init.add_argument(
         "--set",
         action="append",
@@ -49,13 +54,38 @@ def build_parser() -> argparse.ArgumentParser:
     play.add_argument("--model", help=_MODEL)
     play.add_argument("--split", choices=SPLITS, help="take the task from this list")
     play.add_argument("--task", type=int, default=0, metavar="N", help="the task's place, from 0")
+
+    check = command("check-env", "test an environment against the contract")
+    check.add_argument("name", nargs="?", metavar="NAME", help="by default, this workspace's")
+    check.add_argument("--tasks", type=int, default=8, metavar="N", help="how many tasks to play")
+
+    bring = command("import", "turn logged conversations into demonstrations")
+    bring.add_argument("source", type=Path, metavar="FILE", help="OpenAI messages or ShareGPT")
+    bring.add_argument("--out", type=Path, required=True, metavar="FILE", help="a Parquet file")
+    bring.add_argument(
+        "--replies",
+        choices=("as_is", "react"),
+        default="as_is",
+        help='react turns "Thought: ... Action: ..." into tags',
+    )
+
+    actions = command("data", "get a benchmark's data").add_subparsers(required=True)
+    fetch = actions.add_parser("fetch", help="download it from its makers, and track it with DVC")
+    fetch.add_argument(
+        "name", metavar="NAME", help="alfworld, webshop, webshop-full, gsm8k or math"
+    )
+    fetch.add_argument("--to", type=Path, metavar="DIR", help="by default, data/NAME")
+    fetch.add_argument("--mirror", metavar="URL", help="a server with the same files in one folder")
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = vars(build_parser().parse_args(argv))
+    name = arguments.pop("command")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may say what the terminal cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        import_module(f"trimtab_flows.commands.{arguments.pop('command')}").main(**arguments)
+        import_module(f"trimtab_flows.commands.{_MODULES.get(name, name)}").main(**arguments)
     except (TrimtabError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

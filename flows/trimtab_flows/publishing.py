@@ -17,8 +17,11 @@ def publish(workspace: Workspace, settings: Settings) -> str:
     from trimtab.tracking.registry import register
     from trimtab.tracking.store import open_store
 
-    tested = read_json(workspace.reports / "evaluation.json")["rl"]
-    tags = {f"test.{name}": str(tested[name]) for name in ("success", "low", "high", "tasks")}
+    evaluation = read_json(workspace.reports / "evaluation.json")
+    tags = {
+        f"test.{key}": str(evaluation["rl"][key]) for key in ("success", "low", "high", "tasks")
+    }
+    tags |= {f"env.{key}": str(value) for key, value in evaluation["env"].items()}
     tags |= {"base_model": settings.model.name, "algorithm": settings.rl.algorithm}
     with open_store(workspace.state) as store:
         return register(store, settings.registry.name, workspace.model("rl"), tags)

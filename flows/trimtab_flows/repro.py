@@ -5,6 +5,7 @@ import os
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
@@ -42,6 +43,11 @@ def stage_order(workspace: Workspace) -> list[str]:
 def stale_stages(workspace: Workspace) -> set[str]:
     with _open(workspace) as repo:
         return set(repo.status())
+
+
+def track(workspace: Workspace, folder: Path) -> None:
+    with _open(workspace) as repo:
+        repo.add(str(folder))
 
 
 def reproduce(workspace: Workspace, stage: str) -> bool:

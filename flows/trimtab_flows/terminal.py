@@ -1,5 +1,6 @@
 """What the user sees: progress while work goes on, and the results after it."""
 
+import math
 import os
 import shlex
 import shutil
@@ -72,7 +73,9 @@ def _clock(seconds: float) -> str:
 
 
 def show_results(results: Mapping[str, Mapping[str, Any]]) -> None:
-    headings = ("success", "95% interval", "valid format", "test tasks")
+    k = min((max(map(int, result["pass_at_k"])) for result in results.values()), default=1)
+    passes = [f"pass@{k}"] if k > 1 else []
+    headings = ("success", "95% interval", *passes, "score", "valid format", "tasks")
     columns = (Column(heading, justify="right") for heading in headings)
     table = Table("model", *columns, box=box.SIMPLE_HEAD)
     for name, result in results.items():
@@ -80,6 +83,8 @@ def show_results(results: Mapping[str, Mapping[str, Any]]) -> None:
             Text(name),
             f"{result['success']:.1%}",
             f"{result['low']:.1%} to {result['high']:.1%}",
+            *(f"{result['pass_at_k'].get(str(k), math.nan):.1%}" for _ in passes),
+            f"{result['score']:.3g}",
             f"{result['valid_format']:.1%}",
             str(result["tasks"]),
         )

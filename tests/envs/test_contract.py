@@ -1,4 +1,4 @@
-"""What holds for every built-in environment."""
+"""What holds for the grid games."""
 
 import json
 import random
@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from trimtab.envs.registry import make_environment, read_env_settings
+from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Task
 
 
@@ -20,7 +20,7 @@ from trimtab.episodes import Task
     ids=str,
 )
 def make(request):
-    return lambda: make_environment(read_env_settings(request.param))
+    return EnvFactory(request.param)
 
 
 def first_tasks(make):

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from helpers import is_gone
 from workspaces import (
     NAME,
     SMALL,
@@ -40,19 +41,13 @@ def kill_all(processes):
             process.kill()
 
 
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
 def kill_alone(process):
     """Kills only the command itself, and waits for its children to follow."""
     children = process.children(recursive=True)
     assert children
     process.kill()
     process.wait()
-    wait_for(lambda: all(map(is_gone, children)), seconds=20)
+    wait_for(lambda: all(is_gone(child.pid) for child in children), seconds=20)
 
 
 def wait_for_checkpoint(process, folder, stage, step):
@@ -145,5 +140,5 @@ def test_an_interrupt_stops_every_process_without_a_traceback(copy, signal):
         with suppress(subprocess.TimeoutExpired):
             run.wait(30)
         assert run.returncode == 130
-        wait_for(lambda: all(map(is_gone, children)), seconds=20)
+        wait_for(lambda: all(is_gone(child.pid) for child in children), seconds=20)
     assert "Traceback" not in (copy.parent / "log.txt").read_text()

@@ -92,7 +92,8 @@ def test_the_export_is_an_ordinary_hugging_face_folder(trained):
 
 def test_the_registered_model_scores_what_the_report_says(trained):
     printed = call(trained, "trimtab", "evaluate", f"models:/{NAME}@challenger", "--json").stdout
-    assert json.loads(printed) == read(trained / "reports/evaluation.json")["rl"]
+    report = read(trained / "reports/evaluation.json")
+    assert json.loads(printed) == report["rl"] | {"env": report["env"], "judges": {}}
     assert "version=7" in refusal(trained, "trimtab", "evaluate", f"models:/{NAME}/7")
 
 

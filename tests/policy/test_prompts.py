@@ -42,7 +42,7 @@ def test_full_history_is_one_growing_chat():
 def test_a_template_that_rewrites_earlier_turns_is_scored_as_it_was_shown():
     policy, tokenizer = make_policy(), make_tokenizer()
     tokenizer.chat_template = FORGETFUL
-    codec = ChatCodec(tokenizer, thinking=True)
+    codec = ChatCodec(tokenizer, PromptSettings())
     rows = [codec.row(turn) for turn in turns_with("all")]
     assert rows[1].ids[: len(rows[0].ids)] != rows[0].ids
     alone = [Scorer(policy.model, False, 64).score_all([row]).logp for row in rows]
@@ -55,7 +55,7 @@ def test_templates_that_refuse_a_system_message_or_are_absent_still_show_the_rul
         tokenizer = make_tokenizer()
         tokenizer.chat_template = template
         shown = tokenizer.decode(
-            ChatCodec(tokenizer, True).encode_prompt(turns_with(0)[0].messages)
+            ChatCodec(tokenizer, PromptSettings()).encode_prompt(turns_with(0)[0].messages)
         )
         assert "Cross the ice" in shown
         assert "P___G" in shown
@@ -67,3 +67,9 @@ def test_ids_of_another_tokenizer_are_not_trained_on():
     foreign = replace(turn, tokens=Tokens("another", (1, 2), (3,), (0.0,)))
     assert codec.row(own) == Row((1, 2, 3), (False, False, True), (2,))
     assert codec.row(foreign) == codec.row(turn)
+
+
+def test_history_is_left_out_of_a_prompt_that_would_be_too_long():
+    prompt = PromptSettings(system="Lake", max_history_characters=60)
+    turns = make_rollouts(prompt=prompt).play_one(always(REPLY), lake_task("P___G"), 0).turns
+    assert ["Step" in turn.messages[-1]["content"] for turn in turns] == [False, True, False, False]

@@ -77,7 +77,7 @@ def test_an_environments_error_stays_in_its_episode_until_there_are_too_many(kin
     assert all(group.returns == [1, 1] for group in sound)
     assert broken.episodes == ()
     assert [episode.stop_reason for episode in broken.errors] == [StopReason.ERROR] * 2
-    with pytest.raises(TrimtabError, match=f"2 of 4 episodes.*{error}"):
+    with pytest.raises(TrimtabError, match=f"1 of 4 episodes.*{error}"):
         rollouts.play(actor, [lake_task("PG"), lake_task("P_G")], 2, 0)
 
 

@@ -19,8 +19,7 @@ def normalise(values: Values, norm: Norm) -> Values:
     if len(values) < 2 or (deviation := float(values.std(ddof=1))) <= _EPSILON:
         return np.zeros_like(values)
     scale = deviation + _EPSILON if norm == "mean_std" else 1.0
-    centred: Values = values - float(values.mean())
-    return centred / scale
+    return np.asarray((values - float(values.mean())) / scale)
 
 
 def _penalties(episodes: Sequence[Episode], settings: AdvantageSettings) -> Values:

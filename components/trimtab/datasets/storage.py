@@ -1,8 +1,9 @@
 """Episodes in Parquet, one row a turn. The episode's own fields repeat on each of its turns."""
 
 import json
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from trimtab.episodes import Episode, StopReason, Tokens, Turn
 from trimtab.errors import DataError
 from trimtab.files import FORMAT_VERSION, atomically, check_version
 
+_GROUP_ROWS, _GROUP_CHARACTERS = 2048, 4_000_000
+_NAMED = pa.list_(pa.struct({"name": pa.string(), "value": pa.float64()}))
 SCHEMA = pa.schema(
     {
         "format_version": pa.int32(),
@@ -23,13 +26,15 @@ SCHEMA = pa.schema(
         "score": pa.float64(),
         "episode_stop_reason": pa.string(),
         "error": pa.string(),
+        "reward_parts": _NAMED,
         "turn": pa.int32(),
         "messages": pa.string(),
+        "tools": pa.string(),
         "observation": pa.string(),
         "state_key": pa.string(),
         "reply": pa.string(),
         "actions": pa.list_(pa.string()),
-        "rewards": pa.list_(pa.struct({"name": pa.string(), "value": pa.float64()})),
+        "rewards": _NAMED,
         "valid": pa.bool_(),
         "stop_reason": pa.string(),
         "train": pa.bool_(),
@@ -43,10 +48,28 @@ SCHEMA = pa.schema(
 NULLABLE = ("error", "policy_version", "tokenizer", "prompt_ids", "reply_ids", "logprobs")
 
 
-def write_episodes(path: Path, episodes: Sequence[Episode]) -> None:
-    rows = [row for number, episode in enumerate(episodes) for row in _rows(number, episode)]
-    with atomically(path) as draft:
-        pq.write_table(pa.Table.from_pylist(rows, SCHEMA), draft, compression="zstd")
+def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
+    """Holds only a few megabytes at a time."""
+    rows = (row for number, episode in enumerate(episodes) for row in _rows(number, episode))
+    options = {"compression": "zstd", "write_statistics": False}
+    with atomically(path) as draft, pq.ParquetWriter(draft, SCHEMA, **options) as writer:
+        while group := list(_take_group(rows)):
+            writer.write_table(pa.Table.from_pylist(group, SCHEMA))
+
+
+def _take_group(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    characters = 0
+    for row in islice(rows, _GROUP_ROWS):
+        yield row
+        characters += len(row["messages"]) + len(row["tools"]) + len(row["reply"])
+        if characters > _GROUP_CHARACTERS:
+            return
+
+
+def holds_episodes(path: Path) -> bool:
+    with suppress(OSError, pa.ArrowException):
+        return {"format_version", "episode", "turn"} <= set(pq.read_schema(path).names)
+    return False
 
 
 def read_table(path: Path) -> pa.Table:
@@ -69,8 +92,20 @@ def read_table(path: Path) -> pa.Table:
 
 
 def read_episodes(path: Path) -> list[Episode]:
-    rows = sorted(read_table(path).to_pylist(), key=itemgetter("episode", "turn"))
-    return [_episode(list(own)) for _, own in groupby(rows, key=itemgetter("episode"))]
+    table = read_table(path)
+    try:
+        rows = sorted(table.to_pylist(), key=itemgetter("episode", "turn"))
+        return [_episode(list(own)) for _, own in groupby(rows, key=itemgetter("episode"))]
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{path} holds an episode that is not whole: {error!r}.") from error
+
+
+def _pairs(named: Mapping[str, float]) -> list[dict[str, Any]]:
+    return [{"name": name, "value": value} for name, value in named.items()]
+
+
+def _by_name(pairs: list[dict[str, Any]]) -> dict[str, float]:
+    return {pair["name"]: pair["value"] for pair in pairs}
 
 
 def _rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
@@ -84,13 +119,15 @@ def _rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
             "score": episode.score,
             "episode_stop_reason": episode.stop_reason.value,
             "error": episode.error,
+            "reward_parts": _pairs(episode.reward_parts),
             "turn": index,
             "messages": json.dumps(turn.messages, ensure_ascii=False),
+            "tools": json.dumps(turn.tools, ensure_ascii=False),
             "observation": turn.observation,
             "state_key": turn.state_key,
             "reply": turn.reply,
             "actions": turn.actions,
-            "rewards": [{"name": name, "value": value} for name, value in turn.rewards.items()],
+            "rewards": _pairs(turn.rewards),
             "valid": turn.valid,
             "stop_reason": turn.stop_reason.value,
             "train": turn.train,
@@ -111,6 +148,7 @@ def _episode(rows: list[dict[str, Any]]) -> Episode:
         success=first["success"],
         score=first["score"],
         error=first["error"],
+        reward_parts=_by_name(first["reward_parts"]),
     )
 
 
@@ -122,10 +160,11 @@ def _turn(row: dict[str, Any]) -> Turn:
         state_key=row["state_key"],
         reply=row["reply"],
         actions=tuple(row["actions"]),
-        rewards={reward["name"]: reward["value"] for reward in row["rewards"]},
+        rewards=_by_name(row["rewards"]),
         valid=row["valid"],
         stop_reason=StopReason(row["stop_reason"]),
         tokens=Tokens(row["tokenizer"], *ids) if row["tokenizer"] else None,
         policy_version=row["policy_version"],
         train=row["train"],
+        tools=tuple(json.loads(row["tools"])),
     )

@@ -1,23 +1,31 @@
 """The three task lists. A hash assigns each task its side, so it never changes sides."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 from trimtab.datasets.settings import TaskSettings
+from trimtab.datasets.task_sources import tasks_of
 from trimtab.envs.contract import Environment
 from trimtab.episodes import SPLITS, Split, Task
 from trimtab.errors import DataError, SettingsError
 from trimtab.files import read_jsonl, write_jsonl
 from trimtab.hashing import digest
+from trimtab.reporting import SILENT, Reporter
 from trimtab.section import suggest
 
 # A generator never ends, so it counts as exhausted after this many repeats in a row.
 _MAX_REPEATS = 2_000
 
 
-def assign_split(task: Task, field: str, settings: TaskSettings) -> Split:
-    if task.split:
+def assign_split(task: Task, field: str, settings: TaskSettings, official: Set[object]) -> Split:
+    """Training gives up a share of its tasks for a held-out list that has no `official` ones."""
+    if task.split and task.split != "train":
         return task.split
+    drawn = _draw_split(task, field, settings)
+    return "train" if task.split and drawn in official else drawn
+
+
+def _draw_split(task: Task, field: str, settings: TaskSettings) -> Split:
     fields = {**task.data, "id": task.id}
     if field not in fields:
         raise SettingsError(f"tasks.split_by: no field '{field}'. {suggest(field, [*fields])}")
@@ -28,17 +36,27 @@ def assign_split(task: Task, field: str, settings: TaskSettings) -> Split:
     return "validation" if point >= 1 - settings.validation_share else "train"
 
 
-def split_tasks(env: Environment, settings: TaskSettings) -> dict[Split, list[Task]]:
+def split_tasks(
+    env: Environment, settings: TaskSettings, reporter: Reporter = SILENT
+) -> dict[Split, list[Task]]:
     lists: dict[Split, list[Task]] = {split: [] for split in SPLITS}
     seen: set[str] = set()
     repeats = 0
-    for task in env.tasks():
+    tasks, official = tasks_of(env, reporter), set[object](SPLITS)
+    if env.settings.tasks:  # So that no list depends on the order of a file.
+        tasks = sorted(tasks, key=lambda task: digest([task.id]))
+    if is_finite := isinstance(tasks, Sequence):
+        official = {task.split for task in tasks}
+        # A task that is listed on two sides stays held out.
+        tasks = sorted(tasks, key=lambda task: (task.split != "test", task.split != "validation"))
+    for task in tasks:
         repeats = repeats + 1 if task.id in seen else 0
         seen.add(task.id)
-        split = assign_split(task, settings.split_by or env.split_by, settings)
+        split = assign_split(task, settings.split_by or env.split_by, settings, official)
         if not repeats and len(lists[split]) < getattr(settings, split):
             lists[split].append(task)
-        if repeats > _MAX_REPEATS or all(len(lists[s]) == getattr(settings, s) for s in SPLITS):
+        is_exhausted = repeats > _MAX_REPEATS and not is_finite
+        if is_exhausted or all(len(lists[s]) == getattr(settings, s) for s in SPLITS):
             break
     if empty := [split for split in SPLITS if not lists[split]]:
         raise DataError(
@@ -49,7 +67,10 @@ def split_tasks(env: Environment, settings: TaskSettings) -> dict[Split, list[Ta
 
 
 def write_tasks(path: Path, tasks: Sequence[Task]) -> None:
-    write_jsonl(path, ({"id": task.id, "data": task.data} for task in tasks))
+    try:
+        write_jsonl(path, ({"id": task.id, "data": task.data} for task in tasks))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"A task's data cannot be stored as JSON: {error}.") from error
 
 
 def read_tasks(path: Path) -> list[Task]:

@@ -72,6 +72,7 @@ class FrozenLake(Environment):
     settings: FrozenLakeSettings
     actions = _DIRECTIONS
     split_by = "lake"
+    in_process = True
 
     @property
     def instructions(self) -> str:

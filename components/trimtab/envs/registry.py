@@ -1,23 +1,53 @@
 """Finds an environment by name."""
 
 from collections.abc import Mapping
-from pkgutil import resolve_name
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from importlib.metadata import entry_points
+from inspect import isabstract
 from typing import Any
 
+from trimtab import user_code
+from trimtab.endpoints.settings import Endpoint
 from trimtab.envs.contract import Environment, EnvSettings
+from trimtab.errors import SettingsError
 from trimtab.section import suggest
 
+ENTRY_POINTS = "trimtab.environments"
 # Named by string, so that a stage's fingerprint covers only the environment in use.
 BUILT_IN = {
     "frozenlake": "trimtab.envs.frozenlake:FrozenLake",
     "sokoban": "trimtab.envs.sokoban.env:Sokoban",
+    "bandit": "trimtab.envs.bandit:Bandit",
+    "alfworld": "trimtab.envs.alfworld.env:Alfworld",
+    "webshop": "trimtab.envs.webshop.env:WebShop",
+    "math": "trimtab.envs.maths.env:Maths",
+    "gymnasium": "trimtab.envs.adapters.gymnasium:GymnasiumAdapter",
+    "openenv": "trimtab.envs.adapters.openenv:OpenEnvAdapter",
 }
 
 
+@cache
+def _installed() -> dict[str, str]:
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+
+
+def reference_of(name: str) -> str:
+    """Where the class lies, as `source:Class`."""
+    if ":" in name:
+        return name
+    if found := BUILT_IN.get(name) or _installed().get(name):
+        return found
+    advice = suggest(name, [*BUILT_IN, *_installed()])
+    raise ValueError(f"unknown environment '{name}'. {advice} Your own is named my_env.py:MyEnv.")
+
+
 def find_environment(name: str) -> type[Environment]:
-    if name not in BUILT_IN:
-        raise ValueError(f"unknown environment '{name}'. {suggest(name, [*BUILT_IN])}")
-    found: type[Environment] = resolve_name(BUILT_IN[name])
+    found = user_code.load(reference_of(name))
+    if not (isinstance(found, type) and issubclass(found, Environment)):
+        raise SettingsError(f"{name} should be a subclass of trimtab.Environment.")
+    if isabstract(found):
+        raise SettingsError(f"{name} lacks {', '.join(sorted(found.__abstractmethods__))}.")
     return found
 
 
@@ -26,5 +56,23 @@ def read_env_settings(given: Mapping[str, Any]) -> EnvSettings:
     return find_environment(str(given["name"])).Settings.model_validate(dict(given))
 
 
-def make_environment(settings: EnvSettings) -> Environment:
-    return find_environment(settings.name)(settings)
+@dataclass(frozen=True)
+class EnvFactory:
+    """Makes environments. It holds plain data, so that a worker process can be sent it."""
+
+    section: Mapping[str, Any]
+    endpoints: Mapping[str, Endpoint] = field(default_factory=dict)
+
+    @cached_property
+    def _parts(self) -> tuple[type[Environment], EnvSettings]:
+        return find_environment(self.section["name"]), read_env_settings(self.section)
+
+    def __call__(self) -> Environment:
+        kind, settings = self._parts
+        with user_code.explaining(f"Cannot make {settings.name}"):
+            env = kind(settings)
+        env.endpoints = self.endpoints
+        return env
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.section, self.endpoints)

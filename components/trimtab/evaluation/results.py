@@ -1,8 +1,9 @@
 """Plays a fixed list of tasks and sums up how it went."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import comb
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,7 @@ from trimtab.evaluation.intervals import paired_interval, success_interval
 from trimtab.reporting import SILENT, Reporter
 from trimtab.rollout.actor import Actor
 from trimtab.rollout.loop import Rollouts
-from trimtab.stability.diagnostics import valid_share
+from trimtab.stability.diagnostics import reward_parts, valid_share
 
 _EPISODES_AT_ONCE = 256
 
@@ -39,19 +40,34 @@ class Results:
         return fmean(self.by_task.values())
 
     def summary(self) -> dict[str, Any]:
-        shares, episodes = list(self.by_task.values()), self.episodes
-        success, low, high = success_interval(shares)
+        episodes = self.episodes
         return {
-            "success": success,
-            "low": low,
-            "high": high,
-            "tasks": len(shares),
+            **_success_of(list(self.by_task.values())),
             "valid_format": valid_share(episodes),
             "score": fmean(episode.score for episode in episodes),
+            "pass_at_k": self._pass_at_k(),
+            "by_type": self._by_type(),
+            "rewards": reward_parts(episodes),
             "turns": fmean(len(episode.turns) for episode in episodes),
             "errors": sum(len(group.errors) for group in self.groups),
             "stop_reasons": dict(Counter(episode.stop_reason.value for episode in episodes)),
         }
+
+    def _pass_at_k(self) -> dict[str, float]:
+        """For k of 1, 2, 4 and so on, and for all: over the tasks that have k sound episodes."""
+        wins = [[episode.success for episode in group.episodes] for group in self.groups]
+        most = max(map(len, wins))
+        return {
+            str(k): fmean(pass_at_k(len(own), sum(own), k) for own in wins if len(own) >= k)
+            for k in sorted({most, *(2**power for power in range(most.bit_length()))})
+        }
+
+    def _by_type(self) -> dict[str, dict[str, float]]:
+        by_task, shares = self.by_task, defaultdict[str, list[float]](list)
+        for task in (group.task for group in self.groups):
+            if task.id in by_task and task.data.get("type") is not None:
+                shares[str(task.data["type"])].append(by_task[task.id])
+        return {name: _success_of(shares[name]) for name in sorted(shares)}
 
     def gain_over(self, other: "Results") -> dict[str, float]:
         """The difference in success, paired by task."""
@@ -60,6 +76,16 @@ class Results:
             [mine[id] - theirs[id] for id in mine if id in theirs]
         )
         return {"difference": difference, "low": low, "high": high}
+
+
+def _success_of(shares: list[float]) -> dict[str, float]:
+    success, low, high = success_interval(shares)
+    return {"success": success, "low": low, "high": high, "tasks": len(shares)}
+
+
+def pass_at_k(episodes: int, wins: int, k: int) -> float:
+    """The chance that k of the episodes, drawn without replacement, hold a win."""
+    return 1 - comb(episodes - wins, k) / comb(episodes, k)
 
 
 def evaluate(

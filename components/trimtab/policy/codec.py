@@ -4,72 +4,112 @@ import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from trimtab.episodes import Ids, Message, Row, Turn
+from trimtab.episodes import Ids, Message, Row, Tokens, Turn
 from trimtab.errors import SettingsError
 from trimtab.hashing import digest
+from trimtab.markup import first_code_block, split_reasoning
+from trimtab.policy.formats import ToolFormat
+from trimtab.policy.settings import PromptSettings
+from trimtab.policy.templates import ChatTemplate, Tools
 
-_PLAIN_CHAT = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
+_MAX_RESULT_TOKENS = 256
 
 
 class ChatCodec:
-    """A tokenizer with its chat template. A base model that has none gets a plain one."""
+    """A tokenizer with its chat template, for one reply format."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, thinking: bool, stop_ids: Iterable[int] = ()
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: PromptSettings,
+        stop_ids: Iterable[int] = (),
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise SettingsError("The model's tokenizer has no end token, so no reply could end.")
-        tokenizer.chat_template = tokenizer.chat_template or _PLAIN_CHAT
         self.tokenizer = tokenizer
         self.end_id: int = tokenizer.eos_token_id
         self.stop_ids = frozenset({self.end_id, *stop_ids})
-        self._thinking = thinking
+        self._format, self._thinking = prompt.format, prompt.thinking
+        ends = {self._decode([each]) for each in self.stop_ids} - {""}
+        self._template = ChatTemplate(tokenizer, prompt.thinking, ends)
         # The episodes of a group ask for the same prompts over and over.
-        self._encode_json = lru_cache(maxsize=4096)(self._encode_chat)
+        self._encode_json = lru_cache(maxsize=1024)(self._encode_chat)
 
     @cached_property
     def hash(self) -> str:
         """Changes whenever stored ids would no longer be what this codec makes of the messages."""
-        return digest([self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._thinking])
+        tokenizer = self.tokenizer
+        return digest(
+            [tokenizer.get_vocab(), tokenizer.chat_template, self._thinking, self._format]
+        )
 
     def encode(self, text: str) -> Ids:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
-    def encode_prompt(self, messages: Sequence[Message]) -> Ids:
-        return self._encode_json(json.dumps(messages))
+    def encode_prompt(self, messages: Sequence[Message], tools: Tools = ()) -> Ids:
+        return self._encode_json(json.dumps([messages, tools]))
 
     def encode_reply(self, text: str) -> Ids:
-        return (*self.encode(text), self.end_id)
+        if self._format == "tools" and (parsed := ToolFormat().parse(text)).calls:
+            text = self._template.write_calls(parsed.said, parsed.calls)
+        if self._prefill:
+            reasoning, rest = split_reasoning(text)
+            reasoning = reasoning.lstrip().removeprefix("<think>").lstrip("\n")
+            text = (reasoning + rest) if reasoning else f"\n</think>\n\n{rest}"
+        ids = self.encode(text)
+        return ids if self._format == "code" and first_code_block(text) else (*ids, self.end_id)
 
     def decode_reply(self, ids: Ids) -> str:
-        spoken = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        # Special tokens stay: some models count their think tags among them.
-        return str(self.tokenizer.decode(list(spoken), clean_up_tokenization_spaces=False))
+        return self._prefill + self._decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+
+    @property
+    def stops_at_code(self) -> bool:
+        return self._format == "code"
+
+    def closes_code(self, reply: Sequence[int]) -> bool:
+        return "`" in self._decode(reply[-1:]) and bool(first_code_block(self._decode(reply)))
+
+    def tokens_for(self, messages: Sequence[Message], tools: Tools, reply: str) -> Tokens:
+        """The ids of a reply that someone else wrote."""
+        ids = self.encode_reply(reply)
+        return Tokens(self.hash, self.encode_prompt(messages, tools), ids, (0.0,) * len(ids))
 
     def row(self, turn: Turn) -> Row:
         """A turn's own ids where it has ours. Text is encoded only when there are none."""
-        if turn.tokens and turn.tokens.tokenizer == self.hash:
-            return Row.of_turn(turn.tokens.prompt, turn.tokens.reply)
-        return Row.of_turn(self.encode_prompt(turn.messages), self.encode_reply(turn.reply))
+        tokens = turn.tokens
+        if not tokens or tokens.tokenizer != self.hash:
+            tokens = self.tokens_for(turn.messages, turn.tools, turn.reply)
+        return Row.of_turn(tokens.prompt, tokens.reply)
+
+    @property
+    def _prefill(self) -> str:
+        """What the prompt says of the reply. In tags, the model samples all of it itself."""
+        return self._template.prefill if self._format == "tools" and self._thinking else ""
+
+    def _render(self, messages: list[Message], tools: Tools) -> str:
+        prompt, prefill = self._template.render(messages, tools), self._template.prefill
+        if not prefill or (self._thinking and self._format != "tags"):
+            return prompt
+        return prompt.removesuffix(prefill) if self._thinking else f"{prompt}\n</think>\n\n"
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        # Special tokens stay: some models count their think tags among them.
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def _encode_chat(self, as_json: str) -> Ids:
-        messages = json.loads(as_json)
-        try:
-            return self.encode(self._render(messages))
-        except TemplateError:  # Some templates refuse the system role.
-            system, first, *rest = messages
-            merged = first | {"content": f"{system['content']}\n\n{first['content']}"}
-            return self.encode(self._render([merged, *rest]))
-
-    def _render(self, messages: list[Message]) -> str:
-        return str(
-            self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, enable_thinking=self._thinking
-            )
-        )
+        messages, tools = json.loads(as_json)
+        roles = [message["role"] for message in messages]
+        if self._format != "code" or "assistant" not in roles:
+            return self.encode(self._render(messages, tools))
+        # One continuous reply, with each result written into it.
+        first = roles.index("assistant")
+        ids = self.encode_prompt(messages[:first])
+        for message in messages[first:]:
+            piece = self.encode(message["content"])
+            if message["role"] != "assistant":
+                ids += self.encode("\n")
+                piece = piece[:_MAX_RESULT_TOKENS] + self.encode("\n")
+            ids += piece
+        return ids

@@ -48,7 +48,7 @@ class Policy:
         stops = model.generation_config.eos_token_id
         stop_ids = [stops] if isinstance(stops, int) else stops or []
         scorer = Scorer(model, compute.prefix_tree and not obstacle, compute.tokens_per_pass)
-        return cls(model, ChatCodec(tokenizer, prompt.thinking, stop_ids), scorer, prompt, compute)
+        return cls(model, ChatCodec(tokenizer, prompt, stop_ids), scorer, prompt, compute)
 
     @classmethod
     def load(

@@ -17,6 +17,8 @@ rollout:
   max_prompt_tokens: 512
   max_reply_tokens: 14
 
+rewards: {}
+
 tasks:
   train: 2048
   validation: 128

@@ -19,6 +19,8 @@ rollout:
   max_prompt_tokens: 512
   max_reply_tokens: 8
 
+rewards: {}
+
 tasks:
   train: 8192
   validation: 512

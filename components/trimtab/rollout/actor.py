@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from trimtab.envs.contract import Environment
-from trimtab.episodes import Message, StopReason, Tokens
+from trimtab.episodes import Message, StopReason, Tokens, ToolCall
+from trimtab.errors import EpisodeError
 
 
 @dataclass(frozen=True)
@@ -13,9 +13,11 @@ class Cue:
     """An episode's request for its next reply."""
 
     messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...]
     admissible: tuple[str, ...] | None
     seed: int
-    environment: Environment
+    advice: str | ToolCall | None = None
+    """The expert's action, for an actor whose `follows_expert` is true."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Reply:
     policy_version: int | None = None
 
 
+Response = Reply | StopReason | EpisodeError
+"""A reply, or the reason why the episode must end without one."""
+
+
 class Actor(Protocol):
-    def __call__(self, cues: Sequence[Cue]) -> Sequence[Reply | StopReason]:
-        """For each cue a reply, or the reason why the episode must end without one."""
+    def __call__(self, cues: Sequence[Cue]) -> Sequence[Response]: ...

@@ -2,23 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from trimtab.episodes import Episode, Group, StopReason, Task
+from trimtab.episodes import Episode, Group, StopReason, Task, Turn
 from trimtab.errors import DataError
 from trimtab.hashing import derive_seed
 from trimtab.reporting import SILENT, Reporter
 from trimtab.rollout.actor import Actor
-from trimtab.rollout.loop import Rollouts
+from trimtab.rollout.loop import Journal, Rollouts
 from trimtab.rollout.settings import CollectSettings
 
 _EPISODES_AT_ONCE = 512
 _REMEDIES = {
-    "error": "Fix the environment.",
+    "error": "Run `trimtab check-env` to see why.",
     "prompt_too_long": "Raise rollout.max_prompt_tokens, or lower prompt.history.",
+    "reply_too_long": "Raise rollout.max_reply_tokens.",
     "bad_format": (
-        "Set collect.constrained to true or collect.source to expert, "
-        "or raise rollout.max_reply_tokens."
+        "Set collect.constrained to true or collect.source to expert, or raise "
+        "rollout.max_reply_tokens. For replies with Thought: and Action:, set collect.replies."
     ),
     "failed": (
         "Raise collect.attempts, collect.tasks or rollout.max_turns, "
@@ -30,8 +31,15 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Demonstrations:
-    kept: list[Episode]
-    rejected: Counter[str]
+    kept: list[Episode] = field(default_factory=list)
+    rejected: Counter[str] = field(default_factory=Counter)
+
+    def require_some(self, advice: str = "") -> None:
+        if not self.kept:
+            reasons = self.rejected.most_common()
+            counts = ", ".join(f"{count} {reason}" for reason, count in reasons)
+            remedy = _REMEDIES.get(reasons[0][0], "") if reasons else ""
+            raise DataError(f"No episode was kept ({counts or 'none found'}). {remedy}{advice}")
 
 
 def collect_demonstrations(
@@ -41,20 +49,19 @@ def collect_demonstrations(
     settings: CollectSettings,
     seed: int,
     reporter: Reporter = SILENT,
+    journal: Journal | None = None,
 ) -> Demonstrations:
-    found = Demonstrations([], Counter())
+    found = Demonstrations()
     tasks = tasks[: settings.tasks]
     at_once = max(1, _EPISODES_AT_ONCE // settings.attempts)
     reporter.progress("collect", 0, len(tasks))
     for start in range(0, len(tasks), at_once):
         batch = tasks[start : start + at_once]
-        for group in rollouts.play(actor, batch, settings.attempts, derive_seed(seed, "collect")):
+        luck = derive_seed(seed, "collect")
+        for group in rollouts.play(actor, batch, settings.attempts, luck, journal):
             _sift(group, settings, found)
         reporter.progress("collect", start + len(batch), len(tasks), f"{len(found.kept)} kept")
-    if not found.kept:
-        reasons = found.rejected.most_common()
-        counts = ", ".join(f"{count} {reason}" for reason, count in reasons)
-        raise DataError(f"No episode was kept ({counts}). {_REMEDIES[reasons[0][0]]}")
+    found.require_some()
     return found
 
 
@@ -62,15 +69,24 @@ def _sift(group: Group, settings: CollectSettings, found: Demonstrations) -> Non
     seen: set[tuple[str, ...]] = set()
     for episode in (*group.episodes, *group.errors):
         replies = tuple(turn.reply for turn in episode.turns)
-        if reason := _rejection(episode, settings) or ("duplicate" if replies in seen else None):
+        if reason := rejection(episode, settings) or ("duplicate" if replies in seen else None):
             found.rejected[reason] += 1
             continue
         seen.add(replies)
-        turns = tuple(replace(turn, train=turn.valid) for turn in episode.turns)
-        found.kept.append(replace(episode, turns=turns))
+        found.kept.append(for_cloning(episode))
 
 
-def _rejection(episode: Episode, settings: CollectSettings) -> str | None:
+def for_cloning(episode: Episode) -> Episode:
+    turns = (replace(turn, train=_is_clonable(turn)) for turn in episode.turns)
+    return replace(episode, turns=tuple(turns))
+
+
+def _is_clonable(turn: Turn) -> bool:
+    is_too_long = turn.stop_reason is StopReason.REPLY_LIMIT and turn.tokens is None
+    return turn.train and turn.valid and not is_too_long
+
+
+def rejection(episode: Episode, settings: CollectSettings) -> str | None:
     valid = sum(turn.valid for turn in episode.turns)
     if episode.error:
         return "error"
@@ -84,4 +100,10 @@ def _rejection(episode: Episode, settings: CollectSettings) -> str | None:
         return "failed"
     if settings.min_score is not None and episode.score < settings.min_score:
         return "low_score"
-    return None
+    if any(map(_is_clonable, episode.turns)):
+        return None
+    return (
+        "reply_too_long"
+        if any(turn.train and turn.valid for turn in episode.turns)
+        else "bad_format"
+    )

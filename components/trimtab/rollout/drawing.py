@@ -71,7 +71,8 @@ class GrowingReply:
         self.ids.append(token)
         self._logprobs.append(logprob)
         self._uniform = self._roll()
-        if token in self._stop_ids:
+        is_complete = self.request.is_complete
+        if token in self._stop_ids or (is_complete and is_complete(self.ids)):
             self.stop_reason = StopReason.END_OF_REPLY
         elif len(self.ids) == self._max_tokens:
             self.stop_reason = StopReason.REPLY_LIMIT

@@ -1,48 +1,82 @@
-"""The episode loop: many episodes in lockstep, so that an actor can answer them in one batch."""
+"""The episode loop: many episodes at once, so that an actor can answer them in one batch."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any
 
-from trimtab.envs.contract import Environment, Step
-from trimtab.episodes import Episode, Group, StopReason, Task, Turn
+from trimtab.envs.contract import Environment
+from trimtab.envs.tools import Toolbox
+from trimtab.episodes import Episode, Group, Task
 from trimtab.errors import TrimtabError
 from trimtab.hashing import derive_seed
 from trimtab.policy.prompts import PromptBuilder
 from trimtab.policy.settings import PromptSettings
-from trimtab.rollout.actor import Actor, Cue, Reply
-from trimtab.rollout.settings import RolloutSettings
+from trimtab.rewards.ledger import weigh
+from trimtab.rewards.settings import RewardSettings
+from trimtab.rollout.actor import Actor, Cue
+from trimtab.rollout.hosts import Host, InlineHost
+from trimtab.rollout.script import Play, Rules, Script
+from trimtab.rollout.session import SessionFactory
+from trimtab.rollout.settings import RolloutSettings, WorkerSettings
+from trimtab.rollout.workers import WorkerPool
+from trimtab.user_code import explaining
+
+Judge = Callable[[Sequence[tuple[Task, Episode]]], list[Episode]]
+Journal = MutableMapping[str, Episode]
+_WORKERS = WorkerSettings()
 
 
 class Rollouts:
     """Plays tasks of one environment, with one prompt format and one set of limits."""
 
     def __init__(
-        self, make_env: Callable[[], Environment], prompt: PromptSettings, limits: RolloutSettings
+        self,
+        make_env: Callable[[], Environment],
+        prompt: PromptSettings,
+        limits: RolloutSettings,
+        workers: WorkerSettings = _WORKERS,
+        rewards: Mapping[str, RewardSettings] | None = None,
+        judges: Sequence[Judge] = (),
     ) -> None:
-        self._make_env = make_env
         self.limits = limits
-        with closing(make_env()) as env:
-            self.prompts = PromptBuilder(prompt, env.instructions, env.actions)
+        self._workers, self._judges = workers, judges
+        self._sessions = SessionFactory(make_env, rewards or {})
+        has_functions = any(reward.function for reward in self._sessions.rewards.values())
+        with closing(make_env()) as env, explaining("Cannot read the environment's rules"):
+            tools = Toolbox(env.tools()).schemas
+            self.prompts = PromptBuilder(prompt, env.instructions, env.actions, tools)
+            self._rules = Rules(self.prompts, limits, env.actions, has_functions)
+            self._is_inline = not workers.enabled or (env.in_process and not has_functions)
 
-    def play(self, actor: Actor, tasks: Sequence[Task], group_size: int, seed: int) -> list[Group]:
-        """One group per task, in order. Every draw is seeded by (seed, task, episode, turn)."""
-        with ExitStack() as stack:
-            plays = [
-                _Play(
-                    stack.enter_context(closing(self._make_env())), self.prompts, task, luck, each
-                )
-                for task, luck in zip(tasks, _group_seeds(tasks, seed), strict=True)
-                for each in range(group_size)
-            ]
-            for _ in range(self.limits.max_turns):
-                if not (active := [play for play in plays if play.stop_reason is None]):
-                    break
-                cues = [play.cue() for play in active]
-                for play, cue, reply in zip(active, cues, actor(cues), strict=True):
-                    play.advance(cue, reply)
-        episodes = [play.finish() for play in plays]
-        self._check_errors(episodes)
+    @cached_property
+    def _host(self) -> Host:
+        sessions = self._sessions
+        return InlineHost(sessions) if self._is_inline else WorkerPool(sessions, self._workers)
+
+    def play(
+        self,
+        actor: Actor,
+        tasks: Sequence[Task],
+        group_size: int,
+        seed: int,
+        journal: Journal | None = None,
+    ) -> list[Group]:
+        """One group per task, in order. Every draw is seeded by (seed, task, episode, turn).
+
+        An episode that the `journal` holds is not played again.
+        """
+        slots = [
+            (task, luck, number)
+            for task, luck in zip(tasks, _group_seeds(tasks, seed), strict=True)
+            for number in range(group_size)
+        ]
+        episodes = self._play_slots(actor, slots, {} if journal is None else journal)
+        for judge in self._judges:
+            episodes = judge([(slot[0], each) for slot, each in zip(slots, episodes, strict=True)])
+            self._check_errors([each.error for each in episodes if each.error], len(slots))
+        episodes = [weigh(episode, self._sessions.rewards) for episode in episodes]
         return [
             _group(task, episodes[index * group_size : (index + 1) * group_size])
             for index, task in enumerate(tasks)
@@ -52,13 +86,77 @@ class Rollouts:
         (group,) = self.play(actor, [task], 1, seed)
         return (*group.episodes, *group.errors)[0]
 
-    def _check_errors(self, episodes: list[Episode]) -> None:
-        errors = [episode.error for episode in episodes if episode.error]
-        if errors and len(errors) > self.limits.max_error_share * len(episodes):
+    def _play_slots(
+        self, actor: Actor, slots: list[tuple[Task, int, int]], journal: Journal
+    ) -> list[Episode]:
+        keys = [f"{luck}-{number}" for _, luck, number in slots]
+        episodes = {place: known for place, key in enumerate(keys) if (known := journal.get(key))}
+        advised = getattr(actor, "follows_expert", False)
+        scripts = {
+            place: Play(self._rules, *slot, advised).script()
+            for place, slot in enumerate(slots)
+            if place not in episodes
+        }
+        errors: list[str] = []
+        with closing(_Driver(self._host, scripts)) as driver:
+            for place, episode in driver.run(actor):
+                episodes[place] = episode
+                if episode.error:
+                    errors.append(episode.error)
+                    self._check_errors(errors, len(slots))
+                else:
+                    journal[keys[place]] = episode
+        return [episodes[place] for place in range(len(slots))]
+
+    def _check_errors(self, errors: list[str], total: int) -> None:
+        if len(errors) > self.limits.max_error_share * total:
             raise TrimtabError(
-                f"The environment failed in {len(errors)} of {len(episodes)} episodes, more than "
+                f"At least {len(errors)} of {total} episodes broke, more than "
                 f"rollout.max_error_share allows. The first error: {errors[0]}"
             )
+
+
+class _Driver:
+    """Runs scripts to their end, in lockstep but for those whose environment is slow."""
+
+    def __init__(self, host: Host, scripts: dict[int, Script]) -> None:
+        self._host, self._scripts = host, scripts
+        self._live: set[int] = set()
+        self._cues: dict[int, Cue] = {}
+
+    def run(self, actor: Actor) -> Iterator[tuple[int, Episode]]:
+        waiting = deque(self._scripts)
+        while waiting or self._live:
+            while waiting and len(self._live) < self._host.capacity:
+                self._live.add(waiting[0])
+                self._resume(waiting.popleft(), None)
+            answers = self._host.collect(can_go_on=bool(self._cues))
+            if not answers:
+                places = sorted(self._cues)
+                replies = actor([self._cues.pop(place) for place in places])
+                answers = dict(zip(places, replies, strict=True))
+            for place, answer in answers.items():
+                if episode := self._resume(place, answer):
+                    yield place, episode
+
+    def close(self) -> None:
+        for place in self._live:
+            self._host.release(place)
+
+    def _resume(self, place: int, answer: Any) -> Episode | None:
+        script = self._scripts[place]
+        try:
+            wanted = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
+        except StopIteration as end:
+            self._live.remove(place)
+            self._host.release(place)
+            episode: Episode = end.value
+            return episode
+        if isinstance(wanted, Cue):
+            self._cues[place] = wanted
+        else:
+            self._host.submit(place, wanted)
+        return None
 
 
 def _group_seeds(tasks: Sequence[Task], seed: int) -> Iterator[int]:
@@ -72,82 +170,3 @@ def _group_seeds(tasks: Sequence[Task], seed: int) -> Iterator[int]:
 def _group(task: Task, episodes: list[Episode]) -> Group:
     sound = tuple(episode for episode in episodes if not episode.error)
     return Group(task, sound, tuple(episode for episode in episodes if episode.error))
-
-
-class _Play:
-    """One episode under way."""
-
-    def __init__(
-        self, env: Environment, prompts: PromptBuilder, task: Task, seed: int, number: int
-    ) -> None:
-        self.stop_reason: StopReason | None = None
-        self._env, self._prompts, self._task = env, prompts, task
-        self._seed, self._number = seed, number
-        self._turns: list[Turn] = []
-        self._last: Step | None = None
-        self._error: str | None = None
-        with self._containing_errors():
-            self._observation = env.reset(task, seed)
-
-    def cue(self) -> Cue:
-        seen = self._observation
-        messages = self._prompts.messages(self._turns, seen.text, seen.actions)
-        admissible = self._env.actions if seen.actions is None else seen.actions
-        seed = derive_seed(self._seed, self._number, len(self._turns))
-        return Cue(messages, admissible, seed, self._env)
-
-    def advance(self, cue: Cue, reply: Reply | StopReason) -> None:
-        if isinstance(reply, StopReason):
-            self.stop_reason = reply
-            return
-        seen, parsed = self._observation, self._prompts.format.parse(reply.text)
-        rewards: dict[str, float] = {}
-        with self._containing_errors():
-            for action in parsed.actions:
-                if self.stop_reason is None:
-                    self._act(action, rewards)
-        admissible = cue.admissible is None or all(a in cue.admissible for a in parsed.actions)
-        self._turns.append(
-            Turn(
-                messages=cue.messages,
-                observation=seen.text,
-                state_key=seen.text if seen.state_key is None else seen.state_key,
-                reply=reply.text,
-                actions=parsed.actions,
-                rewards=rewards,
-                valid=parsed.well_formed and admissible,
-                stop_reason=reply.stop_reason,
-                tokens=reply.tokens,
-                policy_version=reply.policy_version,
-            )
-        )
-
-    def _act(self, action: str, rewards: dict[str, float]) -> None:
-        step = self._last = self._env.step(action)
-        named = step.reward if isinstance(step.reward, Mapping) else {"env": step.reward}
-        for name, reward in named.items():
-            if not math.isfinite(reward):
-                raise ValueError(f"the reward '{name}' is {reward}")
-            rewards[name] = rewards.get(name, 0.0) + float(reward)
-        self._observation = step.observation
-        if step.done:
-            self.stop_reason = StopReason.DONE
-
-    @contextmanager
-    def _containing_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.stop_reason, self._error = StopReason.ERROR, f"{type(error).__name__}: {error}"
-
-    def finish(self) -> Episode:
-        last = self._last
-        own_score = last.score if last else None
-        return Episode(
-            task_id=self._task.id,
-            turns=tuple(self._turns),
-            stop_reason=self.stop_reason or StopReason.TURN_LIMIT,
-            success=bool(last and last.success),
-            score=sum(turn.reward for turn in self._turns) if own_score is None else own_score,
-            error=self._error,
-        )

@@ -41,7 +41,7 @@ class PlainSampler:
             for row, logprobs in enumerate(to_logprobs(logits, temperature)):
                 if not replies[row].stop_reason:
                     replies[row].draw(logprobs)
-                chosen[row, replies[row].ids[-1]] = 0
+                chosen[row, codec.end_id if replies[row].stop_reason else replies[row].ids[-1]] = 0
             return chosen
 
         prompts = [torch.tensor(reply.request.prompt) for reply in replies]

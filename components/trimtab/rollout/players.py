@@ -3,14 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trimtab.episodes import StopReason, Tokens
-from trimtab.errors import SettingsError
+from trimtab.episodes import Ids, StopReason, Tokens
+from trimtab.errors import EpisodeError, SettingsError
 from trimtab.policy.codec import ChatCodec
-from trimtab.policy.formats import ReplyFormat
+from trimtab.policy.formats import ReplyFormat, write_action
 from trimtab.policy.grammar import Grammar, Grammars
-from trimtab.rollout.actor import Cue, Reply
+from trimtab.rollout.actor import Cue, Reply, Response
 from trimtab.rollout.sampler import Request, Sampler
 from trimtab.rollout.settings import RolloutSettings
+
+
+def prompt_for(cue: Cue, codec: ChatCodec, limits: RolloutSettings) -> Ids | Response:
+    """The prompt's ids, or why there can be no reply to it."""
+    try:
+        prompt = codec.encode_prompt(cue.messages, cue.tools)
+    except EpisodeError as error:
+        return error
+    return prompt if len(prompt) <= limits.max_prompt_tokens else StopReason.PROMPT_LIMIT
+
+
+def written_reply(text: str, cue: Cue, codec: ChatCodec, limits: RolloutSettings) -> Reply:
+    """A reply that the model did not sample, with the ids that it would have taken."""
+    tokens = codec.tokens_for(cue.messages, cue.tools, text)
+    fits = len(tokens.reply) <= limits.max_reply_tokens
+    return Reply(text, tokens=tokens) if fits else Reply(text, StopReason.REPLY_LIMIT)
 
 
 @dataclass(frozen=True)
@@ -21,22 +37,25 @@ class ModelActor:
     temperature: float
     grammars: Grammars | None = None
 
-    def __call__(self, cues: Sequence[Cue]) -> list[Reply | StopReason]:
-        prompts = [self.codec.encode_prompt(cue.messages) for cue in cues]
-        requests = {
-            index: Request(prompt, cue.seed, self._grammar(cue))
-            for index, (cue, prompt) in enumerate(zip(cues, prompts, strict=True))
-            if len(prompt) <= self.limits.max_prompt_tokens
-        }
-        samples = self.sampler.sample(
-            list(requests.values()), self.temperature, self.limits.max_reply_tokens
+    def __call__(self, cues: Sequence[Cue]) -> list[Response]:
+        prompts = [prompt_for(cue, self.codec, self.limits) for cue in cues]
+        is_complete = self.codec.closes_code if self.codec.stops_at_code else None
+        requests = [
+            Request(prompt, cue.seed, self._grammar(cue), is_complete)
+            for cue, prompt in zip(cues, prompts, strict=True)
+            if isinstance(prompt, tuple)
+        ]
+        samples = iter(
+            self.sampler.sample(requests, self.temperature, self.limits.max_reply_tokens)
         )
-        replies: list[Reply | StopReason] = [StopReason.PROMPT_LIMIT] * len(cues)
-        for index, sample in zip(requests, samples, strict=True):
-            tokens = Tokens(self.codec.hash, prompts[index], sample.ids, sample.logprobs)
+
+        def reply_to(prompt: Ids) -> Reply:
+            sample = next(samples)
+            tokens = Tokens(self.codec.hash, prompt, sample.ids, sample.logprobs)
             text = self.codec.decode_reply(sample.ids)
-            replies[index] = Reply(text, sample.stop_reason, tokens, self.sampler.version)
-        return replies
+            return Reply(text, sample.stop_reason, tokens, self.sampler.version)
+
+        return [reply_to(prompt) if isinstance(prompt, tuple) else prompt for prompt in prompts]
 
     def _grammar(self, cue: Cue) -> Grammar | None:
         if self.grammars is None:
@@ -53,16 +72,14 @@ class ExpertActor:
     codec: ChatCodec
     format: ReplyFormat
     limits: RolloutSettings
+    follows_expert = True
 
-    def __call__(self, cues: Sequence[Cue]) -> list[Reply | StopReason]:
+    def __call__(self, cues: Sequence[Cue]) -> list[Response]:
         return [self._reply(cue) for cue in cues]
 
-    def _reply(self, cue: Cue) -> Reply | StopReason:
-        prompt = self.codec.encode_prompt(cue.messages)
-        if len(prompt) > self.limits.max_prompt_tokens:
-            return StopReason.PROMPT_LIMIT
-        if (action := cue.environment.expert_action()) is None:
+    def _reply(self, cue: Cue) -> Response:
+        if not isinstance(prompt := prompt_for(cue, self.codec, self.limits), tuple):
+            return prompt
+        if cue.advice is None:
             return StopReason.DONE
-        text = self.format.write(action)
-        ids = self.codec.encode_reply(text)
-        return Reply(text, tokens=Tokens(self.codec.hash, prompt, ids, (0.0,) * len(ids)))
+        return written_reply(write_action(self.format, cue.advice), cue, self.codec, self.limits)

@@ -1,6 +1,6 @@
 """What a sampler is asked and what it answers: token ids in, token ids out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,6 +13,8 @@ class Request:
     prompt: Ids
     seed: int
     grammar: Grammar | None = None
+    is_complete: Callable[[Sequence[int]], bool] | None = None
+    """Ends a reply before its end token."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,16 @@
-"""The limits of an episode, and how demonstrations are collected."""
+"""The limits of an episode, where it runs, and how demonstrations are collected."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from trimtab.section import Section, Share
 
@@ -10,6 +18,8 @@ from trimtab.section import Section, Share
 class RolloutSettings(Section):
     max_turns: PositiveInt = 15
     """An episode is cut after this many turns."""
+    max_actions: PositiveInt | None = None
+    """An episode is cut after this many actions or tool calls."""
     max_prompt_tokens: PositiveInt = 1024
     """A longer prompt ends the episode. Prompts are never cut."""
     max_reply_tokens: PositiveInt = 512
@@ -17,18 +27,47 @@ class RolloutSettings(Section):
     temperature: PositiveFloat = 1.0
     """For training rollouts and their log-probabilities."""
     max_error_share: Share = 0.1
-    """Stop if the environment raises in more than this share of a batch of episodes."""
+    """Stop if more than this share of a batch of episodes ends in an error."""
+
+
+class WorkerSettings(Section):
+    enabled: bool = True
+    """False runs environments in the stage's own process, without limits, as for a debugger."""
+    episodes: int = Field(default=256, ge=1, le=900)
+    """Episodes under way at once, each in a process of its own."""
+    calls: PositiveInt = 16
+    """How many of them may be resetting or stepping at once."""
+    timeout: PositiveFloat = 120.0
+    """Seconds that a reset, a turn or the reward functions may take."""
+    memory_mb: PositiveInt = 2048
+    """How much an episode's process may grow."""
+    patience: NonNegativeFloat | None = 1.0
+    """Seconds after which the model goes on without a slow episode. Null waits: strict lockstep."""
+
+
+class TeacherSettings(Section):
+    model: str = Field(min_length=1)
+    """The model's name at the endpoint."""
+    endpoint: str = "teacher"
+    """Its entry in `endpoints`."""
+    options: dict[str, Any] = Field(default={})
+    """Further fields of each request, such as `max_tokens`. A null leaves a field out."""
 
 
 class CollectSettings(Section):
-    source: Literal["policy", "expert", "none"] = "policy"
+    source: Literal["policy", "expert", "teacher", "logs", "none"] = "policy"
     """Who plays. With `none` nothing is cloned, and RL starts from `model.name` as it is."""
+    teacher: TeacherSettings | None = None
+    logs: Path | None = None
+    """A file of conversations, or what `trimtab import` made of one."""
+    replies: Literal["as_is", "react"] = "as_is"
+    """`react` turns the "Thought: … Action: …" replies of logs or a teacher into tags."""
     tasks: PositiveInt = 256
     """How many training tasks to play."""
     attempts: PositiveInt = 4
     """Episodes per task."""
     temperature: PositiveFloat = 1.0
-    """The policy's sampling temperature."""
+    """The policy's or teacher's sampling temperature."""
     constrained: bool = False
     """Hold the policy to the reply format and the admissible actions."""
     think_tokens: NonNegativeInt = 32
@@ -39,3 +78,12 @@ class CollectSettings(Section):
     """Keep only episodes that scored at least this."""
     min_valid_share: Share = 0.5
     """Keep only episodes with at least this share of valid turns. Only those turns are cloned."""
+
+    @model_validator(mode="after")
+    def _keys_fit_the_source(self) -> Self:
+        for source in ("teacher", "logs"):
+            if (self.source == source) != (getattr(self, source) is not None):
+                raise ValueError(f"'source: {source}' and the key '{source}' go together")
+        if self.replies != "as_is" and self.source not in ("teacher", "logs"):
+            raise ValueError("'replies' is for the sources 'teacher' and 'logs'")
+        return self

@@ -36,8 +36,17 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
         "prompt_limit_share": mean(
             each.stop_reason is StopReason.PROMPT_LIMIT for each in episodes
         ),
+        "void_share": mean(each.stop_reason is StopReason.VOID for each in episodes),
         "error_share": errors / (errors + len(episodes)),
+        "score": mean(episode.score for episode in episodes),
+        **{f"reward/{name}": value for name, value in reward_parts(episodes).items()},
     }
+
+
+def reward_parts(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Each named reward's mean over episodes, before its weight."""
+    names = sorted({name for episode in episodes for name in episode.reward_parts})
+    return {name: mean(each.reward_parts.get(name, 0.0) for each in episodes) for name in names}
 
 
 def explain_stall(success: float, iterations: int) -> str:

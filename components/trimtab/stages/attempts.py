@@ -1,4 +1,4 @@
-"""The folder in which a training stage keeps what it needs to resume."""
+"""The folder in which a stage keeps what it needs to resume."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from trimtab.stages.context import Context
 from trimtab.stages.graph import inputs_of
 
 _ATTEMPT = "attempt.json"
+_MAKERS = {"data/demos/episodes.parquet": "collect", "models/sft": "sft", "models/rl": "rl"}
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Attempt:
 
 
 def forget_finished_attempts(context: Context) -> None:
-    """Frees the checkpoints behind the models that this stage reads. Unfinished ones stay."""
-    for path in map(Path, inputs_of(context.stage)):
-        if path.parent.name == "models":
-            for file in context.workspace.state.glob(f"checkpoints/{path.name}-*/{_ATTEMPT}"):
+    """Frees the checkpoints behind what this stage reads. Unfinished ones stay."""
+    for path in inputs_of(context.stage):
+        if maker := _MAKERS.get(path):
+            for file in context.workspace.state.glob(f"checkpoints/{maker}-*/{_ATTEMPT}"):
                 if read_json(file)["finished"]:
                     remove(file.parent)

@@ -1,45 +1,69 @@
-"""Rolls out training tasks and keeps the episodes that are worth cloning."""
+"""Gathers the episodes that are worth cloning: by playing training tasks, or from logs."""
 
-from collections import Counter
+from dataclasses import asdict
 
+from diskcache import Index
+
+from trimtab.datasets.importing import Rejection
+from trimtab.datasets.logged_demos import LogCollector
 from trimtab.datasets.storage import write_episodes
 from trimtab.episodes import turns_of
-from trimtab.files import write_json
+from trimtab.files import write_json, write_jsonl
 from trimtab.policy.grammar import Grammars
+from trimtab.policy.model import Policy
 from trimtab.rollout.actor import Actor
 from trimtab.rollout.demonstrations import Demonstrations, collect_demonstrations
 from trimtab.rollout.local import local_actor
+from trimtab.rollout.loop import Rollouts
 from trimtab.rollout.players import ExpertActor
+from trimtab.rollout.teacher import TeacherActor
+from trimtab.stages.attempts import Attempt
 from trimtab.stages.context import Context
-from trimtab.stages.models import load_base, make_rollouts
+from trimtab.stages.models import load_base
+from trimtab.stages.playing import make_chat, make_rollouts
 
 
 def run(context: Context) -> None:
-    skipped = context.settings.collect.source == "none"
-    found = Demonstrations([], Counter()) if skipped else _collect(context)
+    found, rejections = _gather(context)
     write_episodes(context.workspace.demos, found.kept)
+    write_jsonl(context.workspace.reports / "rejected_logs.jsonl", map(asdict, rejections))
     turns = sum(turn.train for turn in turns_of(found.kept))
     counts = {"kept": len(found.kept), "turns": turns, "rejected": dict(found.rejected)}
     write_json(context.workspace.reports / "collect.json", counts)
     rejected = ", ".join(f"{count} {why}" for why, count in found.rejected.most_common())
     context.reporter.message(
         f"Kept {len(found.kept)} episodes of {turns} turns. Rejected: {rejected or 'none'}."
+        + (" Their lines are in reports/rejected_logs.jsonl." if rejections else "")
     )
 
 
-def _collect(context: Context) -> Demonstrations:
-    settings, policy, rollouts = (
-        context.settings.collect,
-        load_base(context),
-        make_rollouts(context),
+def _gather(context: Context) -> tuple[Demonstrations, list[Rejection]]:
+    settings = context.settings.collect
+    if settings.source == "none":
+        return Demonstrations(), []
+    policy, rollouts = load_base(context), make_rollouts(context)
+    if settings.logs:
+        collector = LogCollector(settings, rollouts.limits, rollouts.prompts, policy.codec)
+        return collector.collect(settings.logs.expanduser())
+    actor, tasks = _actor(context, policy, rollouts), context.tasks("train")
+    # Kept answers are not enough: an environment may go another way when it is played again.
+    attempt = Attempt.begin(context) if settings.teacher else None
+    journal = attempt and Index(str(attempt.folder))
+    found = collect_demonstrations(
+        rollouts, actor, tasks, settings, context.settings.seed, context.reporter, journal
     )
-    reply_format = rollouts.prompts.format
-    actor: Actor
+    if attempt:
+        attempt.finish()
+    return found, []
+
+
+def _actor(context: Context, policy: Policy, rollouts: Rollouts) -> Actor:
+    settings, reply_format = context.settings.collect, rollouts.prompts.format
     if settings.source == "expert":
-        actor = ExpertActor(policy.codec, reply_format, rollouts.limits)
-    else:
-        held = Grammars(policy.codec, reply_format, settings.think_tokens)
-        grammars = held if settings.constrained else None
-        actor = local_actor(policy, rollouts.limits, settings.temperature, grammars)
-    tasks, seed = context.tasks("train"), context.settings.seed
-    return collect_demonstrations(rollouts, actor, tasks, settings, seed, context.reporter)
+        return ExpertActor(policy.codec, reply_format, rollouts.limits)
+    if settings.teacher:
+        chat = make_chat(context, settings.teacher.endpoint, settings.teacher.model)
+        return TeacherActor(chat, settings, policy.codec, reply_format, rollouts.limits)
+    held = Grammars(policy.codec, reply_format, settings.think_tokens)
+    grammars = held if settings.constrained else None
+    return local_actor(policy, rollouts.limits, settings.temperature, grammars)

@@ -1,13 +1,13 @@
 """What every stage is given."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trimtab.datasets.tasks import read_tasks
-from trimtab.envs.contract import Environment
-from trimtab.envs.registry import BUILT_IN, make_environment
+from trimtab.envs.registry import EnvFactory, reference_of
 from trimtab.episodes import Split, Task
 from trimtab.errors import SettingsError
 from trimtab.hashing import digest, digest_path
@@ -15,8 +15,11 @@ from trimtab.policy.settings import SCRATCH
 from trimtab.reporting import SILENT, Reporter
 from trimtab.settings import Settings
 from trimtab.stages.graph import inputs_of, sections_of
-from trimtab.stages.source_code import hash_code
+from trimtab.stages.source_code import hash_code, hash_reference
 from trimtab.workspace import Workspace
+
+if TYPE_CHECKING:
+    from trimtab.endpoints.client import Client
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,13 @@ class Context:
     workspace: Workspace
     settings: Settings
     reporter: Reporter = SILENT
+    clients: dict[str, "Client"] = field(default_factory=dict)
+    hash_file: Callable[[Path], str] = field(default_factory=lambda: cache(_hash_users_file))
+    """Copies of a context share its cache, since a benchmark's data can be gigabytes."""
 
-    def make_env(self) -> Environment:
-        return make_environment(self.settings.env)
+    @cached_property
+    def make_env(self) -> EnvFactory:
+        return EnvFactory(self.settings.env.model_dump(mode="json"), self.settings.endpoints)
 
     def tasks(self, split: Split) -> list[Task]:
         return read_tasks(self.workspace.tasks(split))
@@ -40,17 +47,25 @@ class Context:
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
         """All that decides the stage's result, but for the outputs of earlier stages."""
-        modules, files = [f"trimtab.stages.{self.stage}"], list[Path]()
+        settings, references, files = self.settings, list[str](), list[Path]()
         if "env" in self.own_settings:
-            modules.append(BUILT_IN[self.settings.env.name].partition(":")[0])
-            files += self.settings.env.files()
+            references += [reference_of(settings.env.name), *settings.env.code()]
+            files += settings.env.files()
+        if "rewards" in self.own_settings:
+            references += [each.function for each in settings.rewards.values() if each.function]
+        if self.stage == "tasks":
+            files += settings.env.task_files().values()
+        if self.stage == "collect" and settings.collect.logs:
+            files.append(settings.collect.logs)
         model = Path(self.settings.model.name).expanduser()
         if "model" in self.own_settings and self.settings.model.name != SCRATCH and model.is_dir():
             files.append(model)
         return {
-            "code": hash_code(modules),
+            "code": digest(
+                [hash_code([f"trimtab.stages.{self.stage}"]), *map(hash_reference, references)]
+            ),
             "settings": digest(self.own_settings),
-            "files": [_hash_users_file(path) for path in files],
+            "files": [self.hash_file(path.expanduser()) for path in files],
         }
 
     @cached_property

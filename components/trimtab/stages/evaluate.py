@@ -6,12 +6,13 @@ from trimtab.datasets.storage import read_episodes
 from trimtab.evaluation.overlap import count_overlap, observation_hashes
 from trimtab.evaluation.results import Results, evaluate
 from trimtab.files import read_json, read_jsonl, write_json, write_text
-from trimtab.hashing import derive_seed
+from trimtab.hashing import derive_seed, digest
 from trimtab.policy.card import ModelCard
 from trimtab.policy.model import Policy
 from trimtab.rollout.local import local_actor
 from trimtab.stages.context import Context
-from trimtab.stages.models import load_base, load_model, make_rollouts
+from trimtab.stages.models import load_base, load_model
+from trimtab.stages.playing import make_rollouts
 from trimtab.tracking.report import render_report
 from trimtab.tracking.runs import flatten, run_that_made
 from trimtab.tracking.store import open_store
@@ -31,13 +32,25 @@ def run(context: Context) -> None:
         "rl_vs_sft": rl.gain_over(sft),
         "observations": count_overlap(rl.episodes, trained_on),
     }
-    env = {"name": settings.env.name, "version": context.make_env().version}
-    write_json(workspace.reports / "evaluation.json", measured | {"env": env})
+    write_json(workspace.reports / "evaluation.json", measured | versions(context))
     records = read_jsonl(workspace.reports / "rl.jsonl")
     title = f"{settings.model.name} on {settings.env.name}"
     page = render_report(title, measured, records, sft.episodes, rl.episodes)
     write_text(workspace.reports / "index.html", page)
     _add_to_rl_run(context, measured)
+
+
+def versions(context: Context) -> dict[str, Any]:
+    """What a score is a score of."""
+    settings = context.settings
+    return {
+        "env": {"name": settings.env.name, "version": context.make_env().version},
+        "judges": {
+            name: {"model": reward.judge.model, "prompt": digest(reward.judge.prompt)}
+            for name, reward in settings.rewards.items()
+            if reward.judge
+        },
+    }
 
 
 def play_test_tasks(context: Context, policy: Policy, name: str) -> Results:

@@ -1,13 +1,17 @@
 """Checks the settings before DVC deletes any output, and writes what each stage depends on."""
 
+from contextlib import closing
 from dataclasses import replace
 
+from trimtab.datasets.task_sources import tasks_of
 from trimtab.errors import SettingsError
 from trimtab.files import write_json
 from trimtab.policy.settings import SCRATCH
+from trimtab.rollout.session import SessionFactory
 from trimtab.settings import parse_yaml
 from trimtab.stages.context import Context
 from trimtab.stages.graph import sections_of, stage_names
+from trimtab.stages.playing import make_rollouts
 from trimtab.tracking.sources import locate_model
 
 
@@ -16,10 +20,17 @@ def run(context: Context) -> None:
     _check_that_dvc_can_read(context)
     if model.name != SCRATCH:
         locate_model(model.name, workspace.state, model.revision)
-    next(iter(context.make_env().tasks()), None)
+    with closing(context.make_env()) as env:
+        next(iter(tasks_of(env)), None)
     fingerprints = {stage: replace(context, stage=stage).fingerprint for stage in stage_names()}
+    _check_that_episodes_can_start(context)
     for stage, fingerprint in fingerprints.items():
         write_json(workspace.state / "fingerprints" / f"{stage}.json", fingerprint)
+
+
+def _check_that_episodes_can_start(context: Context) -> None:
+    SessionFactory(context.make_env, context.settings.rewards).prepare()
+    make_rollouts(context)
 
 
 def _check_that_dvc_can_read(context: Context) -> None:

@@ -5,14 +5,10 @@ from pathlib import Path
 from trimtab.policy import scratch
 from trimtab.policy.card import CARD_NAME, ModelCard
 from trimtab.policy.model import Policy
-from trimtab.policy.settings import SCRATCH, PromptSettings
+from trimtab.policy.settings import SCRATCH
 from trimtab.rollout.loop import Rollouts
 from trimtab.stages.context import Context
 from trimtab.tracking.sources import locate_model
-
-
-def make_rollouts(context: Context, prompt: PromptSettings | None = None) -> Rollouts:
-    return Rollouts(context.make_env, prompt or context.settings.prompt, context.settings.rollout)
 
 
 def load_base(context: Context) -> Policy:
@@ -23,20 +19,22 @@ def load_base(context: Context) -> Policy:
         return Policy.load(
             source, settings.prompt, settings.compute, context.reporter, model.revision
         )
-    words = [make_rollouts(context).prompts.system, *(context.make_env().actions or ())]
+    prompts = Rollouts(context.make_env, settings.prompt, settings.rollout).prompts
+    words = [prompts.system, *(context.make_env().actions or ()), *map(str, prompts.tools)]
     tokenizer = scratch.build_tokenizer(" ".join(words), model.scratch.tokens)
     built = scratch.build_model(model.scratch, tokenizer, settings.seed)
     return Policy.of(built, tokenizer, settings.prompt, settings.compute, context.reporter)
 
 
 def load_model(context: Context, name: Path | str) -> Policy:
-    """Any model, prompted as its card says if it has one."""
+    """Any model, prompted as its card says if it has one for this environment's reply format."""
     if name == context.settings.model.name == SCRATCH:
         return load_base(context)
     source = locate_model(str(name), context.workspace.state)
     prompt = context.settings.prompt
     if isinstance(source, Path) and (source / CARD_NAME).exists():
-        prompt = ModelCard.read(source).prompt
+        trained_on = ModelCard.read(source).prompt
+        prompt = trained_on if trained_on.format == prompt.format else prompt
     return Policy.load(source, prompt, context.settings.compute, context.reporter)
 
 

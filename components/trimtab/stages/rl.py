@@ -9,7 +9,8 @@ from trimtab.datasets.verdicts import require_passed
 from trimtab.files import append_jsonl, atomically, write_json, write_jsonl
 from trimtab.rollout.local import local_sampler
 from trimtab.stages.context import Context
-from trimtab.stages.models import load_model, make_card, make_rollouts
+from trimtab.stages.models import load_model, make_card
+from trimtab.stages.playing import make_rollouts
 from trimtab.stages.tracked import RunReporter, tracked
 from trimtab.tracking.curves import points, write_plots
 from trimtab.tracking.runs import Run

@@ -5,7 +5,7 @@ from trimtab.stages.context import Context
 
 
 def run(context: Context) -> None:
-    lists = split_tasks(context.make_env(), context.settings.tasks)
+    lists = split_tasks(context.make_env(), context.settings.tasks, context.reporter)
     for split, tasks in lists.items():
         write_tasks(context.workspace.tasks(split), tasks)
     context.reporter.message(

@@ -4,9 +4,9 @@ from trimtab.datasets.rollout_suite import check_rollouts
 from trimtab.datasets.verdicts import deliver_verdict
 from trimtab.hashing import derive_seed
 from trimtab.rollout.local import local_actor
-from trimtab.rollout.loop import Rollouts
 from trimtab.stages.context import Context
 from trimtab.stages.models import load_model
+from trimtab.stages.playing import make_rollouts
 
 
 def run(context: Context) -> None:
@@ -17,7 +17,7 @@ def run(context: Context) -> None:
     actor = local_actor(load_model(context, workspace.model("sft")), limits, limits.temperature)
     # The last tasks, since the first were cloned.
     tasks = context.tasks("train")[-thresholds.groups :]
-    groups = Rollouts(context.make_env, settings.prompt, limits).play(
+    groups = make_rollouts(context, limits=limits).play(
         actor, tasks, thresholds.group_size, derive_seed(settings.seed, "validate_rollouts")
     )
     folder = workspace.validation("rollouts")

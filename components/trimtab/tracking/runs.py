@@ -1,5 +1,6 @@
 """MLflow runs that a restarted stage takes up again."""
 
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -31,11 +32,11 @@ class Run:
 
     def log_metrics(self, values: Mapping[str, float], step: int = 0) -> None:
         now = int(time.time() * 1000)
-        metrics = [Metric(name, float(value), now, step) for name, value in values.items()]
+        metrics = [Metric(_legal(key), float(value), now, step) for key, value in values.items()]
         self._client.log_batch(self.id, metrics=metrics)
 
     def describe(self, params: Mapping[str, Any], tags: Mapping[str, str]) -> None:
-        listed = [Param(name, str(value)) for name, value in flatten(params).items()]
+        listed = [Param(_legal(name), str(value)) for name, value in flatten(params).items()]
         for start in range(0, len(listed), _PARAMS_PER_CALL):
             self._client.log_batch(self.id, params=listed[start : start + _PARAMS_PER_CALL])
         self._client.log_batch(self.id, tags=[RunTag(*tag) for tag in tags.items()])
@@ -45,6 +46,11 @@ class Run:
 
     def log_file(self, path: Path) -> None:
         self._client.log_artifact(self.id, str(path))
+
+
+def _legal(name: str) -> str:
+    """Users name rewards and task types freely, and MLflow takes few symbols."""
+    return re.sub(r"[^\w./ -]|\.(?=\.)|/(?=[/.]|$)", "_", name)[:250]
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from trimtab.algorithms.filters import Batch, fill_batch, is_flat
-from trimtab.episodes import Group, Task, episodes_of
+from trimtab.episodes import Group, StopReason, Task, episodes_of
 from trimtab.evaluation.overlap import observation_hashes
 from trimtab.evaluation.results import evaluate
 from trimtab.files import atomically, remove
@@ -174,12 +174,14 @@ def _account(batch: Batch) -> Record:
     """What became of the groups and tokens. The update accounts for those that reached it."""
     flat = [group for group in batch.dropped if is_flat(group)]
     surplus = [group for group in batch.dropped if not is_flat(group)]
+    kept = episodes_of(batch.kept)
     broken = [episode for group in batch.sampled for episode in group.errors]
     tokens = {
         "tokens_sampled": episodes_of(batch.sampled) + broken,
         "tokens_dropped_flat": episodes_of(flat),
         "tokens_dropped_surplus": episodes_of(surplus),
         "tokens_dropped_error": broken,
+        "tokens_dropped_void": [each for each in kept if each.stop_reason is StopReason.VOID],
     }
     return {
         "rounds": batch.rounds,

@@ -14,13 +14,13 @@ def main(model: str, as_json: bool) -> None:
     settings = load_settings(workspace.params)
     if not workspace.tasks("test").exists():
         raise DataError("There are no test tasks yet. Make them: `trimtab run --until tasks`.")
-    from trimtab.stages.evaluate import play_test_tasks
+    from trimtab.stages.evaluate import play_test_tasks, versions
     from trimtab.stages.models import load_model
 
     with TerminalReporter() as reporter:
         context = Context("evaluate", workspace, settings, reporter)
         summary = play_test_tasks(context, load_model(context, model), model).summary()
     if as_json:
-        print(json.dumps(summary, indent=2))
+        print(json.dumps(summary | versions(context), indent=2))
     else:
         show_results({model: summary})

@@ -4,24 +4,26 @@ import io
 import logging
 import shlex
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dvc.repo import Repo
 from ruamel.yaml import YAML
 
+from trimtab.envs.registry import find_environment
 from trimtab.errors import SettingsError
 from trimtab.files import write_text
 from trimtab.recipes import recipe_text
 from trimtab.settings import check_settings, parse_yaml
 from trimtab.stages.graph import pipeline_text
 
-_IGNORED = "\n# Trimtab's checkpoints, locks and embedded services\n/.trimtab/\n"
+_IGNORED = "\n# Trimtab's checkpoints, locks and embedded services\n/.trimtab/\n__pycache__/\n"
 
 
 def main(folder: Path, recipe: str, changes: list[str]) -> None:
-    params = _customise(recipe_text(recipe), changes)
-    check_settings(parse_yaml(params, recipe), f"{recipe} with --set")
+    params = _customise(recipe_text(recipe), changes, folder)
+    _check(parse_yaml(params, recipe), folder, f"{recipe} with --set")
     for name in ("params.yaml", "dvc.yaml"):
         if (folder / name).exists():
             raise SettingsError(f"{folder / name} already exists. Choose another folder.")
@@ -40,7 +42,26 @@ def main(folder: Path, recipe: str, changes: list[str]) -> None:
     print(f"  cd {shlex.quote(str(folder))} && trimtab run")
 
 
-def _customise(recipe: str, changes: list[str]) -> str:
+def _check(params: Any, folder: Path, where: str) -> None:
+    env = params.get("env")
+    if isinstance(env, dict) and isinstance(env.get("name"), str):
+        if (name := _seen_from_here(env["name"], folder)) is None:
+            print(f"Put {env['name']} into {folder} before you run. The settings are checked then.")
+            return
+        env["name"] = name
+    check_settings(params, where)
+
+
+def _seen_from_here(name: str, folder: Path) -> str | None:
+    """An environment's file lies in the workspace. None if it is not there yet."""
+    source, _, kind = name.rpartition(":")
+    if not source.endswith(".py"):
+        return name
+    path = folder / Path(source).expanduser()
+    return f"{path}:{kind}" if path.exists() else None
+
+
+def _customise(recipe: str, changes: list[str], folder: Path) -> str:
     """The recipe with the changes made and its comments kept."""
     if not changes:
         return recipe
@@ -48,10 +69,19 @@ def _customise(recipe: str, changes: list[str]) -> str:
     # Names first, since a new name clears its section.
     for change in sorted(changes, key=lambda change: ".name=" not in change):
         _apply(document, change)
+        if change.startswith("env.name="):
+            _drop_prompt_of_another_format(document, folder)
     yaml, text = YAML(), io.StringIO()
     yaml.width = 1000
     yaml.dump(document, text)
     return text.getvalue()
+
+
+def _drop_prompt_of_another_format(document: Any, folder: Path) -> None:
+    name = _seen_from_here(str(document["env"]["name"]), folder)
+    with suppress(ValueError, SettingsError):  # The check of the settings will say so.
+        if name and find_environment(name).reply_format != "tags":
+            document["prompt"] = {}
 
 
 def _apply(document: Any, change: str) -> None:

@@ -1,19 +1,27 @@
 """`trimtab play`."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
+from trimtab.datasets.task_sources import tasks_of
 from trimtab.datasets.tasks import split_tasks
 from trimtab.episodes import Split, StopReason, Task
 from trimtab.errors import SettingsError
 from trimtab.policy.formats import ReplyFormat
 from trimtab.rollout.actor import Cue, Reply
-from trimtab.rollout.loop import Rollouts
 from trimtab.settings import load_settings
 from trimtab.stages.context import Context
+from trimtab.stages.playing import make_rollouts
 from trimtab.transcripts import outcome, transcript
 from trimtab.workspace import Workspace
+
+_HOW_TO_TYPE = {
+    "tags": "Type only the action, or quit.",
+    "tools": 'Type a reply, a call such as `name {"argument": 1}`, or quit.',
+    "code": "Type a reply on one line, with \\n for a line break, or quit.",
+}
 
 
 @dataclass(frozen=True)
@@ -21,15 +29,21 @@ class _Keyboard:
     """Shows what the model would be shown, and wraps what is typed in the reply format."""
 
     format: ReplyFormat
+    is_code: bool
 
     def __call__(self, cues: Sequence[Cue]) -> list[Reply | StopReason]:
         (cue,) = cues
-        print(f"\n{cue.messages[-1]['content']}")
+        news = takewhile(lambda message: message["role"] in ("user", "tool"), cue.messages[::-1])
+        print("", *reversed([message["content"] for message in news]), sep="\n")
         try:
             typed = input("> ").strip()
         except (EOFError, KeyboardInterrupt):
             typed = "quit"
-        return [StopReason.DONE if typed == "quit" else Reply(self.format.write(typed))]
+        name, _, arguments = typed.partition(" ")
+        if any(name == tool["function"]["name"] for tool in cue.tools):
+            typed = f'<tool_call>{{"name": "{name}", "arguments": {arguments or "{}"}}}</tool_call>'
+        text = self.format.write(typed.replace("\\n", "\n") if self.is_code else typed)
+        return [StopReason.DONE if typed == "quit" else Reply(text)]
 
 
 def main(model: str | None, split: Split | None, task: int) -> None:
@@ -40,15 +54,17 @@ def main(model: str | None, split: Split | None, task: int) -> None:
         _watch(context, model, chosen)
         return
     settings = context.settings
-    rollouts = Rollouts(context.make_env, settings.prompt, settings.rollout)
-    print(f"{rollouts.prompts.rules}\nType only the action, or quit.")
-    episode = rollouts.play_one(_Keyboard(rollouts.prompts.format), chosen, settings.seed)
+    rollouts = make_rollouts(context)
+    tools = (json.dumps(tool["function"]) for tool in rollouts.prompts.tools)
+    print(rollouts.prompts.rules, *tools, _HOW_TO_TYPE[settings.prompt.format], sep="\n")
+    keyboard = _Keyboard(rollouts.prompts.format, settings.prompt.format == "code")
+    episode = rollouts.play_one(keyboard, chosen, settings.seed)
     print(f"\nYou {outcome(episode)}.")
 
 
 def _watch(context: Context, model: str, task: Task) -> None:
     from trimtab.rollout.local import local_actor
-    from trimtab.stages.models import load_model, make_rollouts
+    from trimtab.stages.models import load_model
 
     policy = load_model(context, model)
     rollouts = make_rollouts(context, policy.prompt)
@@ -59,7 +75,7 @@ def _watch(context: Context, model: str, task: Task) -> None:
 def _choose_task(context: Context, split: Split | None, place: int) -> Task:
     # Drawn afresh: the lists on disk may be absent or out of date.
     env = context.make_env()
-    tasks = split_tasks(env, context.settings.tasks)[split] if split else env.tasks()
+    tasks = split_tasks(env, context.settings.tasks)[split] if split else tasks_of(env)
     if place < 0 or (task := next(islice(tasks, place, None), None)) is None:
         raise SettingsError(f"There is no task {place}.")
     return task

@@ -47,6 +47,7 @@ class Sokoban(Environment):
     settings: SokobanSettings
     actions = tuple(MOVES)
     split_by = "room"
+    in_process = True
 
     @property
     def instructions(self) -> str:

@@ -1,0 +1,179 @@
+"""Streams the records of a user's file: JSON, JSONL or CSV, gzipped or not, or Parquet."""
+
+import csv
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from trimtab.errors import DataError
+
+MAX_CHARACTERS = 4_000_000
+MAX_DEPTH = 64
+
+_CHUNK = 1 << 18
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|[][{},]', re.DOTALL)
+_DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,(?!\d{3}$)\d+|-?0,\d+")
+_TOO_LARGE = f"too_large: over {MAX_CHARACTERS:,} characters"
+_TOO_DEEP = f"too_deep: nested more than {MAX_DEPTH} times"
+_NOT_TEXT = "not_utf8: it holds bytes that are no UTF-8 text"
+
+
+class RecordError(DataError):
+    """One record is of no use. Its message is `reason: details`."""
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    """Where it starts, from 1. In Parquet, its row."""
+    _content: Any
+
+    def read(self) -> Any:
+        if isinstance(self._content, RecordError):
+            raise self._content
+        return parse_json(self._content) if isinstance(self._content, str) else self._content
+
+
+def parse_json(text: str) -> Any:
+    """NaN, which is how pandas writes a gap, reads as null."""
+    if len(text) > MAX_CHARACTERS:
+        raise RecordError(_TOO_LARGE)
+    depth = 0
+    for token in _TOKEN.finditer(text) if text.count("[") + text.count("{") > MAX_DEPTH else ():
+        if (depth := depth + _nesting(token)) > MAX_DEPTH:
+            raise RecordError(_TOO_DEEP)
+    try:
+        value = json.loads(text, parse_constant=lambda _: None)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except UnicodeError:
+        raise RecordError(_NOT_TEXT) from None
+    except ValueError as error:
+        raise RecordError(f"not_json: {getattr(error, 'msg', error)}") from None
+    return value
+
+
+def _nesting(token: re.Match[str]) -> int:
+    return {"[": 1, "{": 1, "]": -1, "}": -1}.get(token.string[token.start()], 0)
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """Goes by the file's contents, not its name. A bad record raises only when it is read."""
+    try:
+        with path.open("rb") as raw:
+            magic = raw.peek(4)[:4]
+            if magic == b"PAR1":
+                yield from _parquet_rows(path)
+                return
+            stream: Any = gzip.open(raw) if magic[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
+            is_wide = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+            encoding = "utf-16" if is_wide else "utf-8-sig"
+            yield from _text_records(io.TextIOWrapper(stream, encoding, "surrogateescape"), path)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
+
+
+def _text_records(text: TextIO, path: Path) -> Iterator[Record]:
+    head = text.read(_CHUNK).lstrip()
+    text.seek(0)
+    first, _, rest = head.partition("\n")
+    if "\0" in head:
+        raise DataError(f"{path} is not JSON, JSONL, CSV or Parquet, nor a gzip of one.")
+    suffixes = set(map(str.lower, path.suffixes))
+    is_named_lines = bool({".jsonl", ".ndjson"} & suffixes)
+    if not head.startswith(("[", "{")):
+        is_json = is_named_lines or ".json" in suffixes
+        return _json_lines(text) if is_json else _table_rows(text, path, first)
+    is_whole = sum(map(_nesting, _TOKEN.finditer(first))) == 0
+    if head.startswith("["):
+        return _json_lines(text) if is_whole and rest.strip() else _json_values(text, path, 1)
+    is_spread = not is_whole and (first.strip() == "{" or not is_named_lines)
+    return _json_values(text, path, 0) if is_spread else _json_lines(text)
+
+
+def _json_lines(text: TextIO) -> Iterator[Record]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 2), ""), start=1):
+        if len(line.removesuffix("\n")) > MAX_CHARACTERS:
+            while line and not line.endswith("\n"):
+                line = text.readline(_CHUNK)
+            yield Record(number, RecordError(_TOO_LARGE))
+        elif line := line.strip().removeprefix("\ufeff"):  # Joined files have a BOM each.
+            yield Record(number, line)
+
+
+def _json_values(text: TextIO, path: Path, level: int) -> Iterator[Record]:
+    """The items of a list (`level` 1), or values that follow each other (0), cut apart unparsed."""
+    buffer, line, depth, scanned = "", 1, 0, 0
+    while chunk := text.read(_CHUNK):
+        buffer, start = buffer + chunk, 0
+        resume, scanned = scanned, len(buffer)
+        for token in _TOKEN.finditer(buffer, resume):
+            if token.end() == len(buffer) and buffer[token.start()] == '"':
+                scanned = token.start()  # The string may go on in the next chunk.
+                break
+            before, depth = depth, depth + _nesting(token)
+            if min(before, depth) > level or (depth > before >= level) or token[0][0] == '"':
+                continue
+            piece = buffer[start : token.end() if before > level else token.start()]
+            if value := piece.lstrip():
+                yield Record(line + piece.count("\n") - value.count("\n"), value)
+            line, start = line + piece.count("\n"), token.end()
+        buffer, scanned = buffer[start:], scanned - start
+        if len(buffer) > MAX_CHARACTERS:
+            raise DataError(f"{path}, line {line}: {_TOO_LARGE}. In JSONL it would be skipped.")
+    if depth or buffer.strip():
+        raise DataError(f"{path} is cut off or is not JSON, at or after line {line}.")
+
+
+def _table_rows(text: TextIO, path: Path, first_line: str) -> Iterator[Record]:
+    hint = re.fullmatch("sep=(.)", first_line)  # Excel's.
+    csv.field_size_limit(MAX_CHARACTERS)
+    lines = iter(lambda: text.readline(MAX_CHARACTERS + 2), "")
+    rows = csv.reader(
+        lines, delimiter=hint[1] if hint else max(",;\t", key=first_line.count), strict=True
+    )
+    names: list[str] = []
+    line = 1
+    try:
+        for cells in rows:
+            is_blank = not any(map(str.strip, cells))
+            if names and not is_blank:
+                yield Record(line, _row(names, cells, rows.dialect.delimiter))
+            elif not is_blank and not cells[0].startswith("sep="):
+                names = [name.strip() for name in cells]
+                named = [name.lower() for name in names if name]
+                if len(named) > len(set(named)):
+                    raise DataError(f"{path}: two columns have the same name.")
+            line = rows.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"{path}, line {line}: {error}. Are its quotes paired?") from error
+
+
+def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] | RecordError:
+    if any(cells[len(names) :]):
+        return RecordError(f"extra_cells: {len(cells)} cells under {len(names)} columns")
+    if re.search("[\ud800-\udfff]", "".join(names + cells)):
+        return RecordError(_NOT_TEXT)
+    if delimiter == ";" and (number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
+        return RecordError(f"decimal_comma: write {number} with a point, or as a list with a space")
+    cells = cells + [""] * (len(names) - len(cells))
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _parquet_rows(path: Path) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=_CHUNK) as file:
+            batches = file.iter_batches(batch_size=64, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                yield Record(number, json.dumps(row, default=str, ensure_ascii=False))
+    except pa.ArrowException as error:
+        raise DataError(f"Cannot read {path} as Parquet: {error}") from error

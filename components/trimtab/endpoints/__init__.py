@@ -1,0 +1,1 @@
+"""Servers that a run calls: chat models, sandboxes and remote environments."""

@@ -1,0 +1,85 @@
+"""Plays a Gymnasium environment whose actions are discrete or text."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from trimtab import user_code
+from trimtab.envs.adapters.seeded import SeededEnvironment, SeededSettings
+from trimtab.envs.contract import Observation, Step
+from trimtab.envs.extras import library_version, require_extra
+from trimtab.episodes import Task
+from trimtab.errors import SettingsError
+
+_HIGHLIGHT = re.compile(r"(?:\x1b\[[\d;]*m)+([^\x1b]*)(?:\x1b\[0m)+")
+
+
+class GymnasiumSettings(SeededSettings):
+    id: str
+    """An id for `gymnasium.make`, or `file.py:Class`."""
+    kwargs: dict[str, Any] = Field(default={})
+    """What to make it with."""
+    actions: tuple[str, ...] | None = None
+    """The names of a discrete space's actions, in order. A text space needs none."""
+    view: Literal["observation", "render"] = "observation"
+    """Show the observation as text, or the `ansi` rendering with its highlights in brackets."""
+
+    def code(self) -> list[str]:
+        return [self.id] if ":" in self.id else []
+
+
+class GymnasiumAdapter(SeededEnvironment):
+    Settings = GymnasiumSettings
+    settings: GymnasiumSettings
+    _env: Any = None
+
+    def __init__(self, settings: GymnasiumSettings) -> None:
+        super().__init__(settings)
+        require_extra("gymnasium", "gymnasium")
+        self.actions = settings.actions
+        self.version = f"{self.version}+gymnasium-{library_version('gymnasium')}"
+
+    def prepare(self) -> None:
+        from gymnasium.spaces import Discrete, Text
+
+        with closing(self._make()) as env:
+            space = env.action_space
+        if not isinstance(space, Discrete | Text):
+            raise SettingsError(f"{self.settings.id} acts in {space}. Only Discrete and Text work.")
+        if len(self.actions or ()) != (names := getattr(space, "n", 0)):
+            raise SettingsError(f"env.actions should have {names} names, for the actions {space}.")
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self._env = self._env or self._make()
+        own_seed, options = self._start(task)
+        self._seen = self._observe(self._env.reset(seed=own_seed, options=options or None)[0])
+        return self._seen
+
+    def step(self, action: str) -> Step:
+        if self.actions and action not in self.actions:
+            return Step(self._seen)
+        move = self._env.action_space.start + self.actions.index(action) if self.actions else action
+        observation, reward, terminated, truncated, info = self._env.step(move)
+        self._seen = self._observe(observation)
+        won = self._has_won(float(reward), info)
+        return Step(self._seen, float(reward), terminated or truncated, won)
+
+    def close(self) -> None:
+        if self._env:
+            self._env.close()
+
+    def _make(self) -> Any:
+        import gymnasium
+
+        name, rendering = self.settings.id, self.settings.view == "render"
+        kwargs = ({"render_mode": "ansi"} if rendering else {}) | self.settings.kwargs
+        is_file = Path(name.rpartition(":")[0]).suffix == ".py"
+        return user_code.load(name)(**kwargs) if is_file else gymnasium.make(name, **kwargs)
+
+    def _observe(self, observation: Any) -> Observation:
+        if self.settings.view == "render":
+            return Observation(_HIGHLIGHT.sub(r"[\1]", self._env.render()).strip("\n"))
+        return Observation(str(observation))

@@ -1,0 +1,46 @@
+"""The games in ALFWorld's official folder layout."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from pathlib import Path
+
+from trimtab.episodes import Split, Task
+from trimtab.errors import DataError
+from trimtab.hashing import digest
+
+_RELEASE = "json_2.1.1"
+_FOLDERS: dict[str, Split] = {"train": "train", "valid_seen": "validation", "valid_unseen": "test"}
+_LEFT_OUT = ("movable", "Sliced")
+_SOLVABLE = b'"solvable":true'
+
+
+def games_folder(data: Path) -> Path:
+    return data / _RELEASE if (data / _RELEASE).is_dir() else data
+
+
+def list_games(data: Path) -> list[Task]:
+    """In the order of a hash, so that the first few of a split are a fair sample of it."""
+    tasks = sorted(_find_games(games_folder(data)), key=attrgetter("id"))
+    if not tasks:
+        raise DataError(
+            f"{data} holds no game at {_RELEASE}/SPLIT/TASK/TRIAL/game.tw-pddl. "
+            "Run `trimtab data fetch alfworld`, or set env.data to your copy."
+        )
+    return tasks
+
+
+def _find_games(root: Path) -> Iterator[Task]:
+    for folder, split in _FOLDERS.items():
+        for path in root.glob(f"{folder}/*/*/game.tw-pddl"):
+            game = path.relative_to(root).as_posix()
+            if not any(word in game for word in _LEFT_OUT) and _is_solvable(path):
+                kind = path.parents[1].name.partition("-")[0]
+                yield Task(digest(game), {"game": game, "type": kind}, split)
+
+
+def _is_solvable(path: Path) -> bool:
+    """Without parsing, since there are thousands of large games."""
+    packed = path.read_bytes().translate(None, b" \t\r\n")
+    if not packed.endswith(b"}"):
+        raise DataError(f"{path} is not a whole game file. Fetch it again.")
+    return _SOLVABLE in packed

@@ -1,0 +1,18 @@
+"""Some environments need libraries that are installed only on request."""
+
+from functools import cache
+from importlib.metadata import version
+from importlib.util import find_spec
+
+from trimtab.errors import SettingsError
+
+library_version = cache(version)
+
+
+@cache
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise SettingsError(
+            f"This environment needs {missing[0]}. In Trimtab's checkout, run "
+            f"`make extras`, or `pip install '.[{extra}]'`."
+        )

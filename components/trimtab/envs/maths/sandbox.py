@@ -1,0 +1,51 @@
+"""What a sandbox gives back, and the one that is a SandboxFusion server."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from trimtab.endpoints.settings import Endpoint
+from trimtab.errors import EpisodeError
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory_mb: int
+
+
+@dataclass(frozen=True)
+class Result:
+    stdout: str
+    stderr: str
+    timed_out: bool = False
+
+
+class Sandbox(Protocol):
+    def run(self, code: str) -> Result:
+        """Whatever the code does is a Result. A fault of the sandbox is an EpisodeError."""
+
+
+@dataclass(frozen=True)
+class SandboxFusion:
+    endpoint: Endpoint
+    limits: Limits
+
+    def run(self, code: str) -> Result:
+        from trimtab.endpoints.client import Client
+
+        request = {
+            "code": code,
+            "language": "python",
+            "run_timeout": self.limits.seconds,
+            "memory_limit_MB": self.limits.memory_mb,
+        }
+        client = Client("sandbox", self.endpoint)
+        path = "" if self.endpoint.url.endswith("/run_code") else "/run_code"
+        match answer := client.post(path, request):
+            case {
+                "status": "Success" | "Failed",
+                "run_result": {"status": "Finished" | "TimeLimitExceeded" as status} as run,
+            }:
+                stdout, stderr = (run.get(name) or "" for name in ("stdout", "stderr"))
+                return Result(stdout, stderr, timed_out=status == "TimeLimitExceeded")
+        raise EpisodeError(f"the sandbox failed: {client.redact(str(answer))[:200]}")

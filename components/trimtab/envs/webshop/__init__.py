@@ -1,0 +1,1 @@
+"""WebShop: finding and buying a product, on the original catalogue files."""

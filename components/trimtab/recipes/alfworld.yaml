@@ -1,0 +1,56 @@
+# ARLArena's settings for ALFWorld, for a GPU. First: make extras; trimtab data fetch alfworld
+# Every key is described in docs/settings.md.
+seed: 0
+
+model:
+  name: Qwen/Qwen3-4B
+
+env:
+  name: alfworld
+  data: data/alfworld
+
+prompt:
+  history: 2
+  forbid_cjk: true
+
+rollout:
+  max_turns: 50
+  max_prompt_tokens: 2048
+  max_reply_tokens: 512
+
+rewards: {}
+
+tasks:
+  train: 3553
+  validation: 128  # Of valid_seen, on which the paper reports.
+  test: 134  # valid_unseen.
+
+collect:
+  source: policy  # The amounts here and under sft are ours.
+  tasks: 1024
+  attempts: 4
+
+validate_demos: {}
+
+sft: {}
+
+validate_rollouts: {}
+
+rl:
+  algorithm: sampo
+  iterations: 200
+  learning_rate: 1.0e-6
+  groups: 16
+  group_size: 8
+  minibatch_rows: 256
+  filter:
+    warmup: 15
+  validation:
+    temperature: 0.6
+
+evaluate:
+  temperature: 0.6
+  episodes_per_task: 4
+
+registry:
+  name: trimtab-alfworld

@@ -1,0 +1,56 @@
+# RAGEN's settings for Bandit, for a GPU.
+# Every key is described in docs/settings.md.
+seed: 0
+
+model:
+  name: Qwen/Qwen2.5-0.5B-Instruct
+
+env:
+  name: bandit
+  setting: default  # Or generalisation, or reversed.
+
+prompt:
+  history: all
+
+rollout:
+  max_turns: 1
+  max_prompt_tokens: 3200
+  max_reply_tokens: 400
+
+rewards: {}
+
+tasks:
+  validation: 256
+  test: 256
+
+collect:
+  source: none
+
+validate_demos: {}
+
+sft: {}
+
+validate_rollouts:
+  min_valid_format: 0.0  # RAGEN clones nothing: RL teaches the format too.
+  max_truncated: 0.5
+
+rl:
+  algorithm: grpo_st  # Trained turn by turn. RAGEN's StarPO takes whole episodes.
+  iterations: 200
+  learning_rate: 1.0e-6
+  groups: 8
+  group_size: 16
+  minibatch_rows: 32
+  advantage:
+    stats_over: episode
+  kl:
+    coef: 0.001
+  validation:
+    temperature: 0.5
+
+evaluate:
+  temperature: 0.5
+  episodes_per_task: 4
+
+registry:
+  name: trimtab-ragen-bandit

@@ -1,0 +1,58 @@
+# RAGEN's settings for Sokoban, for a GPU.
+# Every key is described in docs/settings.md.
+seed: 0
+
+model:
+  name: Qwen/Qwen2.5-0.5B-Instruct
+
+env:
+  name: sokoban
+  search_depth: 300
+
+prompt:
+  history: all
+  actions_per_turn: 5
+
+rollout:
+  max_turns: 5
+  max_prompt_tokens: 3200
+  max_reply_tokens: 400
+  max_actions: 10
+
+rewards: {}
+
+tasks:
+  validation: 256
+  test: 256
+
+collect:
+  source: none
+
+validate_demos: {}
+
+sft: {}
+
+validate_rollouts:
+  min_valid_format: 0.0  # RAGEN clones nothing: RL teaches the format too.
+  max_truncated: 0.5
+
+rl:
+  algorithm: grpo_st  # Trained turn by turn. RAGEN's StarPO takes whole episodes.
+  iterations: 200
+  learning_rate: 1.0e-6
+  groups: 8
+  group_size: 16
+  minibatch_rows: 160  # 32 episodes of 5 turns.
+  advantage:
+    stats_over: episode
+  kl:
+    coef: 0.001
+  validation:
+    temperature: 0.5
+
+evaluate:
+  temperature: 0.5
+  episodes_per_task: 4
+
+registry:
+  name: trimtab-ragen-sokoban

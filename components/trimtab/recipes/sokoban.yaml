@@ -1,0 +1,52 @@
+# ARLArena's settings for Sokoban, for a GPU. Ours is text; the paper's is images, with Qwen3-VL.
+# Every key is described in docs/settings.md.
+seed: 0
+
+model:
+  name: Qwen/Qwen3-4B
+
+env:
+  name: sokoban
+
+prompt:
+  history: 2
+
+rollout:
+  max_turns: 15
+  max_prompt_tokens: 1024
+  max_reply_tokens: 512
+
+rewards: {}
+
+tasks:
+  train: 8192
+  validation: 128
+  test: 512
+
+collect:
+  source: policy  # The amounts here and under sft are ours.
+  tasks: 1024
+  attempts: 4
+
+validate_demos: {}
+
+sft: {}
+
+validate_rollouts: {}
+
+rl:
+  algorithm: sampo
+  iterations: 200
+  learning_rate: 1.0e-6
+  groups: 32
+  group_size: 8
+  minibatch_rows: 64
+  validation:
+    temperature: 0.7
+
+evaluate:
+  temperature: 0.7
+  episodes_per_task: 4
+
+registry:
+  name: trimtab-sokoban

@@ -1,0 +1,201 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+from helpers import shared_data
+from trimtab.datasets.conversations import read_conversation
+from trimtab.datasets.importing import import_logs
+from trimtab.datasets.records import MAX_CHARACTERS
+from trimtab.datasets.storage import read_episodes
+from trimtab.episodes import turns_of
+from trimtab.policy.formats import TagFormat, ToolFormat
+from workspaces import call, read, refusal
+
+CALL = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+TOOL = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {}}}}
+OPENAI = {
+    "tools": [{"type": "function", "function": TOOL}],
+    "messages": [
+        {"role": "system", "content": "Help."},
+        {"role": "user", "content": [{"type": "text", "text": "Cold?"}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "x", "function": CALL}]},
+        {"role": "tool", "tool_call_id": "x", "content": "-3"},
+        {"role": "assistant", "content": "Yes.", "weight": 0},
+    ],
+}
+SHAREGPT = {
+    "System": "Help.",
+    "Tools": json.dumps([TOOL]),
+    "Conversations": [
+        {"From": "Human", "Value": "Cold?", "loss": None},
+        {"from": "function_call", "value": json.dumps(CALL), "loss": True},
+        {"from": "observation", "value": -3},
+        {"from": "GPT ", "value": "Yes.", "loss": "False"},
+    ],
+}
+
+
+def chat(question, answer="Yes."):
+    return {
+        "messages": [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": answer},
+        ]
+    }
+
+
+def imported(path, content):
+    path.write_bytes(content)
+    return list(import_logs(path, None))
+
+
+def test_both_shapes_give_one_episode_with_its_calls_and_its_loss_flags():
+    episode = read_conversation(OPENAI)
+    assert episode == read_conversation(SHAREGPT)
+    calling, answering = episode.turns
+    assert ToolFormat().parse(calling.reply).calls[0].arguments == {"city": "Oslo"}
+    assert (calling.train, answering.train, answering.observation) == (True, False, "-3")
+    assert answering.messages[-1]["tool_call_id"] == answering.messages[-2]["tool_calls"][0]["id"]
+
+
+def test_results_find_their_calls_in_any_order():
+    calls = [{"id": name, "function": {"name": name, "arguments": ""}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name} for name in "ba"]
+    asked, answered = chat("?")["messages"]
+    episode = read_conversation(
+        [asked, {"role": "assistant", "tool_calls": calls}, *results, answered]
+    )
+    assert [(each["name"], each["content"]) for each in episode.turns[1].messages[2:]] == [
+        ("b", "b"),
+        ("a", "a"),
+    ]
+
+
+def test_every_container_gives_the_same(tmp_path):
+    rows = [chat("One?"), chat("Two?")]
+    lines = "\r\n\r\n".join(map(json.dumps, rows)).encode("utf-8-sig")
+    as_text = pd.DataFrame({"messages": [json.dumps(row["messages"]) for row in rows]})
+    contents = [
+        lines,
+        gzip.compress(lines),
+        json.dumps(rows, indent=1).encode(),
+        pd.DataFrame(rows).to_parquet(),
+    ]
+    for content in [*contents, as_text.to_parquet(), as_text.to_csv(sep=";").encode()]:
+        episodes = [episode for _, episode in imported(tmp_path / "logs", content)]
+        assert episodes == list(map(read_conversation, rows))
+
+
+@pytest.mark.parametrize(
+    ("reply", "tagged"),
+    [
+        ("THOUGHT: Hm.\n ACTION: go to Bed 1", "<think>Hm.</think><action>go to Bed 1</action>"),
+        ("Thought 2:\nA\nB\n\n**Action 2:**\nbuy[x]", "<think>A\nB</think><action>buy[x]</action>"),
+        ("Action: look", "<think></think><action>look</action>"),
+    ],
+)
+def test_react_replies_become_tags_in_later_prompts_too(reply, tagged):
+    messages = [*chat("Ready?", "OK.")["messages"], *chat("Go.", reply)["messages"] * 2]
+    turns = read_conversation(messages, TagFormat()).turns
+    assert [turn.train for turn in turns] == [False, True, True]
+    assert turns[1].reply == turns[2].messages[-2]["content"] == tagged
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize(
+    ("name", "replies"),
+    [
+        *(("fireact_hotpotqa_messages.jsonl", kind) for kind in ("as_is", "react")),
+        *(("agentinstruct_alfworld_webshop.json", kind) for kind in ("as_is", "react")),
+        *(("glaive_toolcall_sharegpt.json", "as_is"), ("codeact.json", "as_is")),
+    ],
+)
+def test_the_public_logs_import(tmp_path, name, replies):
+    path, out = shared_data(f"trajectories/{name}"), tmp_path / "out.parquet"
+    call(tmp_path, "trimtab", "import", path, "--out", out, "--replies", replies)
+    episodes, reply_format = read_episodes(out), TagFormat() if replies == "react" else ToolFormat()
+    report = tmp_path / "out.rejected.jsonl"
+    rejected = read(report) if report.exists() else []
+    assert {each["reason"] for each in rejected} <= {"duplicate"}
+    assert len(episodes) + len(rejected) == len(read(path))
+    assert all(
+        reply_format.parse(turn.reply).well_formed for turn in turns_of(episodes) if turn.train
+    )
+
+
+def test_each_rejected_record_is_counted_with_its_line_and_reason(tmp_path):
+    said = chat("?")["messages"]
+    bad = {
+        "duplicate": json.dumps(chat("Fine?")),
+        "not_json": '{"messages": [',
+        "no_messages": "{}",
+        "bad_shape": '{"messages": [1]}',
+        "unknown_role": json.dumps({"messages": [{"role": "narrator", "content": ""}]}),
+        "bad_content": json.dumps(chat([{"type": "image_url"}])),
+        "bad_tool_call": json.dumps(
+            [said[0], {"role": "assistant", "function_call": {"name": "f", "arguments": "{"}}]
+        ),
+        "nothing_to_train": json.dumps([said[0], said[1] | {"loss": False}]),
+        "not_utf8": json.dumps(chat("\ud800")),
+        "too_deep": "[" * 100_000,
+        "too_large": json.dumps(chat("x" * MAX_CHARACTERS)),
+    }
+    lines = [json.dumps(chat("Fine?")), "", *bad.values(), json.dumps(chat("Last?"))]
+    (tmp_path / "logs.jsonl").write_text("\n".join(lines))
+    output = call(tmp_path, "trimtab", "import", "logs.jsonl", "--out", "demos.parquet").stdout
+    assert f"Rejected {len(bad)} records" in output
+    rejected = read(tmp_path / "demos.rejected.jsonl")
+    assert [(each["line"], each["reason"]) for each in rejected] == [*enumerate(bad, start=3)]
+    assert len(read_episodes(tmp_path / "demos.parquet")) == 2
+
+
+def test_a_list_reports_lines_too(tmp_path):
+    *_, rejection = imported(tmp_path / "a.json", f"[\n{json.dumps(chat('?'))},\n\n  7\n]".encode())
+    assert (rejection.line, rejection.reason) == (4, "bad_shape")
+
+
+def test_a_failed_import_overwrites_nothing(tmp_path):
+    def bring(source, out):
+        return refusal(tmp_path, "trimtab", "import", source, "--out", out)
+
+    (tmp_path / "good.json").write_text(json.dumps([chat("?")]))
+    call(tmp_path, "trimtab", "import", "good.json", "--out", "out.parquet")
+    (tmp_path / "cut.json").write_text(json.dumps([chat("a"), chat("b")])[:-5])
+    (tmp_path / "huge.json").write_text('["' + "x" * 2 * MAX_CHARACTERS)
+    (tmp_path / "none.json").write_text("[{}]")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "cut off" in bring("cut.json", "out.parquet")
+    assert "too_large" in bring("huge.json", "out.parquet")
+    assert "1 no_messages" in bring("none.json", "out.parquet")
+    assert "No such file" in bring("absent.json", "out.parquet")
+    assert "Choose another --out" in bring("good.json", "good.json")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["jsonl", "json", "parquet"])
+def test_memory_stays_flat_at_ten_times_the_input(tmp_path, kind):
+    def peak_megabytes(count):
+        frame, path = (
+            pd.DataFrame(chat(f"{n} " * 1500) for n in range(count)),
+            tmp_path / f"a.{kind}",
+        )
+        if kind == "parquet":
+            frame.to_parquet(path)
+        else:
+            frame.to_json(path, orient="records", lines=kind == "jsonl")
+        script = (
+            f"from trimtab_flows.cli import main\n"
+            f"assert not main(['import', '{path}', '--out', 'o'])\n"
+            "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
+        )
+        return (
+            int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).split()[-1])
+            / 1024
+        )
+
+    assert peak_megabytes(20_000) - peak_megabytes(2000) < 40  # The input grows by 160 MB.

@@ -1,0 +1,132 @@
+"""Files as people save them."""
+
+import gzip
+import json
+from unittest.mock import Mock
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import make_env
+from trimtab.datasets import records
+from trimtab.datasets.settings import TaskSettings
+from trimtab.datasets.task_sources import tasks_of
+from trimtab.datasets.tasks import split_tasks
+from trimtab.errors import DataError
+
+ROWS = [{"question": "Half of 36, é?", "answer": "18"}, {"question": 'A\n"B"; C', "answer": "0.5"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+TABLE = '  \nquestion,answer\n"Half of 36, é?",18\n"A\n""B""; C",0.5\n'
+NUMERIC = pd.DataFrame(ROWS).astype({"answer": float})
+SEMICOLONS = 'sep=;\nQuestion ;ANSWER;\nHalf of 36, é?;18;\n\n"A\n""B""; C";0.5;\n'
+SAVED = {
+    "bom-crlf-blank.jsonl": ("\n" + LINES.replace("\n", "\n\n"))
+    .replace("\n", "\r\n")
+    .encode("utf-8-sig"),
+    "wide.jsonl": LINES.encode("utf-16"),
+    "packed.jsonl.gz": gzip.compress(LINES.encode()),
+    "lines.json": LINES.rstrip().encode(),
+    "list.jsonl": json.dumps(ROWS, indent=2).encode(),
+    "spread.json": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+    "numbers.jsonl": NUMERIC.to_json(orient="records", lines=True).encode(),
+    "numbers.parquet": NUMERIC.rename(columns=str.upper).to_parquet(),
+    "excel.csv": TABLE.replace("\n", "\r\n").encode("utf-8-sig") + b",\r\n",
+    "semicolons.csv": SEMICOLONS.encode(),
+    "tabs.tsv": pd.DataFrame(ROWS).to_csv(sep="\t").encode(),
+}
+
+
+def problems(path, content):
+    path.write_bytes(content)
+    return tasks_of(make_env(name="math", tasks=str(path)))
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_tasks(tmp_path, name):
+    assert problems(tmp_path / name, SAVED[name]) == problems(tmp_path / "a.jsonl", LINES.encode())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b"", "holds no task"),
+        ("a.jsonl", LINES.encode() + b'\n{"question": "x"', "line 4: not_json"),
+        ("a.jsonl", LINES.encode("latin-1"), "line 1: not_utf8"),
+        ("a.jsonl", b'{"text": "x", "answer": 1}', "one of problem.*has: text"),
+        ("a.jsonl", b'{"question": "x", "answer": NaN}', "no task that is complete"),
+        ("a.jsonl", b'{"question": "x", "result": 1}', "one of answer.*has: question, result"),
+        ("a.csv", b"question;answer\nx;1,000\ny;12,5\n", "line 3: decimal_comma"),
+        ("a.jsonl", b'{"question": "x", "answer": 1, "split": "tset"}', "its split is 'tset'"),
+        ("a.json", json.dumps(ROWS).encode()[:-9], "cut off"),
+        ("a.json", b"[\n1]", "line 2: a task should be an object"),
+        ("a.csv", b"question,answer\nx,1,000\n", "line 2: extra_cells"),
+        ("a.csv", b'question,answer\n"x,1\ny,2\n', "quotes paired"),
+        ("a.csv", b"question,answer,Answer\n", "same name"),
+        ("a.gz", SAVED["packed.jsonl.gz"][:-12], "Cannot read"),
+        ("a.parquet", SAVED["numbers.parquet"][:-12], "as Parquet"),
+        ("a.xlsx", b"PK\3\4\0\0", "is not JSON, JSONL, CSV or Parquet"),
+    ],
+    ids=range(16),
+)
+def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
+    with pytest.raises(DataError, match=message):
+        problems(tmp_path / name, content)
+
+
+def test_a_problem_with_a_blank_answer_is_left_out_aloud(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\nKnown,1\nUnknown,\n")
+    reporter = Mock()
+    assert len(tasks_of(make_env(name="math", tasks=str(tmp_path / "a.csv")), reporter)) == 1
+    assert reporter.message.call_args.args[0].endswith("a.csv: line 3.")
+
+
+texts = st.text('ab"\\[]{},\n ')
+values = st.recursive(
+    texts | st.integers(), lambda v: st.lists(v) | st.dictionaries(texts, v), max_leaves=6
+)
+
+
+@given(st.lists(values, min_size=1), st.sampled_from([None, 1]), st.integers(1, 9))
+def test_a_list_is_cut_into_its_items_wherever_the_chunks_fall(
+    tmp_path_factory, items, indent, chunk
+):
+    path = tmp_path_factory.getbasetemp() / "list.json"
+    path.write_text(json.dumps(items, indent=indent))
+    with pytest.MonkeyPatch.context() as patch, path.open() as text:
+        patch.setattr(records, "_CHUNK", chunk)
+        assert [each.read() for each in records._json_values(text, path, 1)] == items
+
+
+def write(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return str(path)
+
+
+def test_any_fields_pass_and_the_order_of_the_file_moves_no_task(tmp_path):
+    rows = [{"cls": number, "Nested": {"a": [1]}} for number in range(60)]
+    sides = [
+        {
+            side: [task.id for task in own]
+            for side, own in split_tasks(env, TaskSettings(split_by="id", train=9, test=2)).items()
+        }
+        for order in (rows, rows[::-1])
+        for env in [make_env(name="sokoban", tasks=write(tmp_path / "a.jsonl", order))]
+    ]
+    assert sides[0] == sides[1]
+    assert tasks_of(make_env(name="bandit", tasks=str(tmp_path / "a.jsonl")))[0].data == rows[-1]
+
+
+def test_official_files_keep_their_side_and_a_missing_one_is_drawn_from_training(tmp_path):
+    rows = [{"id": number} for number in range(100)]
+    files = {"train": write(tmp_path / "a", rows), "test": write(tmp_path / "b", rows[:5])}
+    lists = split_tasks(make_env(name="bandit", tasks=files), TaskSettings())
+    assert {task.id for task in lists["test"]} == set("01234")
+    assert len(lists["train"]) + len(lists["validation"]) == 95
+
+
+def test_two_tasks_cannot_share_an_id(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"ID": 1, "a": 1}, {"id": 1, "a": 2}])
+    with pytest.raises(DataError, match="line 2: the id 1 is that of another task"):
+        tasks_of(make_env(name="bandit", tasks=path))
