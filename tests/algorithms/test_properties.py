@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from helpers import make_episode, make_group
 from trimtab.algorithms.advantages import ESTIMATORS, group_advantages
 from trimtab.algorithms.aggregation import Totals
-from trimtab.algorithms.filters import fill_batch, is_flat
+from trimtab.algorithms.filters import fill_batch, is_flat, most_varied
 from trimtab.algorithms.losses import LOSSES, LossInputs
 from trimtab.algorithms.objective import objective
 from trimtab.algorithms.presets import PRESETS
@@ -104,3 +104,45 @@ def test_a_dial_changes_only_itself_and_another_loss_gets_its_own_bounds():
 def test_resolved_settings_read_back_the_same(name):
     settings = RlSettings(algorithm=name)
     assert RlSettings(**settings.model_dump()) == settings
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        ({"algorithm": "starpo_s", "unit": "turn"}, "needs 'unit: trajectory'"),
+        ({"unit": "trajectory"}, "gigpo credits each turn"),
+        ({"algorithm": "starpo_grpo", "advantage": {"stats_over": "turn"}}, "one score"),
+        ({"algorithm": "starpo_ppo", "advantage": {"name": "bilevel_gae"}}, "no KL in the reward"),
+        ({"algorithm": "starpo_s", "advantage": {"norm": "mean"}}, "no effect on gae"),
+        ({"advantage": {"critic_share": 0.5}}, "no effect on gigpo"),
+        ({"critic": {"value_clip": 1}}, "gigpo has none"),
+        ({"kl": {"estimator": "k1"}}, "expected gradient is zero"),
+        ({"filter": {"rule": "min_p"}}, "no effect on dynamic"),
+        ({"advantage": {"clip": [1, 3]}}, "from below 0"),
+        ({"loss": {"name": "gpso"}}, "Did you mean 'gspo'"),
+    ],
+)
+def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(given, reason):
+    with pytest.raises(ValueError, match=reason):
+        RlSettings(**given)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_variant_can_be_set_alone_on_every_preset(preset):
+    variants = {
+        "loss": ["ppo", "gspo", "cispo", "sapo"],
+        "advantage": ["grpo", "gigpo", "empg", "gae"],
+        "filter": ["none", "dynamic", "variance"],
+    }
+    for part, names in variants.items():
+        for name in names:
+            assert (
+                getattr(RlSettings(algorithm=preset, **{part: {"name": name}}), part).name == name
+            )
+    for placement, estimator in (("loss", "k3"), ("reward", "k1")):
+        assert RlSettings(algorithm=preset, kl={"placement": placement}).kl.estimator == estimator
+
+
+def test_ties_in_the_variance_filter_go_to_the_earlier_group():
+    settings = RlSettings(algorithm="starpo_s", filter={"value": 0.5}).filter
+    assert most_varied(np.array([1.0, 2, 1, 1]), settings) == [0, 1]

@@ -2,20 +2,31 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from helpers import ROOT, make_episode, make_group
-from trimtab.algorithms import advantages
-from trimtab.algorithms.aggregation import Totals, aggregate
-from trimtab.algorithms.filters import fill_batch
+from trimtab.algorithms import advantages, gae
+from trimtab.algorithms.aggregation import Totals, aggregate, masked
+from trimtab.algorithms.filters import fill_batch, most_varied, score_deviations
 from trimtab.algorithms.losses import LossInputs, kept_rows, kl_estimate, policy_loss
 from trimtab.algorithms.objective import objective
-from trimtab.algorithms.settings import AdvantageSettings, LossSettings, MethodSettings
+from trimtab.algorithms.settings import (
+    AdvantageSettings,
+    FilterSettings,
+    LossSettings,
+    MethodSettings,
+)
+from trimtab.episodes import Group, Task, Tokens
+from trimtab.policy.scoring import Scores
+from trimtab.stability.reasoning import mutual_information
+from trimtab.training.experience import prepare
+from trimtab.training.settings import RlSettings
 
 FOLDER = Path(os.environ.get("TRIMTAB_TEST_VECTORS", ROOT / "tests/vectors"))
 CASES = [
@@ -52,12 +63,30 @@ def loss_settings(params):
 
 
 def advantage_settings(params):
-    dials = {key: value for key, value in params.items() if value is not None}
-    name = dials.pop("estimator")
-    unknown = set(dials) - set(AdvantageSettings.model_fields)
-    if name not in get_args(AdvantageSettings.model_fields["name"].annotation) or unknown:
-        pytest.skip(f"Trimtab has no {name} estimator with {sorted(unknown)}")
-    return AdvantageSettings(name=name, **{"format_penalty": 0.0, **dials})
+    names = {"estimator": "name", "advantage_clip": "clip"}
+    dials = {names.get(key, key): value for key, value in params.items() if value is not None}
+    return AdvantageSettings(**{"format_penalty": 0.0, **dials})
+
+
+def batch_advantages(records, settings):
+    """Through the RL loop's own path, with one token for each turn."""
+    groups, order = [], []
+    for name in dict.fromkeys(record["group"] for record in records):
+        places = [at for at, record in enumerate(records) if record["group"] == name]
+        episodes = [episode_of(records[at]) for at in places]
+        groups.append(Group(Task(name, {}), tuple(episodes)))
+        order += [(at, turn) for at in places for turn in range(len(records[at]["rewards"]))]
+    entropy = [[records[at].get("entropy", {turn: 0})[turn]] for at, turn in order]
+    entropy = torch.tensor(entropy, dtype=torch.float64)
+    given = SimpleNamespace(score_all=lambda *_: Scores(entropy * 0, entropy, entropy > -1))
+    experience = prepare(groups, given, given, RlSettings(advantage=settings), 1.0)
+    return [value for _, value in sorted(zip(order, flat(experience.advantages), strict=True))]
+
+
+def episode_of(record):
+    episode = make_episode(record["rewards"], record["valid"], record.get("obs"))
+    turns = (replace(turn, tokens=Tokens("", (0,), (0,), (0.0,))) for turn in episode.turns)
+    return replace(episode, turns=tuple(turns))
 
 
 def per_turn(records, function):
@@ -66,7 +95,7 @@ def per_turn(records, function):
     for group in {record["group"] for record in records}:
         places = [at for at, record in enumerate(records) if record["group"] == group]
         own = [records[at] for at in places]
-        flat = iter(function([make_episode(r["rewards"], r["valid"], r.get("obs")) for r in own]))
+        flat = iter(function(list(map(episode_of, own))))
         for at in places:
             values[at] = [next(flat) for _ in records[at]["rewards"]]
     return [value for episode in values for value in episode]
@@ -96,7 +125,6 @@ def run_kl_loss(params, inputs):
 def run_group_advantage(params, inputs):
     settings, records = advantage_settings(params), inputs["episodes"]
     functions = {
-        "advantages": advantages.group_advantages,
         "episode_advantages": advantages.grpo,
         "step_returns": advantages.step_returns,
         "step_advantages": advantages.step_advantages,
@@ -112,7 +140,10 @@ def run_group_advantage(params, inputs):
     return {
         key: per_turn(records, lambda episodes, function=function: function(episodes, settings))
         for key, function in functions.items()
-    } | {"step_group": [numbers.setdefault(name, len(numbers)) for name in names]}
+    } | {
+        "step_group": [numbers.setdefault(name, len(numbers)) for name in names],
+        "advantages": batch_advantages(records, settings),
+    }
 
 
 def run_dynamic_sampling(params, inputs):
@@ -123,6 +154,40 @@ def run_dynamic_sampling(params, inputs):
     return {"kept": [group.task.id for group in batch.kept], "rounds_used": batch.rounds}
 
 
+def run_variance_filter(params, inputs):
+    deviations = score_deviations(list(map(make_group, inputs["returns"])), AdvantageSettings())
+    kept = most_varied(deviations, FilterSettings(name="variance", **params))
+    return {"std": deviations.tolist(), "kept": kept}
+
+
+def run_kl_reward(params, inputs):
+    (rewards, *logps), mask = tensors(inputs, "rewards", "old_logp", "ref_logp"), mask_of(inputs)
+    costs = params["kl_coef"] * kl_estimate(*logps, mask, params["estimator"])
+    return {"rewards": masked(rewards - costs, mask)}
+
+
+@torch.no_grad()
+def run_gae(params, inputs, estimate=gae.gae, **more):
+    (rewards, values), mask = tensors(inputs, "rewards", "values"), mask_of(inputs)
+    raw = estimate(rewards, values, mask, **params, **more)
+    return {"advantages": gae.whiten(raw, mask), "returns": masked(raw + values, mask)}
+
+
+def run_bilevel_gae(params, inputs):
+    return run_gae(params, inputs, gae.bilevel_gae, turn_ends=torch.tensor(inputs["turn_end"]) > 0)
+
+
+def run_value_loss(params, inputs):
+    values, *fixed = tensors(inputs, "values", "old_values", "returns")
+    errors = gae.value_loss(values, *fixed, params["value_clip"])
+    return with_gradient(reduce(errors, mask_of(inputs), params), values)
+
+
+def run_mutual_information(params, inputs):
+    counts = (torch.tensor(inputs[name]) for name in ("lengths", "own_prompt"))
+    return mutual_information(*tensors(inputs, "logp_sum"), *counts)
+
+
 def run_objective(params, inputs):
     method = MethodSettings(
         loss=loss_settings(params["policy"]),
@@ -130,7 +195,7 @@ def run_objective(params, inputs):
         kl={"estimator": params["kl_estimator"], "coef": params["kl_coef"]},
         entropy_coef=params["entropy_coef"],
     )
-    rows = per_turn(inputs["episodes"], lambda e: advantages.group_advantages(e, method.advantage))
+    rows = batch_advantages(inputs["episodes"], method.advantage)
     logp, old_logp, ref_logp, entropy = tensors(inputs, "logp", "old_logp", "ref_logp", "entropy")
     mask = mask_of(inputs)
     given = LossInputs(logp, old_logp, torch.tensor(rows)[:, None].expand_as(logp), mask)
@@ -155,10 +220,7 @@ def test_the_folder_holds_cases():
 
 @pytest.mark.parametrize(("case", "tolerance"), CASES)
 def test_vector(case, tolerance):
-    run = globals().get(f"run_{case['op']}")
-    if run is None:
-        pytest.skip(f"Trimtab has no method that uses {case['op']}")
-    got = run(case["params"], case["inputs"])
+    got = globals()[f"run_{case['op']}"](case["params"], case["inputs"])
     for name, expected in case["expected"].items():
         np.testing.assert_allclose(
             flat(got[name]), flat(expected), err_msg=name, strict=True, **tolerance

@@ -19,8 +19,8 @@ from trimtab.policy.codec import ChatCodec
 from trimtab.policy.settings import PromptSettings
 from trimtab.rollout.drawing import GrowingReply
 from trimtab.rollout.sampler import Request
+from trimtab.training.experience import prepare
 from trimtab.training.settings import RlSettings
-from trimtab.training.update import prepare
 
 CODE = PromptSettings(format="code")
 TASK = read_problem({"question": "Six sevens?", "answer": 42})
@@ -130,8 +130,8 @@ def test_a_void_turn_masks_its_episode_whose_return_still_counts(play):
     for turn in (*void.turns, *won.turns):
         object.__setattr__(turn, "tokens", policy.codec.tokens_for(turn.messages, (), turn.reply))
     experience = prepare([Group(TASK, (void, won))], policy.scorer, policy.scorer, settings, 1.0)
-    assert len(experience.rows) == 1
-    assert experience.advantages.item() > 0.5
+    assert len(experience.sequences) == 1
+    assert experience.advantages.min() > 0.5
 
 
 def test_an_episode_is_one_text_in_which_only_the_replies_are_trained(play):

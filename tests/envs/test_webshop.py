@@ -56,9 +56,9 @@ def test_purchases_score_as_in_the_original():
         assert score == pytest.approx(case["reward"]), case
 
 
-def test_search_finds_lucenes_first_hit():
+def test_search_finds_lucenes_first_page():
     search, cases = shop().catalogue.search, recorded("search_cases.jsonl")
-    same = [search(case["query"])[:1] == [hit[0] for hit in case["hits"][:1]] for case in cases]
+    same = [search(case["query"])[:10] == [hit[0] for hit in case["hits"][:10]] for case in cases]
     assert sum(same) >= 0.98 * len(cases)
 
 

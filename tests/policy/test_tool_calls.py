@@ -104,7 +104,7 @@ def test_thinking_is_the_templates_switch(episode, thinking):
 def test_a_template_that_opens_the_reasoning_itself_neither_leaks_nor_doubles_it(episode):
     def codec_for(**prompt):
         tokenizer = make_tokenizer()
-        tokenizer.chat_template = "{{ messages[-1].content }}<|assistant|><think>\n"
+        tokenizer.chat_template = "{{ messages[-1].content }}<|assistant|><think>\n{{ '' }}"
         return ChatCodec(tokenizer, PromptSettings(**prompt))
 
     def continuation(codec, reply):

@@ -2,11 +2,13 @@ import pytest
 
 from helpers import LIMITS, lake_tasks, make_policy, make_rollouts
 from trimtab.episodes import turns_of
+from trimtab.policy.critic import Critic
 from trimtab.policy.formats import TagFormat
 from trimtab.policy.grammar import Grammars
 from trimtab.rollout.local import local_actor, local_sampler
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.engine import make_engine
+from trimtab.training.learner import Learner
 from trimtab.training.rl import RlLoop
 from trimtab.training.settings import CheckpointSettings, RlSettings, SftSettings
 from trimtab.training.sft import clone_behaviour
@@ -44,6 +46,7 @@ def make_loop(warm_start, tmp_path):
         defaults = {"engine": "torch", "iterations": 3, "learning_rate": 1e-3, "groups": 4}
         settings = RlSettings(**defaults | {"group_size": 4, "minibatch_rows": 16} | changes)
         policy, tasks = warm_start(**compute or {}), tasks or lake_tasks(10)
+        critic = make_engine(Critic(warm_start().scorer), settings) if settings.has_critic else None
         return RlLoop(
             settings=settings,
             seed=0,
@@ -52,8 +55,7 @@ def make_loop(warm_start, tmp_path):
             validation_tasks=tasks,
             codec=policy.codec,
             sampler=local_sampler(policy),
-            engine=make_engine(policy.scorer, settings),
-            reference=warm_start().scorer,
+            learner=Learner(make_engine(policy.scorer, settings), warm_start().scorer, critic),
             checkpoints=Checkpoints(tmp_path / folder, EVERY_TIME),
             export=policy.save,
         )

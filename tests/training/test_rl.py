@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import accumulate
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from trimtab.training.rl import RlState
 
 
 def finish(loop):
-    state = loop.checkpoints.restore(loop.engine, RlState)
+    state = loop.checkpoints.restore(loop.learner, RlState)
     loop.run(state)
     return state
 
@@ -41,17 +42,26 @@ class Crash(Reporter):
 
 @pytest.mark.parametrize("algorithm", PRESETS)
 def test_every_preset_learns_through_the_one_loop(make_loop, algorithm):
-    loop = make_loop(
-        tasks=[lake_task("OO PG OO")], algorithm=algorithm, iterations=6, learning_rate=3e-3
-    )
+    rows = 48 if PRESETS[algorithm].get("unit") is None else 16  # Two or three steps either way.
+    sizes = {"groups": 8, "iterations": 10, "learning_rate": 2e-3, "minibatch_rows": rows}
+    loop = make_loop(tasks=[lake_task("OO PG OO")], algorithm=algorithm, **sizes)
     records = finish(loop).records
-    assert records[0]["success"] < 0.6
-    assert records[-1]["success"] > records[0]["success"] + 0.25
+    assert records[0]["success"] < 0.5
+    assert max(record["success"] for record in records) > 0.7
+
+
+EVERYTHING = {
+    "algorithm": "starpo_ppo",
+    "advantage": {"critic_share": 0.5, "clip": [-1, 3]},
+    "entropy_floor": {"nats": 5},
+    "growing_clip": {},
+}
 
 
 @pytest.mark.parametrize("engine", ["torch", "deepspeed"])
-def test_a_run_interrupted_again_and_again_equals_an_unbroken_one(make_loop, engine):
-    settings = {"engine": engine, "iterations": 5, "validation": {"every": 2}}
+@pytest.mark.parametrize("method", [{}, EVERYTHING], ids=["sampo", "critic-and-switches"])
+def test_a_run_interrupted_again_and_again_equals_an_unbroken_one(make_loop, engine, method):
+    settings = {"engine": engine, "iterations": 5, "validation": {"every": 2}} | method
     unbroken = make_loop("unbroken", **settings)
     expected = finish(unbroken)
     for patience in (1, 2, 1, 2, 2):
@@ -60,9 +70,11 @@ def test_a_run_interrupted_again_and_again_equals_an_unbroken_one(make_loop, eng
         with pytest.raises(KeyboardInterrupt):
             finish(broken)
     resumed = make_loop(**settings)
-    assert 0 < resumed.checkpoints.restore(resumed.engine, RlState).iteration < 5
+    assert 0 < resumed.checkpoints.restore(resumed.learner, RlState).iteration < 5
     assert untimed(finish(resumed)) == untimed(expected)
-    assert torch.equal(weights_of(resumed.engine.scorer), weights_of(unbroken.engine.scorer))
+    assert torch.equal(
+        weights_of(resumed.learner.engine.scorer), weights_of(unbroken.learner.engine.scorer)
+    )
     kept = sorted(path.name for path in resumed.checkpoints.folder.iterdir())
     assert kept == [f"best-{expected.best_iteration}", "step-00000005"]
 
@@ -113,6 +125,34 @@ def test_every_sampled_token_is_trained_once_or_dropped_with_a_reason(make_loop)
         assert sum(record[f"tokens_dropped_{reason}"] for record in records) > 0
 
 
+def test_the_switches_follow_their_formulas(make_loop):
+    floor = {"nats": 5, "rate": 0.004, "max_coef": 0.05}
+    state = finish(make_loop(**EVERYTHING | {"entropy_floor": floor}, iterations=4))
+    assert [record["max_grad_norm"] for record in state.records] == [0.25, 0.625, 1, 1]
+    bonuses = accumulate(0.004 * (5 - record["entropy"]) for record in state.records)
+    coefs = [record["entropy_coef"] for record in state.records]
+    assert coefs == pytest.approx([0.001 + min(bonus, 0.05) for bonus in bonuses])
+    assert coefs[0] < coefs[-1] == pytest.approx(0.051)
+
+
+def test_online_k_collects_more_and_passes_reuse_what_there_is(make_loop):
+    def record_of(folder, **changes):
+        return finish(make_loop(folder, algorithm="grpo", iterations=1, **changes)).records[0]
+
+    plain, more, again = record_of("a"), record_of("b", online_k=3), record_of("c", passes=2)
+    assert (plain["groups_sampled"], more["groups_sampled"], again["groups_sampled"]) == (4, 12, 4)
+    assert again["optimizer_steps"] == 2 * plain["optimizer_steps"]
+    assert again["tokens_trained"] == plain["tokens_trained"]
+
+
+def test_a_tolerance_makes_groups_flat_and_a_filter_that_keeps_none_skips_the_update(make_loop):
+    (record,) = finish(make_loop("a", iterations=1, filter={"tolerance": 1})).records
+    assert (record["flat_share"], record["rounds"], record["groups_kept"]) == (1, 3, 0)
+    strict = {"name": "variance", "rule": "top_p_linear", "value": 0}
+    (record,) = finish(make_loop("b", iterations=1, filter=strict)).records
+    assert "optimizer_steps" not in record
+
+
 def test_success_is_measured_before_filtering(make_loop):
     hopeless = [lake_task("PO OG")] * 3
     loop = make_loop(tasks=[lake_task("PG"), *hopeless], iterations=1, group_size=8)
@@ -142,7 +182,7 @@ def test_a_run_that_cannot_learn_ends_with_a_checkpoint_and_says_why(
     state = finish(loop)
     assert [record["rounds"] for record in state.records] == [3, 3]
     assert diagnosis in loop.stall(state)
-    assert loop.checkpoints.restore(loop.engine, RlState) == state
+    assert loop.checkpoints.restore(loop.learner, RlState) == state
 
 
 def test_the_filter_waits_out_its_warm_up(make_loop):

@@ -8,8 +8,9 @@ from helpers import LIMITS, gradient_of, lake_tasks, make_policy, make_rollouts,
 from trimtab.episodes import episodes_of, turns_of
 from trimtab.rollout.local import local_actor
 from trimtab.training.engine import make_engine
+from trimtab.training.experience import prepare
 from trimtab.training.settings import RlSettings
-from trimtab.training.update import accumulate, prepare, update
+from trimtab.training.update import accumulate, update
 
 
 def roll_out(policy, temperature=1.0):
@@ -24,14 +25,14 @@ def test_training_sees_the_sampled_ids_even_when_their_text_encodes_to_others():
 
     experience = prepare(groups, policy.scorer, policy.scorer, RlSettings(), 1.0)
     sampled = [turn.tokens.prompt + turn.tokens.reply for turn in turns]
-    assert [row.ids for row in experience.rows] == sampled
+    assert [row.ids for row in experience.sequences.rows] == sampled
     assert [policy.codec.row(turn).ids for turn in turns] == sampled
     assert experience.metrics()["sampler_gap"] < 1e-4
 
 
 @pytest.mark.parametrize("engine_name", ["torch", "deepspeed"])
-@pytest.mark.parametrize("algorithm", ["sampo", "grpo"])
-@pytest.mark.parametrize("rows", [1, 7, 31])
+@pytest.mark.parametrize("algorithm", ["sampo", "grpo", "starpo_grpo"])
+@pytest.mark.parametrize("rows", [1, 7, 23])
 def test_the_gradient_is_the_same_however_the_batch_is_cut(
     warm_start, engine_name, algorithm, rows
 ):
@@ -40,7 +41,7 @@ def test_the_gradient_is_the_same_however_the_batch_is_cut(
     experience = prepare(
         roll_out(collector, 3.0), collector.scorer, make_policy().scorer, settings, 1.0
     )
-    assert len({sum(row.mask) for row in experience.rows[:7]}) > 1
+    assert len(experience.old.mask[:7].sum(1).unique()) > 1
 
     def gradient(**compute):
         policy = warm_start(**compute)

@@ -6,10 +6,14 @@ from difflib import SequenceMatcher
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab import user_code
 from trimtab.algorithms.settings import AdvantageSettings, Norm
-from trimtab.episodes import Episode, turns_of
+from trimtab.episodes import Episode, Group, episodes_of, turns_of
+from trimtab.errors import SettingsError
 
 Values = NDArray[np.float64]
+Costs = Values | float
+"""What each turn pays beside the format penalty: its KL, where that is in the reward."""
 
 _EPSILON = 1e-6
 
@@ -22,21 +26,32 @@ def normalise(values: Values, norm: Norm) -> Values:
     return np.asarray((values - float(values.mean())) / scale)
 
 
-def _penalties(episodes: Sequence[Episode], settings: AdvantageSettings) -> Values:
-    return settings.format_penalty * np.array([not turn.valid for turn in turns_of(episodes)])
+def _penalties(episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs) -> Values:
+    invalid = np.array([not turn.valid for turn in turns_of(episodes)], dtype=np.float64)
+    return settings.format_penalty * invalid + costs
 
 
-def grpo(episodes: Sequence[Episode], settings: AdvantageSettings) -> Values:
+def episode_scores(
+    episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0
+) -> Values:
+    """Each episode's return, less all its penalties."""
+    owners = np.arange(len(episodes)).repeat([len(episode.turns) for episode in episodes])
+    owed = np.bincount(owners, _penalties(episodes, settings, costs), len(episodes))
+    return np.array([episode.total_reward for episode in episodes], dtype=np.float64) - owed
+
+
+def grpo(episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0) -> Values:
     """How much better each turn's episode did than the rest of its group."""
     lengths = [len(episode.turns) for episode in episodes]
+    if settings.stats_over == "episode":
+        return normalise(episode_scores(episodes, settings, costs), settings.norm).repeat(lengths)
     returns = np.array([episode.total_reward for episode in episodes], dtype=np.float64)
-    if settings.stats_over == "turn":
-        return normalise(returns.repeat(lengths) - _penalties(episodes, settings), settings.norm)
-    penalties = np.array([_penalties([episode], settings).sum() for episode in episodes])
-    return normalise(returns - penalties, settings.norm).repeat(lengths)
+    return normalise(returns.repeat(lengths) - _penalties(episodes, settings, costs), settings.norm)
 
 
-def step_returns(episodes: Sequence[Episode], settings: AdvantageSettings) -> Values:
+def step_returns(
+    episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0
+) -> Values:
     """The discounted reward from each turn on. A penalty stays on its own turn."""
     returns: list[float] = []
     for episode in reversed(episodes):
@@ -44,7 +59,7 @@ def step_returns(episodes: Sequence[Episode], settings: AdvantageSettings) -> Va
         for turn in reversed(episode.turns):
             ahead = turn.reward + settings.gamma * ahead
             returns.append(ahead)
-    return np.array(returns[::-1], dtype=np.float64) - _penalties(episodes, settings)
+    return np.array(returns[::-1], dtype=np.float64) - _penalties(episodes, settings, costs)
 
 
 def step_groups(episodes: Sequence[Episode], similarity: float | None) -> list[list[int]]:
@@ -63,25 +78,64 @@ def step_groups(episodes: Sequence[Episode], similarity: float | None) -> list[l
     return list(members.values())
 
 
-def step_advantages(episodes: Sequence[Episode], settings: AdvantageSettings) -> Values:
+def step_advantages(
+    episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0
+) -> Values:
     """How much better each turn did than the other turns that acted on the same state."""
-    returns = step_returns(episodes, settings)
+    returns = step_returns(episodes, settings, costs)
     advantages = np.zeros_like(returns)
     for members in step_groups(episodes, settings.similarity):
         advantages[members] = normalise(returns[members], settings.norm)
     return advantages
 
 
-def gigpo(episodes: Sequence[Episode], settings: AdvantageSettings) -> Values:
+def gigpo(episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0) -> Values:
     """Group-in-group: the episode's credit plus the step's."""
-    return grpo(episodes, settings) + settings.omega * step_advantages(episodes, settings)
+    of_steps = step_advantages(episodes, settings, costs)
+    return grpo(episodes, settings, costs) + settings.omega * of_steps
 
 
-ESTIMATORS: dict[str, Callable[[Sequence[Episode], AdvantageSettings], Values]] = {
+def modulate_by_entropy(
+    credit: Values, entropies: Values, episodes: Sequence[Episode], settings: AdvantageSettings
+) -> Values:
+    """EMPG, over the whole batch. An untrained turn, whose entropy is NaN, enters no mean."""
+    doubt = entropies - np.nanmin(entropies)
+    doubt /= np.nanmax(doubt) + 1e-8
+    confidence = np.exp(-settings.k * doubt)
+    has_next = np.array([left > 0 for each in episodes for left in range(len(each.turns))[::-1]])
+    clarity = np.where(has_next, np.exp(-settings.k_next * np.roll(doubt, -1)), 0.0)
+    weighted = confidence / (np.nanmean(confidence) + 1e-8) * credit + settings.zeta * clarity
+    return np.asarray(weighted - np.nanmean(weighted))
+
+
+ESTIMATORS: dict[str, Callable[[Sequence[Episode], AdvantageSettings, Costs], Values]] = {
     "grpo": grpo,
     "gigpo": gigpo,
+    "empg": grpo,  # Which batch_advantages then modulates.
 }
 
 
-def group_advantages(episodes: Sequence[Episode], settings: AdvantageSettings) -> Values:
-    return ESTIMATORS[settings.name](episodes, settings)
+def group_advantages(
+    episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0
+) -> Values:
+    if settings.name in ESTIMATORS:
+        return ESTIMATORS[settings.name](episodes, settings, costs)
+    with user_code.explaining(f"{settings.name} failed"):
+        values = np.array(user_code.load(settings.name)(episodes, settings), dtype=np.float64)
+    if values.shape != (len(turns_of(episodes)),) or not np.isfinite(values).all():
+        raise SettingsError(f"{settings.name} should give one finite number for each turn.")
+    return values
+
+
+def batch_advantages(
+    groups: Sequence[Group], settings: AdvantageSettings, entropies: Values, costs: Values
+) -> Values:
+    """One value for each turn of each group, as `entropies` and `costs` have."""
+    ends = np.cumsum([len(turns_of(group.episodes)) for group in groups])
+    parts = zip(groups, np.split(costs, ends[:-1]), strict=True)
+    credit = np.concatenate(
+        [group_advantages(group.episodes, settings, own) for group, own in parts if len(own)]
+    )
+    if settings.name != "empg":
+        return credit
+    return modulate_by_entropy(credit, entropies, episodes_of(groups), settings)

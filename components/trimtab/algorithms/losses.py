@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trimtab import user_code
 from trimtab.algorithms.aggregation import masked, row_means
 from trimtab.algorithms.settings import KlEstimator, LossSettings
+from trimtab.errors import SettingsError
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,14 @@ LOSSES: dict[str, Callable[[LossInputs, LossSettings], TokenLoss]] = {
 }
 
 
+def _own(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
+    with user_code.explaining(f"{settings.name} failed"):
+        values = user_code.load(settings.name)(inputs, settings)
+    if not isinstance(values, Tensor) or values.shape != inputs.mask.shape:
+        raise SettingsError(f"{settings.name} should give a tensor with a loss for each token.")
+    return TokenLoss(values, _out_of_bounds(inputs.ratio, inputs.advantages, settings))
+
+
 def kept_rows(inputs: LossInputs, delta: float) -> Tensor:
     """The sequence mask, [rows, 1]: false for a bad reply that has already become less likely."""
     is_bad = row_means(inputs.advantages, inputs.mask) < 0
@@ -94,7 +104,7 @@ def kept_rows(inputs: LossInputs, delta: float) -> Tensor:
 
 
 def policy_loss(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
-    loss = LOSSES[settings.name](inputs, settings)
+    loss = LOSSES.get(settings.name, _own)(inputs, settings)
     counts = inputs.mask
     if settings.seq_mask_delta is not None:
         counts = counts & kept_rows(inputs, settings.seq_mask_delta)

@@ -30,5 +30,6 @@ def objective(
         aggregate(term, inputs.mask, method.loss.aggregation, totals)
         for term in (per_token.values, divergence, entropy)
     )
-    loss = policy + method.kl.coef * kl - method.entropy_coef * bonus
+    kl_coef = method.kl.coef if method.kl.placement == "loss" else 0.0
+    loss = policy + kl_coef * kl - method.entropy_coef * bonus
     return Objective(loss, policy, kl, bonus, per_token.clipped)

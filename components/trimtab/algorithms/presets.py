@@ -1,7 +1,9 @@
-"""The methods of ARLArena (arXiv 2602.21534), as departures from the defaults, which are GRPO."""
+"""The methods of ARLArena (arXiv 2602.21534) and RAGEN (arXiv 2504.20073), as departures from the
+defaults, which are GRPO."""
 
 from typing import Any
 
+from trimtab.algorithms.settings import BY_EPISODE, NEEDS_CRITIC, NEEDS_TURNS
 from trimtab.section import suggest
 
 _BY_ROW = {"aggregation": "seq-mean-token-mean"}
@@ -11,8 +13,10 @@ _SAPO = {"name": "sapo"}
 _MASK = {"seq_mask_delta": 0.003}
 _GIGPO = {"name": "gigpo"}
 _DYNAMIC = {"name": "dynamic"}
+_GAE = {"name": "gae"}
+_STARPO = {"unit": "trajectory", "loss": _BY_ROW, "kl": {"placement": "reward", "coef": 0.001}}
 
-PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+PRESETS: dict[str, dict[str, Any]] = {
     "sampo": {"loss": _GSPO, "advantage": _GIGPO, "filter": _DYNAMIC},
     "grpo": {},
     "grpo_st": {"loss": _BY_ROW},
@@ -22,22 +26,50 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "cispo+mask": {"loss": _CISPO | _MASK},
     "sapo+mask": {"loss": _SAPO | _MASK},
     "gigpo": {"advantage": _GIGPO},
+    "empg": {"advantage": {"name": "empg"}},
     "dapo_grpo": {"filter": _DYNAMIC},
     "dapo_gigpo": {"advantage": _GIGPO, "filter": _DYNAMIC},
+    "starpo_ppo": {**_STARPO, "advantage": _GAE},
+    "starpo_grpo": _STARPO,
+    "starpo_s": {
+        "unit": "trajectory",
+        "loss": {**_BY_ROW, "clip_high": 0.28},
+        "advantage": _GAE,
+        "filter": {"name": "variance"},
+        "kl": {"coef": 0.0},
+    },
 }
 
-# Bounds go with the loss, not the preset: GSPO's would strangle PPO, and PPO's never bind GSPO.
-_BOUNDS = {"gspo": {"clip_low": 0.003, "clip_high": 0.004}, "cispo": {"clip_low": 1.0}}
+# Some defaults go with a variant, whatever the preset: GSPO's bounds would strangle PPO.
+_OF_VARIANT: dict[tuple[str, str], dict[str, Any]] = {
+    ("loss", "gspo"): {"clip_low": 0.003, "clip_high": 0.004},
+    ("loss", "cispo"): {"clip_low": 1.0},
+    ("advantage", "gae"): {"gamma": 1.0},
+    ("advantage", "bilevel_gae"): {"gamma": 1.0, "reward_at": "turn"},
+    ("kl", "reward"): {"estimator": "k1"},
+}
+_VARIANT_KEYS = {"loss": "name", "advantage": "name", "filter": "name", "kl": "placement"}
 
 
 def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
     """The user's settings, with the preset's values wherever the user gave none."""
     if name not in PRESETS:
         raise ValueError(f"unknown algorithm '{name}'. {suggest(name, [*PRESETS])}")
-    merged = dict(given)
-    for part, preset in PRESETS[name].items():
+    preset, merged = PRESETS[name], dict(given)
+    for part in _VARIANT_KEYS:
         own = {} if given.get(part) is None else given[part]
-        merged[part] = preset | own if isinstance(own, dict) else own
-    if isinstance(loss := merged.get("loss"), dict):
-        merged["loss"] = _BOUNDS.get(str(loss.get("name")), {}) | loss
+        merged[part] = _merge(part, preset.get(part, {}), own) if isinstance(own, dict) else own
+    if isinstance(advantage := merged["advantage"], dict):
+        estimator = advantage.get("name", "grpo")
+        unit = "trajectory" if estimator in NEEDS_CRITIC else preset.get("unit", "turn")
+        merged.setdefault("unit", "turn" if estimator in NEEDS_TURNS else unit)
+        if merged["unit"] == "trajectory" and estimator in BY_EPISODE:
+            advantage.setdefault("stats_over", "episode")
     return merged
+
+
+def _merge(part: str, preset: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    variant = str((preset | own).get(_VARIANT_KEYS[part]))
+    if part == "loss" and variant not in ("None", preset.get("name", "ppo")):
+        preset = {dial: value for dial, value in preset.items() if not dial.startswith("clip_")}
+    return _OF_VARIANT.get((part, variant), {}) | preset | own

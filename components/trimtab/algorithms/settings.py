@@ -1,6 +1,6 @@
 """The dials that make a method. A preset is nothing but a set of values for them."""
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -8,16 +8,28 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
-from trimtab.section import Section, Share
+from trimtab.section import Section, Share, suggest
 
 Aggregation = Literal[
     "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
 ]
 KlEstimator = Literal["k1", "k2", "k3"]
 Norm = Literal["mean", "mean_std"]
+
+FLAT_TOLERANCE = 1e-9
+OWN = "your own"
+NEEDS_CRITIC = ("gae", "bilevel_gae")
+NEEDS_TURNS = ("gigpo", "empg")
+BY_EPISODE = ("grpo", *NEEDS_TURNS)
+"""The estimators that start from how an episode did in its group."""
+
+
+def _is_turned(section: Section, dial: str) -> bool:
+    return bool(getattr(section, dial) != type(section).model_fields[dial].default)
 
 
 class Choice(Section):
@@ -26,20 +38,38 @@ class Choice(Section):
     name: str
     read_by: ClassVar[dict[str, tuple[str, ...]]] = {}
 
+    @property
+    def variant(self) -> str:
+        return OWN if ":" in self.name else self.name
+
     @model_validator(mode="after")
     def _refuse_idle_dials(self) -> Self:
         for dial, readers in self.read_by.items():
-            turned = getattr(self, dial) != type(self).model_fields[dial].default
-            if turned and self.name not in readers:
+            if _is_turned(self, dial) and self.variant not in readers:
                 raise ValueError(
                     f"'{dial}' has no effect on {self.name}, only on {', '.join(readers)}"
                 )
         return self
 
 
-class LossSettings(Choice):
-    name: Literal["ppo", "gspo", "cispo", "sapo"] = "ppo"
-    """How the importance ratio is bounded."""
+class OpenChoice(Choice):
+    """A choice whose variant may also be the user's function."""
+
+    options: dict[str, Any] = Field(default={})
+    """Any further dials of your own function."""
+    built_in: ClassVar[tuple[str, ...]] = ()
+
+    @field_validator("name")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if ":" not in name and name not in cls.built_in:
+            raise ValueError(f"there is no '{name}'. {suggest(name, [*cls.built_in])}")
+        return name
+
+
+class LossSettings(OpenChoice):
+    name: str = "ppo"
+    """How the ratio is bounded: `ppo`, `gspo`, `cispo`, `sapo`, or your `file.py:function`."""
     clip_low: Share = 0.2
     """The ratio's lower bound is 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
@@ -55,18 +85,20 @@ class LossSettings(Choice):
     aggregation: Aggregation = "token-mean"
     """How per-token terms become one number."""
 
+    built_in: ClassVar = ("ppo", "gspo", "cispo", "sapo")
     read_by: ClassVar = {
-        "clip_low": ("ppo", "gspo", "cispo"),
-        "clip_high": ("ppo", "gspo", "cispo"),
+        "options": (OWN,),
+        "clip_low": ("ppo", "gspo", "cispo", OWN),
+        "clip_high": ("ppo", "gspo", "cispo", OWN),
         "dual_clip": ("ppo",),
         "tau_pos": ("sapo",),
         "tau_neg": ("sapo",),
     }
 
 
-class AdvantageSettings(Choice):
-    name: Literal["grpo", "gigpo"] = "grpo"
-    """How credit is assigned."""
+class AdvantageSettings(OpenChoice):
+    name: str = "grpo"
+    """`grpo`, `gigpo`, `empg`, `gae`, `bilevel_gae`, or your `file.py:function`."""
     stats_over: Literal["turn", "episode"] = "turn"
     """Whether a group's baseline counts each turn or each episode once."""
     norm: Norm = "mean_std"
@@ -74,37 +106,141 @@ class AdvantageSettings(Choice):
     format_penalty: NonNegativeFloat = 0.1
     """What an invalid turn costs."""
     gamma: Share = 0.95
-    """The discount in GiGPO's step return."""
+    """The discount: from turn to turn in GiGPO, from token to token in GAE, where it is 1."""
     omega: NonNegativeFloat = 1.0
     """The weight of GiGPO's step advantage."""
     similarity: Share | None = None
     """Treat states whose keys are at least this similar as one. Null means equal keys."""
+    k: NonNegativeFloat = 1.0
+    """How much EMPG favours turns of low entropy."""
+    k_next: NonNegativeFloat = 1.0
+    """How quickly its bonus falls with the next turn's entropy."""
+    zeta: NonNegativeFloat = 0.05
+    """The weight of that bonus."""
+    lam: Share = 1.0
+    """GAE's lambda."""
+    turn_gamma: Share = 0.95
+    """Bi-level GAE's discount from turn to turn."""
+    reward_at: Literal["episode", "turn"] = "episode"
+    """Whether GAE pays all rewards on the episode's last token, or each on its turn's."""
+    critic_share: Share = 1.0
+    """Below 1, the rest of the baseline is the running mean score. Try 0.5."""
+    baseline_decay: Share = 0.9
+    """How much of that running mean is kept at each iteration."""
+    clip: tuple[float, float] | None = None
+    """Bounds on every advantage, such as `[-1, 3]`."""
 
-    read_by: ClassVar = {"gamma": ("gigpo",), "omega": ("gigpo",), "similarity": ("gigpo",)}
+    built_in: ClassVar = (*BY_EPISODE, *NEEDS_CRITIC)
+    read_by: ClassVar = {
+        "options": (OWN,),
+        **dict.fromkeys(("stats_over", "norm"), (*BY_EPISODE, OWN)),
+        "gamma": ("gigpo", *NEEDS_CRITIC, OWN),
+        **dict.fromkeys(("omega", "similarity"), ("gigpo",)),
+        **dict.fromkeys(("k", "k_next", "zeta"), ("empg",)),
+        **dict.fromkeys(("lam", "reward_at", "critic_share", "baseline_decay"), NEEDS_CRITIC),
+        "turn_gamma": ("bilevel_gae",),
+    }
+
+    @model_validator(mode="after")
+    def _dials_fit_together(self) -> Self:
+        if self.clip and not self.clip[0] < 0 < self.clip[1]:
+            raise ValueError("'clip' should run from below 0 to above 0")
+        if self.name == "bilevel_gae" and self.reward_at != "turn":
+            raise ValueError("bilevel_gae needs 'reward_at: turn'")
+        if self.critic_share == 1 and _is_turned(self, "baseline_decay"):
+            raise ValueError("'baseline_decay' has no effect unless 'critic_share' is below 1")
+        return self
 
 
 class FilterSettings(Choice):
-    name: Literal["none", "dynamic"] = "none"
-    """`dynamic` replaces groups whose returns are all equal."""
-    max_rounds: PositiveInt = 3
-    """The most rounds of rollouts that one iteration may take."""
+    name: Literal["none", "dynamic", "variance"] = "none"
+    """`dynamic` replaces flat groups. `variance` keeps those whose scores deviate most."""
+    tolerance: NonNegativeFloat = FLAT_TOLERANCE
+    """A group is flat if its returns lie within this of each other. Raise it for noisy rewards."""
     warmup: NonNegativeInt = 0
     """Iterations before the filter starts."""
+    max_rounds: PositiveInt = 3
+    """The most rounds of rollouts that one iteration may take."""
+    rule: Literal["top_fraction", "top_p_linear", "top_p_softmax", "min_p"] = "top_fraction"
+    """How many groups the variance filter keeps."""
+    value: NonNegativeFloat = 0.25
+    """The rule's fraction."""
+    drop_zero: bool = False
+    """Never keep a group whose scores are all equal."""
 
-    read_by: ClassVar = {"max_rounds": ("dynamic",), "warmup": ("dynamic",)}
+    read_by: ClassVar = {
+        "warmup": ("dynamic", "variance"),
+        "max_rounds": ("dynamic",),
+        **dict.fromkeys(("rule", "value", "drop_zero"), ("variance",)),
+    }
+
+    @model_validator(mode="after")
+    def _some_group_can_pass(self) -> Self:
+        if self.rule == "min_p" and self.value > 1:
+            raise ValueError("with min_p, a 'value' above 1 keeps no group")
+        return self
 
 
 class KlSettings(Section):
-    estimator: Literal["k2", "k3"] = "k3"
-    """k1 is not offered: in a loss its expected gradient is zero."""
+    placement: Literal["loss", "reward"] = "loss"
+    """A term of the loss, or a cost that is taken from the reward."""
+    estimator: KlEstimator = "k3"
+    """In the reward, the default is k1."""
     coef: NonNegativeFloat = 0.01
     """The weight of the KL divergence from the warm start."""
 
+    @model_validator(mode="after")
+    def _has_an_effect(self) -> Self:
+        if (self.placement, self.estimator) == ("loss", "k1"):
+            raise ValueError("in the loss, k1's expected gradient is zero. Use k2 or k3")
+        return self
+
+
+class EntropyFloor(Section):
+    nats: PositiveFloat | None = None
+    """The floor, which is off unless `entropy_floor` is given. Null is half the first entropy."""
+    rate: PositiveFloat = 0.05
+    """What each nat below the floor adds to `entropy_coef` in an iteration."""
+    max_coef: PositiveFloat = 0.05
+    """The most that is added."""
+
+
+class GrowingClip(Section):
+    start: PositiveFloat = 0.25
+    """The first bound on the gradient's norm, if `growing_clip` is given."""
+    iterations: PositiveInt | None = None
+    """When it reaches `max_grad_norm`. Null is half way through the run."""
+
 
 class MethodSettings(Section):
+    unit: Literal["turn", "trajectory"] = "turn"
+    """What one row of the loss is: a reply, or all the replies of an episode."""
     loss: LossSettings = LossSettings()
     advantage: AdvantageSettings = AdvantageSettings()
     filter: FilterSettings = FilterSettings()
     kl: KlSettings = KlSettings()
     entropy_coef: NonNegativeFloat = 0.001
     """The weight of the entropy bonus."""
+    entropy_floor: EntropyFloor | None = None
+    growing_clip: GrowingClip | None = None
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage.name in NEEDS_CRITIC
+
+    def code(self) -> list[str]:
+        """The user's own functions."""
+        return [part.name for part in (self.loss, self.advantage) if part.variant == OWN]
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        estimator, is_whole = self.advantage.variant, self.unit == "trajectory"
+        if self.has_critic and not is_whole:
+            raise ValueError(f"{estimator} follows a whole episode, so it needs 'unit: trajectory'")
+        if is_whole and estimator in (*NEEDS_TURNS, OWN):
+            raise ValueError(f"{self.advantage.name} credits each turn, so it needs 'unit: turn'")
+        if is_whole and estimator == "grpo" and self.advantage.stats_over != "episode":
+            raise ValueError("a trajectory has one score, so it needs 'stats_over: episode'")
+        if self.kl.placement == "reward" and self.kl.coef and estimator in ("bilevel_gae", OWN):
+            raise ValueError(f"{self.advantage.name} takes no KL in the reward. Set kl.placement")
+        return self

@@ -82,18 +82,21 @@ class Scorer(torch.nn.Module):
         each = torch.arange(len(targets), device=targets.device)
         return _read_logits(logits[which, before], each, targets, temperature)
 
-    def _score_tree(
-        self, rows: Sequence[Row], positions: list[list[int]], targets: Tensor, temperature: float
-    ) -> tuple[Tensor, Tensor]:
+    def _run_tree(self, rows: Sequence[Row], positions: list[list[int]]) -> tuple[Tensor, Tensor]:
+        """The state of every node, and the node that predicts each trained token."""
         tree = PrefixTree()
         predictors: list[int] = []
         for row, own in zip(rows, positions, strict=True):
             path = tree.add(row.ids[:-1])
             predictors += [path[at - 1] for at in own]
         hidden = run_tree(self.model, tree.take_new())
-        nodes, which = (
-            torch.tensor(predictors, device=hidden.device).long().unique(return_inverse=True)
-        )
+        return hidden, torch.tensor(predictors, device=hidden.device).long()
+
+    def _score_tree(
+        self, rows: Sequence[Row], positions: list[list[int]], targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        hidden, predictors = self._run_tree(rows, positions)
+        nodes, which = predictors.unique(return_inverse=True)
         head = self.model.get_output_embeddings()
 
         def project(states: Tensor, which: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -37,16 +37,12 @@ validate_rollouts:
   max_truncated: 0.5
 
 rl:
-  algorithm: grpo_st  # Trained turn by turn. RAGEN's StarPO takes whole episodes.
+  algorithm: starpo_s
   iterations: 200
   learning_rate: 1.0e-6
   groups: 8
   group_size: 16
-  minibatch_rows: 160  # 32 episodes of 5 turns.
-  advantage:
-    stats_over: episode
-  kl:
-    coef: 0.001
+  minibatch_rows: 32
   validation:
     temperature: 0.5
 

@@ -48,7 +48,7 @@ def _gather(context: Context) -> tuple[Demonstrations, list[Rejection]]:
     actor, tasks = _actor(context, policy, rollouts), context.tasks("train")
     # Kept answers are not enough: an environment may go another way when it is played again.
     attempt = Attempt.begin(context) if settings.teacher else None
-    journal = attempt and Index(str(attempt.folder))
+    journal = Index(str(attempt.folder)) if attempt else None
     found = collect_demonstrations(
         rollouts, actor, tasks, settings, context.settings.seed, context.reporter, journal
     )

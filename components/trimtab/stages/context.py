@@ -53,6 +53,8 @@ class Context:
             files += settings.env.files()
         if "rewards" in self.own_settings:
             references += [each.function for each in settings.rewards.values() if each.function]
+        if "rl" in self.own_settings:
+            references += settings.rl.code()
         if self.stage == "tasks":
             files += settings.env.task_files().values()
         if self.stage == "collect" and settings.collect.logs:

@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import replace
 
+from trimtab import user_code
 from trimtab.datasets.task_sources import tasks_of
 from trimtab.errors import SettingsError
 from trimtab.files import write_json
@@ -22,6 +23,8 @@ def run(context: Context) -> None:
         locate_model(model.name, workspace.state, model.revision)
     with closing(context.make_env()) as env:
         next(iter(tasks_of(env)), None)
+    for reference in context.settings.rl.code():
+        user_code.load(reference)
     fingerprints = {stage: replace(context, stage=stage).fingerprint for stage in stage_names()}
     _check_that_episodes_can_start(context)
     for stage, fingerprint in fingerprints.items():

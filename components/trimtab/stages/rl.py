@@ -7,6 +7,9 @@ from typing import Any
 
 from trimtab.datasets.verdicts import require_passed
 from trimtab.files import append_jsonl, atomically, write_json, write_jsonl
+from trimtab.policy.critic import Critic
+from trimtab.policy.model import Policy
+from trimtab.policy.scoring import Scorer
 from trimtab.rollout.local import local_sampler
 from trimtab.stages.context import Context
 from trimtab.stages.models import load_model, make_card
@@ -15,6 +18,7 @@ from trimtab.stages.tracked import RunReporter, tracked
 from trimtab.tracking.curves import points, write_plots
 from trimtab.tracking.runs import Run
 from trimtab.training.engine import make_engine
+from trimtab.training.learner import Learner
 from trimtab.training.rl import RlLoop, RlState
 
 
@@ -37,12 +41,12 @@ class _Journal(RunReporter):
 def run(context: Context) -> None:
     settings, warm_start = context.settings, context.workspace.model("sft")
     require_passed(context.workspace.validation("rollouts"), warm_start)
-    policy, reference = load_model(context, warm_start), load_model(context, warm_start)
+    policy = load_model(context, warm_start)
     with (
         tracked(context) as (mlflow_run, checkpoints),
-        closing(make_engine(policy.scorer, settings.rl)) as engine,
+        closing(_make_learner(context, policy)) as learner,
     ):
-        state = checkpoints.restore(engine, RlState)
+        state = checkpoints.restore(learner, RlState)
         if state.iteration:
             context.reporter.message(f"Resuming RL after iteration {state.iteration}.")
         loop = RlLoop(
@@ -53,14 +57,22 @@ def run(context: Context) -> None:
             validation_tasks=context.tasks("validation"),
             codec=policy.codec,
             sampler=local_sampler(policy),
-            engine=engine,
-            reference=reference.scorer,
+            learner=learner,
             checkpoints=checkpoints,
             export=policy.save,
             reporter=_Journal(mlflow_run, context, state),
         )
         loop.run(state)
         _write_outputs(context, loop, state)
+
+
+def _make_learner(context: Context, policy: Policy) -> Learner:
+    def another_copy() -> Scorer:
+        return load_model(context, context.workspace.model("sft")).scorer
+
+    settings = context.settings.rl
+    critic = make_engine(Critic(another_copy()), settings) if settings.has_critic else None
+    return Learner(make_engine(policy.scorer, settings), another_copy(), critic)
 
 
 def _write_outputs(context: Context, loop: RlLoop, state: RlState) -> None:

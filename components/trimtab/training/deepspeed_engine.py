@@ -34,7 +34,6 @@ class DeepSpeedEngine:
             },
         )[0]
         self._engine.enable_backward_allreduce = False  # One process has nobody to average with.
-        self._max_norm = settings.max_grad_norm
         scorer.eval()
 
     def forward(self, rows: Sequence[Row], temperature: float) -> Scores:
@@ -44,8 +43,8 @@ class DeepSpeedEngine:
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss)
 
-    def step(self, learning_rate: float) -> float:
-        norm = prepare_step(self._engine.optimizer, learning_rate, self._max_norm)
+    def step(self, learning_rate: float, max_norm: float) -> float:
+        norm = prepare_step(self._engine.optimizer, learning_rate, max_norm)
         if math.isfinite(norm):
             self._engine.step()
         self._engine.zero_grad()

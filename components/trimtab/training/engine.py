@@ -22,7 +22,7 @@ class Engine(Protocol):
     def backward(self, loss: Tensor) -> None:
         """Adds to the gradient. The loss already has the whole mini-batch's denominator."""
 
-    def step(self, learning_rate: float) -> float:
+    def step(self, learning_rate: float, max_norm: float) -> float:
         """Clips and applies the gradient and returns its norm. Skips one that is not finite."""
 
     def save(self, folder: Path) -> None: ...
@@ -48,7 +48,6 @@ def prepare_step(optimizer: torch.optim.Optimizer, learning_rate: float, max_nor
 class TorchEngine:
     def __init__(self, scorer: Scorer, settings: OptimizerSettings) -> None:
         self.scorer = scorer
-        self._max_norm = settings.max_grad_norm
         self._optimizer = make_optimizer(scorer, settings)
 
     def forward(self, rows: Sequence[Row], temperature: float) -> Scores:
@@ -58,8 +57,8 @@ class TorchEngine:
     def backward(self, loss: Tensor) -> None:
         torch.autograd.backward(loss)
 
-    def step(self, learning_rate: float) -> float:
-        norm = prepare_step(self._optimizer, learning_rate, self._max_norm)
+    def step(self, learning_rate: float, max_norm: float) -> float:
+        norm = prepare_step(self._optimizer, learning_rate, max_norm)
         if math.isfinite(norm):
             self._optimizer.step()
         self._optimizer.zero_grad()

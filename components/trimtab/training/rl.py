@@ -1,34 +1,29 @@
 """The one RL loop. Every method is a set of its settings."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
-from trimtab.algorithms.filters import Batch, fill_batch, is_flat
-from trimtab.episodes import Group, StopReason, Task, episodes_of
+from trimtab.algorithms.filters import Batch, fill_batch, is_flat, keep_varied
+from trimtab.algorithms.switches import SwitchState
+from trimtab.episodes import Group, StopReason, Task, episodes_of, turns_of
 from trimtab.evaluation.overlap import observation_hashes
 from trimtab.evaluation.results import evaluate
 from trimtab.files import atomically, remove
 from trimtab.hashing import derive_seed
 from trimtab.policy.codec import ChatCodec
-from trimtab.policy.scoring import Scorer
 from trimtab.reporting import SILENT, Reporter
 from trimtab.rollout.loop import Rollouts
 from trimtab.rollout.players import ModelActor
 from trimtab.rollout.sampler import Sampler
-from trimtab.stability.diagnostics import explain_stall, rollout_metrics
+from trimtab.stability.diagnostics import echo_trap_signs, explain_stall, rollout_metrics
+from trimtab.stability.reasoning import template_metrics, thoughts_of
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.engine import Engine
+from trimtab.training.learner import Learner, Record, timed
 from trimtab.training.settings import RlSettings
 from trimtab.training.shuffling import index_at
-from trimtab.training.update import prepare, update
-
-Record = dict[str, Any]
 
 
 class RlState(BaseModel):
@@ -40,6 +35,7 @@ class RlState(BaseModel):
     flat_iterations: int = 0
     best_iteration: int = 0
     best_success: float = -1.0
+    switches: SwitchState = SwitchState()
     records: list[Record] = []
     observations: set[int] = set()
 
@@ -53,8 +49,7 @@ class RlLoop:
     validation_tasks: Sequence[Task]
     codec: ChatCodec
     sampler: Sampler
-    engine: Engine
-    reference: Scorer
+    learner: Learner
     checkpoints: Checkpoints
     export: Callable[[Path], None]
     """Writes the current policy to a folder."""
@@ -91,26 +86,24 @@ class RlLoop:
         settings, limits = self.settings, self.rollouts.limits
         record: Record = {"iteration": state.iteration + 1}
         if state.iteration == 0:
-            with _timed(record, "validation"):
+            with timed(record, "validation"):
                 record |= self._validate(state)
-        with _timed(record, "rollout"):
+        with timed(record, "rollout"):
             batch = self._collect(state)
-        record |= rollout_metrics(batch.sampled)
-        with _timed(record, "scoring"):
-            experience = prepare(
-                batch.kept, self.engine.scorer, self.reference, settings, limits.temperature
-            )
-        if experience:
-            with _timed(record, "update"):
-                shuffle = derive_seed(self.seed, "minibatches", state.iteration)
-                record |= update(self.engine, experience, settings, limits, shuffle)
-            record |= experience.metrics()
-        record |= _account(batch)
+        record |= rollout_metrics(batch.sampled, settings.filter.tolerance)
+        with timed(record, "diagnostics"):
+            record |= self._measure_reasoning(state, batch)
+        shuffle = derive_seed(self.seed, "minibatches", state.iteration)
+        record |= self.learner.learn(
+            batch, settings, limits, state.switches, state.iteration, shuffle
+        )
+        record |= _account(batch, settings.filter.tolerance)
+        record |= echo_trap_signs([*state.records, record])
         self._advance(state, batch)
         if self._is_over(state) or (
             state.iteration > 1 and state.iteration % settings.validation.every == 0
         ):
-            with _timed(record, "validation"):
+            with timed(record, "validation"):
                 # The first record's own keys belong to the warm start.
                 prefix = "last_" if state.iteration == 1 else ""
                 record |= {prefix + key: value for key, value in self._validate(state).items()}
@@ -125,12 +118,26 @@ class RlLoop:
             seed = derive_seed(self.seed, "rollout", state.iteration, round_)
             return self.rollouts.play(actor, tasks, settings.group_size, seed)
 
-        filtering = settings.filter.name == "dynamic" and state.iteration >= settings.filter.warmup
-        return fill_batch(roll_out, settings.groups, settings.filter.max_rounds if filtering else 1)
+        rules = settings.filter
+        name = rules.name if state.iteration >= rules.warmup else "none"
+        if name == "variance":
+            return keep_varied(roll_out(0), rules, settings.advantage)
+        rounds = rules.max_rounds if name == "dynamic" else 1
+        return fill_batch(roll_out, settings.groups * settings.online_k, rounds, rules.tolerance)
+
+    def _measure_reasoning(self, state: RlState, batch: Batch) -> Record:
+        settings, turns = self.settings.diagnostics, turns_of(episodes_of(batch.sampled))
+        thoughts = thoughts_of(turns, self.codec)
+        record = {"reasoning_tokens": sum(len(each.ids) for each in thoughts) / max(len(turns), 1)}
+        if settings.reasoning_every and state.iteration % settings.reasoning_every == 0:
+            sizes = settings.reasoning_prompts, settings.reasoning_samples
+            seed = derive_seed(self.seed, "reasoning", state.iteration)
+            record |= template_metrics(thoughts, self.learner.engine.scorer, *sizes, seed)
+        return record
 
     def _next_tasks(self, state: RlState) -> list[Task]:
         tasks, start = self.train_tasks, state.task_cursor
-        state.task_cursor += self.settings.groups
+        state.task_cursor += self.settings.groups * self.settings.online_k
         return [
             tasks[index_at(at, len(tasks), self.seed)] for at in range(start, state.task_cursor)
         ]
@@ -139,7 +146,9 @@ class RlLoop:
         state.iteration += 1
         state.observations |= observation_hashes(episodes_of(batch.kept))
         # During the filter's warm-up, flat groups are expected: they teach the format.
-        stuck = all(map(is_flat, batch.sampled)) and state.iteration > self.settings.filter.warmup
+        rules = self.settings.filter
+        is_all_flat = all(is_flat(group, rules.tolerance) for group in batch.sampled)
+        stuck = is_all_flat and state.iteration > rules.warmup
         state.flat_iterations = state.flat_iterations + 1 if stuck else 0
 
     def _validate(self, state: RlState) -> Record:
@@ -164,17 +173,17 @@ class RlLoop:
         return ModelActor(self.codec, self.sampler, self.rollouts.limits, temperature)
 
     def _checkpoint(self, state: RlState) -> None:
-        self.checkpoints.save(state.iteration, self.engine, state)
+        self.checkpoints.save(state.iteration, self.learner, state)
         for folder in self.checkpoints.folder.glob("best-*"):
             if folder != self.best_folder(state):
                 remove(folder)
 
 
-def _account(batch: Batch) -> Record:
+def _account(batch: Batch, tolerance: float) -> Record:
     """What became of the groups and tokens. The update accounts for those that reached it."""
-    flat = [group for group in batch.dropped if is_flat(group)]
-    surplus = [group for group in batch.dropped if not is_flat(group)]
-    kept = episodes_of(batch.kept)
+    flat = [group for group in batch.dropped if is_flat(group, tolerance)]
+    surplus = [group for group in batch.dropped if not is_flat(group, tolerance)]
+    kept, padded = episodes_of(batch.kept), sum(is_flat(group, tolerance) for group in batch.kept)
     broken = [episode for group in batch.sampled for episode in group.errors]
     tokens = {
         "tokens_sampled": episodes_of(batch.sampled) + broken,
@@ -186,14 +195,7 @@ def _account(batch: Batch) -> Record:
     return {
         "rounds": batch.rounds,
         "groups_sampled": len(batch.sampled),
-        "groups_kept": sum(not is_flat(group) for group in batch.kept),
-        "groups_padded": sum(map(is_flat, batch.kept)),
+        "groups_kept": len(batch.kept) - padded,
+        "groups_padded": padded,
         **{name: sum(each.sampled_tokens for each in which) for name, which in tokens.items()},
     }
-
-
-@contextmanager
-def _timed(record: Record, phase: str) -> Iterator[None]:
-    started, key = time.perf_counter(), f"seconds_{phase}"
-    yield
-    record[key] = record.get(key, 0.0) + time.perf_counter() - started

@@ -1,8 +1,15 @@
 """How cloning and RL are run."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from trimtab.algorithms.presets import apply_preset
 from trimtab.algorithms.settings import MethodSettings
@@ -35,9 +42,27 @@ class ValidationSettings(EvaluationSettings):
     """Iterations between validations. The first and last policy are always validated."""
 
 
+class CriticSettings(Section):
+    learning_rate: PositiveFloat = 1e-5
+    """The critic's rate."""
+    value_clip: PositiveFloat = 0.5
+    """How far a value is rewarded for moving in one iteration."""
+
+
+class DiagnosticSettings(Section):
+    high_entropy: NonNegativeFloat = 0.45
+    """The mean entropy above which a row counts as `unsure` in the eight buckets."""
+    reasoning_every: NonNegativeInt = 5
+    """Iterations between measures of the reasoning's mutual information. 0 takes none."""
+    reasoning_prompts: int = Field(default=8, ge=2)
+    """How many prompts they take."""
+    reasoning_samples: PositiveInt = 64
+    """At most this many texts are scored after each of those prompts."""
+
+
 class RlSettings(OptimizerSettings, MethodSettings):
     algorithm: str = "sampo"
-    """The preset that fills `loss`, `advantage` and `filter` wherever they are not set."""
+    """The preset for `unit`, `loss`, `advantage`, `filter` and `kl`, where they are not set."""
     iterations: PositiveInt = 200
     """How many times to roll out and update."""
     learning_rate: PositiveFloat = 1e-6
@@ -47,7 +72,13 @@ class RlSettings(OptimizerSettings, MethodSettings):
     group_size: int = Field(default=8, ge=2)
     """Episodes per task. They are compared with each other, so it takes two."""
     minibatch_rows: PositiveInt = 64
-    """Turns per optimiser step."""
+    """Rows per optimiser step: turns, or with `unit: trajectory` episodes."""
+    online_k: PositiveInt = 1
+    """RAGEN's Online-k: collect this many times `groups` at once, and use each row once."""
+    passes: PositiveInt = 1
+    """Passes over each batch."""
+    critic: CriticSettings = CriticSettings()
+    diagnostics: DiagnosticSettings = DiagnosticSettings()
     stall_iterations: PositiveInt = 10
     """End the run after this many iterations in a row in which every group was flat."""
     validation: ValidationSettings = ValidationSettings()
@@ -59,6 +90,14 @@ class RlSettings(OptimizerSettings, MethodSettings):
         if not isinstance(given, dict):
             return given
         return apply_preset(str(given.get("algorithm", "sampo")), given)
+
+    @model_validator(mode="after")
+    def _every_key_has_an_effect(self) -> Self:
+        if self.critic != CriticSettings() and not self.has_critic:
+            raise ValueError(f"'critic' has no effect, since {self.advantage.name} has none")
+        if self.growing_clip and self.growing_clip.start >= self.max_grad_norm:
+            raise ValueError("'growing_clip.start' should be below 'max_grad_norm'")
+        return self
 
 
 class CheckpointSettings(Section):

@@ -55,7 +55,7 @@ def clone_behaviour(
             state.step, len(batches), settings.warmup_share
         )
         loss = _accumulate(engine, [rows[index] for index in batch])
-        norm = engine.step(rate)
+        norm = engine.step(rate, settings.max_grad_norm)
         state.step += 1
         state.skipped_steps += not math.isfinite(norm)
         if (len(batches) - state.step) % math.ceil(len(batches) / _MAX_RECORDS) == 0:

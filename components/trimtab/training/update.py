@@ -1,76 +1,22 @@
-"""One iteration's learning: from kept groups to rows, and from rows to optimiser steps."""
+"""One iteration's optimiser steps, for the policy and for its critic."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
-from trimtab.algorithms.advantages import group_advantages
-from trimtab.algorithms.aggregation import Totals
-from trimtab.algorithms.losses import LossInputs, kl_estimate
+from trimtab.algorithms.aggregation import Totals, aggregate
+from trimtab.algorithms.gae import value_loss
+from trimtab.algorithms.losses import LossInputs
 from trimtab.algorithms.objective import objective
-from trimtab.episodes import Group, Row, turns_of
-from trimtab.policy.scoring import Scorer, Scores
+from trimtab.hashing import derive_seed
+from trimtab.policy.scoring import Scores
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.stability.diagnostics import mean
+from trimtab.stability.drift import Drift
 from trimtab.training.engine import Engine
+from trimtab.training.experience import Experience
 from trimtab.training.settings import RlSettings
 from trimtab.training.shuffling import shuffled_batches
-
-
-@dataclass(frozen=True)
-class Experience:
-    """The rows of an iteration, with all that stays fixed while they are trained on."""
-
-    rows: list[Row]
-    advantages: Tensor
-    """[rows]."""
-    old: Scores
-    ref_logp: Tensor
-    sampler_logp: Tensor
-    """The log-probabilities that the sampler reported, row after row."""
-
-    def metrics(self) -> dict[str, float]:
-        logp, entropy, mask = self.old
-        return {
-            "entropy": entropy[mask].mean().item(),
-            "kl_reference": kl_estimate(logp, self.ref_logp, mask, "k3")[mask].mean().item(),
-            "sampler_gap": (logp[mask].cpu() - self.sampler_logp).abs().max().item(),
-            "rows": len(self.rows),
-        }
-
-
-def prepare(
-    groups: Sequence[Group],
-    policy: Scorer,
-    reference: Scorer,
-    settings: RlSettings,
-    temperature: float,
-) -> Experience | None:
-    """One row per turn, made of the ids that were sampled. None if there is no turn to train on."""
-    trained = [
-        (turn.tokens, advantage)
-        for group in groups
-        for turn, advantage in zip(
-            turns_of(group.episodes),
-            group_advantages(group.episodes, settings.advantage),
-            strict=True,
-        )
-        if turn.train and turn.tokens
-    ]
-    if not trained:
-        return None
-    rows = [Row.of_turn(tokens.prompt, tokens.reply) for tokens, _ in trained]
-    old = policy.score_all(rows, temperature)
-    return Experience(
-        rows=rows,
-        advantages=old.logp.new_tensor([advantage for _, advantage in trained]),
-        old=old,
-        ref_logp=reference.score_all(rows, temperature).logp,
-        sampler_logp=torch.tensor([logp for tokens, _ in trained for logp in tokens.logprobs]),
-    )
 
 
 @dataclass
@@ -83,19 +29,25 @@ class Tally:
     kl_old: float = 0.0
     clipped: int = 0
     grad_norm: float = math.nan
+    drift: Drift = field(default_factory=Drift)
 
 
 def update(
     engine: Engine, experience: Experience, settings: RlSettings, limits: RolloutSettings, seed: int
 ) -> dict[str, float]:
-    """One pass over the rows, with one optimiser step per mini-batch."""
+    """One optimiser step per mini-batch."""
     taken: list[Tally] = []
-    skipped: list[Tally] = []
-    for minibatch in shuffled_batches(len(experience.rows), settings.minibatch_rows, seed):
+    trained: set[int] = set()
+    skipped = 0
+    for minibatch in _minibatches(experience, settings, seed):
         tally = accumulate(engine, experience, minibatch, settings, limits)
-        tally.grad_norm = engine.step(settings.learning_rate)
-        (taken if math.isfinite(tally.grad_norm) else skipped).append(tally)
-    tokens = sum(step.tokens for step in taken)
+        tally.grad_norm = engine.step(settings.learning_rate, settings.max_grad_norm)
+        if math.isfinite(tally.grad_norm):
+            taken.append(tally)
+            trained.update(minibatch)
+        else:
+            skipped += 1
+    tokens, mask = sum(step.tokens for step in taken), experience.old.mask
     return {
         "loss": mean(step.loss for step in taken),
         "grad_norm": mean(step.grad_norm for step in taken),
@@ -103,12 +55,13 @@ def update(
         "kl_old": sum(step.kl_old for step in taken) / max(tokens, 1),
         "clip_fraction": sum(step.clipped for step in taken) / max(tokens, 1),
         "optimizer_steps": len(taken),
-        "skipped_steps": len(skipped),
+        "skipped_steps": skipped,
         # The nth step trains on rows that are n steps old.
         "staleness_mean": mean(age for age, step in enumerate(taken) for _ in range(step.rows)),
         "staleness_max": max(len(taken) - 1, 0),
-        "tokens_trained": tokens,
-        "tokens_dropped_nonfinite": sum(step.tokens for step in skipped),
+        "tokens_trained": int(mask[sorted(trained)].sum()),
+        "tokens_dropped_nonfinite": int(mask.sum() - mask[sorted(trained)].sum()),
+        **sum((step.drift for step in taken), Drift()).metrics(),
     }
 
 
@@ -120,17 +73,59 @@ def accumulate(
     limits: RolloutSettings,
 ) -> Tally:
     """Leaves the mini-batch's gradient in the engine."""
-    totals = Totals.of(experience.old.mask[minibatch], limits.max_reply_tokens)
+    totals = _totals(experience, minibatch, settings, limits)
     tally = Tally(totals.rows, totals.tokens)
-    for places in engine.scorer.micro_batches([experience.rows[index] for index in minibatch]):
-        batch = [minibatch[place] for place in places]
-        now = engine.forward([experience.rows[index] for index in batch], limits.temperature)
-        width = now.mask.shape[1]
-        advantages = experience.advantages[batch, None].expand(-1, width)
-        inputs = LossInputs(now.logp, experience.old.logp[batch, :width], advantages, now.mask)
-        terms = objective(inputs, experience.ref_logp[batch, :width], now.entropy, settings, totals)
+    for part, now in _micro_batches(engine, experience, minibatch, limits.temperature):
+        inputs = LossInputs(
+            now.logp, experience.old.logp[part], experience.advantages[part], now.mask
+        )
+        terms = objective(inputs, experience.ref_logp[part], now.entropy, settings, totals)
         engine.backward(terms.loss)
         tally.loss += terms.loss.item()
         tally.kl_old -= inputs.log_ratio.sum().item()
         tally.clipped += int(terms.clipped.sum())
+        threshold = settings.diagnostics.high_entropy
+        tally.drift += Drift.of(inputs, experience.ref_logp[part], now.entropy, threshold)
     return tally
+
+
+def update_critic(
+    engine: Engine, experience: Experience, settings: RlSettings, limits: RolloutSettings, seed: int
+) -> dict[str, float]:
+    old, targets, clip = experience.values, experience.targets, settings.critic.value_clip
+    assert old is not None
+    assert targets is not None
+    losses: list[float] = []
+    for minibatch in _minibatches(experience, settings, seed):
+        totals, total = _totals(experience, minibatch, settings, limits), 0.0
+        for part, now in _micro_batches(engine, experience, minibatch, 1.0):
+            errors = value_loss(now.logp, old[part], targets[part], clip)
+            loss = aggregate(errors, now.mask, settings.loss.aggregation, totals)
+            engine.backward(loss)
+            total += loss.item()
+        if math.isfinite(engine.step(settings.critic.learning_rate, settings.max_grad_norm)):
+            losses.append(total)
+    return {"value_loss": mean(losses), "critic_steps": len(losses)}
+
+
+def _minibatches(experience: Experience, settings: RlSettings, seed: int) -> Iterator[list[int]]:
+    for number in range(settings.passes):
+        order = derive_seed(seed, number) if number else seed
+        yield from shuffled_batches(len(experience.sequences), settings.minibatch_rows, order)
+
+
+def _totals(
+    experience: Experience, minibatch: list[int], settings: RlSettings, limits: RolloutSettings
+) -> Totals:
+    turns = limits.max_turns if settings.unit == "trajectory" else 1
+    return Totals.of(experience.old.mask[minibatch], turns * limits.max_reply_tokens)
+
+
+def _micro_batches(
+    engine: Engine, experience: Experience, minibatch: list[int], temperature: float
+) -> Iterator[tuple[tuple[list[int], slice], Scores]]:
+    """Each one's part of the experience's tensors, and its scores now."""
+    sequences = experience.sequences.pick(minibatch)
+    for places in sequences.micro_batches(engine.scorer):
+        now = sequences.pick(places).score(engine.forward, temperature)
+        yield ([minibatch[place] for place in places], slice(now.mask.shape[1])), now

@@ -75,7 +75,8 @@ class GymnasiumAdapter(SeededEnvironment):
         import gymnasium
 
         name, rendering = self.settings.id, self.settings.view == "render"
-        kwargs = ({"render_mode": "ansi"} if rendering else {}) | self.settings.kwargs
+        kwargs: dict[str, Any] = {"render_mode": "ansi"} if rendering else {}
+        kwargs |= self.settings.kwargs
         is_file = Path(name.rpartition(":")[0]).suffix == ".py"
         return user_code.load(name)(**kwargs) if is_file else gymnasium.make(name, **kwargs)
 

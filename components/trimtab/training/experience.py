@@ -1,0 +1,151 @@
+"""From the kept groups to what stays fixed while they are trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trimtab.algorithms import gae
+from trimtab.algorithms.advantages import Values, batch_advantages
+from trimtab.algorithms.aggregation import masked, row_means
+from trimtab.algorithms.losses import kl_estimate
+from trimtab.algorithms.settings import AdvantageSettings
+from trimtab.episodes import Group, Row, Turn, episodes_of, turns_of
+from trimtab.policy.scoring import Scorer, Scores
+from trimtab.training.sequences import Sequences
+from trimtab.training.settings import RlSettings
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Every tensor but the last is [sequences, tokens]."""
+
+    sequences: Sequences
+    advantages: Tensor
+    old: Scores
+    ref_logp: Tensor
+    sampler_logp: Tensor
+    """The log-probabilities that the sampler reported, row after row."""
+    values: Tensor | None = None
+    targets: Tensor | None = None
+    """The critic's values before the update, and what they should have been."""
+
+    def metrics(self) -> dict[str, float]:
+        logp, entropy, mask = self.old
+        measured = {
+            "entropy": entropy[mask].mean().item(),
+            "kl_reference": kl_estimate(logp, self.ref_logp, mask, "k3")[mask].mean().item(),
+            "sampler_gap": (logp[mask].cpu() - self.sampler_logp).abs().max().item(),
+            "rows": len(self.sequences),
+        }
+        if self.values is not None and self.targets is not None:
+            spread = self.targets[mask].var(correction=0).item()
+            missed = (self.targets - self.values)[mask].var(correction=0).item()
+            measured["value_explained_variance"] = 1 - missed / spread if spread else 0.0
+        return measured
+
+
+def prepare(
+    groups: Sequence[Group],
+    policy: Scorer,
+    reference: Scorer,
+    settings: RlSettings,
+    temperature: float,
+    critic: Scorer | None = None,
+    baseline: float = 0.0,
+) -> Experience | None:
+    """Made of the ids that were sampled. None if there is no turn to train on."""
+    by_episode = [list(filter(_is_trained, episode.turns)) for episode in episodes_of(groups)]
+    units = (
+        by_episode if settings.unit == "trajectory" else [[t] for own in by_episode for t in own]
+    )
+    if not (units := list(filter(None, units))):
+        return None
+    tokens = [[turn.tokens for turn in own if turn.tokens] for own in units]
+    sequences = Sequences(
+        [[Row.of_turn(each.prompt, each.reply) for each in own] for own in tokens]
+    )
+    old = sequences.score(policy.score_all, temperature)
+    experience = Experience(
+        sequences=sequences,
+        advantages=torch.zeros_like(old.logp),
+        old=old,
+        ref_logp=sequences.score(reference.score_all, temperature).logp,
+        sampler_logp=torch.tensor([p for own in tokens for each in own for p in each.logprobs]),
+    )
+    kl = settings.kl
+    costs = kl_estimate(old.logp, experience.ref_logp, old.mask, kl.estimator).double().cpu()
+    costs *= kl.coef if kl.placement == "reward" else 0.0
+    if critic:
+        values = sequences.score(critic.score_all, 1.0).logp
+        experience = _credit_by_critic(
+            experience, units, values, costs, settings.advantage, baseline
+        )
+    else:
+        experience = _credit_by_group(experience, groups, units, costs, settings.advantage)
+    bounds = settings.advantage.clip
+    return (
+        replace(experience, advantages=experience.advantages.clamp(*bounds))
+        if bounds
+        else experience
+    )
+
+
+def _is_trained(turn: Turn) -> bool:
+    return turn.train and turn.tokens is not None
+
+
+def _credit_by_group(
+    experience: Experience,
+    groups: Sequence[Group],
+    units: list[list[Turn]],
+    costs: Tensor,
+    settings: AdvantageSettings,
+) -> Experience:
+    """A sequence's first turn stands for it. Untrained turns count in the groups' statistics."""
+    _, entropy, mask = experience.old
+    trained = np.flatnonzero([_is_trained(turn) for turn in turns_of(episodes_of(groups))])
+    firsts = trained[np.cumsum([0, *map(len, units[:-1])])]
+
+    def by_turn(of_sequences: Tensor, elsewhere: float) -> Values:
+        values = np.full(len(turns_of(episodes_of(groups))), elsewhere)
+        values[firsts] = of_sequences.flatten().tolist()
+        return values
+
+    entropies = by_turn(row_means(entropy, mask), np.nan)
+    credit = batch_advantages(groups, settings, entropies, by_turn(costs.sum(1), 0.0))
+    advantages = entropy.new_tensor(credit[firsts].tolist())[:, None].expand_as(entropy)
+    return replace(experience, advantages=advantages)
+
+
+def _credit_by_critic(
+    experience: Experience,
+    units: list[list[Turn]],
+    values: Tensor,
+    costs: Tensor,
+    settings: AdvantageSettings,
+    baseline: float,
+) -> Experience:
+    mask, ends = experience.old.mask.cpu(), experience.sequences.turn_ends()
+    paid: list[float] = []
+    for own in units:
+        earned = [turn.reward - settings.format_penalty * (not turn.valid) for turn in own]
+        paid += earned if settings.reward_at == "turn" else [*[0.0] * (len(own) - 1), sum(earned)]
+    rewards = torch.zeros_like(costs).masked_scatter(ends, costs.new_tensor(paid)) - costs
+
+    def estimate(under: Tensor) -> Tensor:
+        if settings.name == "gae":
+            return gae.gae(rewards, under, mask, settings.gamma, settings.lam)
+        return gae.bilevel_gae(
+            rewards, under, mask, ends, settings.gamma, settings.lam, settings.turn_gamma
+        )
+
+    plain = values.double().cpu()
+    advantages = estimate(plain)
+    targets = masked(advantages + plain, mask)
+    if (share := settings.critic_share) < 1:
+        advantages = estimate(share * plain + (1 - share) * baseline)
+    advantages = gae.whiten(advantages, mask).to(values)
+    return replace(experience, advantages=advantages, values=values, targets=targets.to(values))
