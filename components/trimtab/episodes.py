@@ -108,7 +108,7 @@ class Episode:
     stop_reason: StopReason
     success: bool
     score: float
-    """The environment's own measure of the result; the return where it has none."""
+    """The environment's own measure of the result, or else the plain sum of what it paid."""
     error: str | None = None
     reward_parts: Mapping[str, float] = field(default_factory=dict)
     """The sum of each named reward before its weight. The turns hold them weighted."""

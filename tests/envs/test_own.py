@@ -47,6 +47,11 @@ def test_an_environment_may_disclaim_determinism(tmp_path):
     assert "disclaims" in call(tmp_path, "trimtab", "check-env", "mine.py:Guess").stdout
 
 
+def test_close_may_count_on_a_reset(tmp_path):
+    (tmp_path / "mine.py").write_text(GUESS + "    def close(self): del self.secret\n")
+    assert "expert: won 8 of 8" in call(tmp_path, "trimtab", "check-env", "mine.py:Guess").stdout
+
+
 def test_an_installed_entry_point_is_found_by_its_name(tmp_path):
     shutil.copy(ROOT / "examples/guess.py", tmp_path / "guessing.py")
     (info := tmp_path / "guessing-1.dist-info").mkdir()

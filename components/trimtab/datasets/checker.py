@@ -3,14 +3,13 @@
 import json
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from trimtab.datasets.settings import TaskSettings
 from trimtab.datasets.task_sources import tasks_of
 from trimtab.datasets.tasks import split_tasks
-from trimtab.envs.contract import Environment
+from trimtab.envs.contract import Environment, inspecting
 from trimtab.episodes import Episode, StopReason, Task, ToolCall, episodes_of
 from trimtab.errors import DataError, SettingsError, TrimtabError
 from trimtab.policy.formats import ReplyFormat, write_action
@@ -82,7 +81,7 @@ class Checker:
                     return
 
     def _tasks(self) -> str:
-        with closing(self.make_env()) as env:
+        with inspecting(self.make_env) as env:
             first = list(islice(tasks_of(env), _TASKS_COMPARED))
             is_own = not env.settings.tasks
         if not first:
@@ -111,7 +110,7 @@ class Checker:
 
     def _split(self) -> str:
         few = self.lists.model_copy(update=dict.fromkeys(("train", "validation", "test"), 1))
-        with closing(self.make_env()) as env:
+        with inspecting(self.make_env) as env:
             split_tasks(env, few)
         return "training, validation and test each get tasks"
 
@@ -125,7 +124,7 @@ class Checker:
         return "it is played without an error"
 
     def _determinism(self) -> str:
-        with closing(self.make_env()) as env:
+        with inspecting(self.make_env) as env:
             if not env.deterministic:
                 return "not tested: the environment disclaims it"
         for once, again in zip(self._play(_at_random), self._play(_at_random), strict=True):

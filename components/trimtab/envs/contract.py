@@ -1,7 +1,8 @@
 """What an environment must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -134,4 +135,15 @@ class Environment(ABC):
         return chat.ask(messages, lambda answer: answer.text, **options)
 
     def close(self) -> None:  # noqa: B027
-        """Frees whatever the episode held. It may come without a `reset`."""
+        """Frees whatever the episode held."""
+
+
+@contextmanager
+def inspecting(make_env: Callable[[], Environment]) -> Iterator[Environment]:
+    """An instance that is only asked about itself, so its `close` may miss what `reset` opens."""
+    env = make_env()
+    try:
+        yield env
+    finally:
+        with suppress(Exception):
+            env.close()

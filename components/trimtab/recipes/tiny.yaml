@@ -45,7 +45,7 @@ validate_rollouts:
 rl:
   algorithm: sampo
   engine: deepspeed
-  iterations: 240
+  iterations: 200
   learning_rate: 5.0e-4
   groups: 48
   group_size: 4

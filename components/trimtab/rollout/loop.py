@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import cached_property
 from typing import Any
 
-from trimtab.envs.contract import Environment
+from trimtab.envs.contract import Environment, inspecting
 from trimtab.envs.tools import Toolbox
 from trimtab.episodes import Episode, Group, Task
 from trimtab.errors import TrimtabError
@@ -44,7 +44,7 @@ class Rollouts:
         self._workers, self._judges = workers, judges
         self._sessions = SessionFactory(make_env, rewards or {})
         has_functions = any(reward.function for reward in self._sessions.rewards.values())
-        with closing(make_env()) as env, explaining("Cannot read the environment's rules"):
+        with inspecting(make_env) as env, explaining("Cannot read the environment's rules"):
             tools = Toolbox(env.tools()).schemas
             self.prompts = PromptBuilder(prompt, env.instructions, env.actions, tools)
             self._rules = Rules(self.prompts, limits, env.actions, has_functions)

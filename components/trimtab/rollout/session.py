@@ -1,13 +1,12 @@
 """The environment's side of one episode. It runs wherever the environment does."""
 
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
 from trimtab import user_code
-from trimtab.envs.contract import Environment, Observation, Step
+from trimtab.envs.contract import Environment, Observation, Step, inspecting
 from trimtab.envs.tools import Toolbox
 from trimtab.episodes import Episode, Task, ToolCall
 from trimtab.errors import EpisodeError
@@ -33,7 +32,7 @@ class SessionFactory:
     rewards: Mapping[str, RewardSettings] = field(default_factory=dict)
 
     def prepare(self) -> None:
-        with closing(self.make_env()) as env, user_code.explaining("The environment cannot start"):
+        with inspecting(self.make_env) as env, user_code.explaining("The environment cannot start"):
             env.prepare()
         for reward in self.rewards.values():
             if reward.function:

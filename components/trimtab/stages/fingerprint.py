@@ -1,10 +1,10 @@
 """Checks the settings before DVC deletes any output, and writes what each stage depends on."""
 
-from contextlib import closing
 from dataclasses import replace
 
 from trimtab import user_code
 from trimtab.datasets.task_sources import tasks_of
+from trimtab.envs.contract import inspecting
 from trimtab.errors import SettingsError
 from trimtab.files import write_json
 from trimtab.policy.settings import SCRATCH
@@ -21,7 +21,7 @@ def run(context: Context) -> None:
     _check_that_dvc_can_read(context)
     if model.name != SCRATCH:
         locate_model(model.name, workspace.state, model.revision)
-    with closing(context.make_env()) as env:
+    with inspecting(context.make_env) as env:
         next(iter(tasks_of(env)), None)
     for reference in context.settings.rl.code():
         user_code.load(reference)

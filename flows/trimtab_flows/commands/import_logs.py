@@ -16,7 +16,8 @@ _SHOWN = 10
 
 
 def main(source: Path, out: Path, replies: str) -> None:
-    if out.exists() and (not holds_episodes(out) or (source.exists() and out.samefile(source))):
+    is_taken = out.exists() and out.stat().st_size
+    if is_taken and (not holds_episodes(out) or (source.exists() and out.samefile(source))):
         raise DataError(f"{out} exists, and is no earlier import's output. Choose another --out.")
     report = out.with_name(f"{out.stem}.rejected.jsonl")
     kept, rejected = Counter[str](), Counter[str]()

@@ -15,6 +15,8 @@ from trimtab.envs.maths.sandbox import Limits, Result
 from trimtab.envs.maths.seccomp import single_process_filter
 from trimtab.errors import EpisodeError
 
+# The interpreter that a virtual environment stands on.
+_PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 _OUTPUT_BYTES = 1 << 20
 _SCRATCH_BYTES = 64 << 20
 _STARTED = "\x02"
@@ -42,7 +44,7 @@ class Bubblewrap:
             _fill(source, code.encode(errors="replace"))
             _fill(rules, seccomp := single_process_filter() or b"")
             filtering = ["--seccomp", str(rules.fileno())] if seccomp else []
-            python = [os.path.realpath(sys.executable), "-suc", _BOOT]
+            python = [_PYTHON, "-suc", _BOOT]
             try:
                 subprocess.run(
                     [program, *_isolation(), *filtering, *python, str(self.limits.memory_mb << 20)],

@@ -30,7 +30,7 @@ class Sources:
                     return path
             raise DataError(
                 f"{folder} has no {' or '.join(names)}. Run `trimtab data fetch "
-                f"webshop{'-full' if full else ''}`, or set env.data to your copy."
+                f"webshop{'-full' if full else ''}` and point env.data at it, or at your copy."
             )
 
         size = "" if full else "_1000"
