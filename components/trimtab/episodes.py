@@ -57,6 +57,8 @@ class StopReason(StrEnum):
     """The next prompt would have been longer than `rollout.max_prompt_tokens`."""
     VOID = "void"
     """The environment ended the episode, and keeps it out of the loss."""
+    DIVERGED = "diverged"
+    """The policy could not reply, since its logits were not finite."""
     ERROR = "error"
     """The environment or a reward failed. The episode says nothing about the policy."""
 

@@ -21,5 +21,9 @@ class TransientError(TrimtabError):
     """The same call may well succeed if it is tried again."""
 
 
+class DivergedError(TrimtabError):
+    """A model's logits are not finite."""
+
+
 class EpisodeError(TrimtabError):
     """Something other than the policy broke one episode, which is then left out."""

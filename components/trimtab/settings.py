@@ -1,7 +1,7 @@
 """`params.yaml`, composed of the sections that each part declares beside its own code."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import (
     Field,
@@ -30,6 +30,8 @@ from trimtab.rollout.settings import CollectSettings, RolloutSettings, WorkerSet
 from trimtab.section import Section, suggest
 from trimtab.tracking.settings import RegistrySettings, is_movable_version
 from trimtab.training.settings import CheckpointSettings, RlSettings, SftSettings
+
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 class Settings(Section):
@@ -135,8 +137,12 @@ def parse_yaml(text: str, where: str, kind: str = "safe") -> Any:
 
 
 def check_settings(given: Any, where: str) -> Settings:
+    return check_section(Settings, given, where)
+
+
+def check_section(kind: type[AnySection], given: Any, where: str) -> AnySection:
     try:
-        return Settings.model_validate(given)
+        return kind.model_validate(given)
     except ValidationError as error:
         problems = dict.fromkeys(map(_explain, error.errors()))
         raise SettingsError("\n".join(f"{where}: {problem}" for problem in problems)) from error

@@ -32,6 +32,10 @@ class Workspace:
         return self.root / ".trimtab"
 
     @property
+    def arena(self) -> Path:
+        return self.state / "arena"
+
+    @property
     def demos(self) -> Path:
         return self.root / "data/demos/episodes.parquet"
 

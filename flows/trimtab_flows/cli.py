@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trimtab.episodes import SPLITS
 from trimtab.errors import TrimtabError
-from trimtab.recipes import recipe_names
+from trimtab.recipes import arena_names, recipe_names
 
 INTERRUPTED = 130
 _MODULES = {"check-env": "check_env", "import": "import_logs", "data": "fetch"}
@@ -46,6 +46,8 @@ def build_parser() -> argparse.ArgumentParser:
     stage = command("stage", "run one stage, as dvc.yaml does")
     stage.add_argument("name", metavar="NAME")
 
+    _add_arena(command("arena", "compare methods or settings over seeds, at one budget"))
+
     evaluate = command("evaluate", "measure a model on this workspace's test tasks")
     evaluate.add_argument("model", metavar="MODEL", help=_MODEL)
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
@@ -77,6 +79,24 @@ def build_parser() -> argparse.ArgumentParser:
     fetch.add_argument("--to", type=Path, metavar="DIR", help="by default, data/NAME")
     fetch.add_argument("--mirror", metavar="URL", help="a server with the same files in one folder")
     return parser
+
+
+def _add_arena(arena: argparse.ArgumentParser) -> None:
+    shipped = ", ".join(arena_names())
+    arena.add_argument("source", nargs="?", metavar="FILE", help=f"an arena file, or {shipped}")
+    arena.add_argument("--methods", metavar="A,B", help="presets, such as sampo,grpo")
+    for flag, metavar, summary in (
+        ("--vary", "KEY=A,B", "compare values of a setting"),
+        ("--set", "KEY=VALUE", "change a setting for every run"),
+    ):
+        arena.add_argument(
+            flag, action="append", default=[], metavar=metavar, help=f"{summary} (repeatable)"
+        )
+    arena.add_argument("--seeds", metavar="0,1,2", help="each contestant runs once with each")
+    budget = arena.add_mutually_exclusive_group()
+    budget.add_argument("--env-steps", type=int, metavar="N", help="a run's budget, in actions")
+    budget.add_argument("--iterations", type=int, metavar="N", help="or in iterations")
+    arena.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at once")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -26,6 +26,11 @@ def own(workspace: Workspace) -> Iterator[None]:
             del os.environ[_OWNER]
 
 
+def stop_on_signals() -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):  # A background job starts with SIGINT ignored.
+        signal.signal(stop, signal.default_int_handler)
+
+
 def join_or_own(workspace: Workspace) -> AbstractContextManager[None]:
     """A stage answers to the run that started it. Under plain DVC, or by hand, it is the run."""
     if _OWNER in os.environ:

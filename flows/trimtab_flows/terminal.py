@@ -17,9 +17,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Column, Table
 from rich.text import Text
 
-from trimtab.files import read_json
+from trimtab.files import read_json, read_jsonl
 from trimtab.reporting import Reporter
 from trimtab.settings import Settings
+from trimtab.stability.events import events_of
 from trimtab.workspace import Workspace
 
 _SECONDS_BETWEEN_LINES = 15
@@ -96,8 +97,8 @@ def show_run(workspace: Workspace, settings: Settings, version: str) -> None:
     show_results({name: evaluation[name] for name in ("base", "sft", "rl")})
     gain, low, high = (100 * evaluation["rl_vs_sft"][key] for key in ("difference", "low", "high"))
     print(f"RL over SFT: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f}).")
-    if stall := read_json(workspace.reports / "rl_summary.json").get("stall"):
-        print(stall)
+    for iteration, event in events_of(read_jsonl(workspace.reports / "rl.jsonl")):
+        print(f"Iteration {iteration}: {event.text}")
     database = shlex.quote(f"sqlite:///{workspace.state / 'mlflow.db'}")
     embedded = (
         f"MLFLOW_DISABLE_TELEMETRY=true {_program('mlflow')} ui --backend-store-uri {database}"

@@ -10,6 +10,7 @@ RECORDS = [
     {"iteration": 1, "success": 0.2, "validation_success": 0.1, "entropy": 0.0},
     {"iteration": 2, "success": 0.4, "validation_success": 0.5, "entropy": 0.0},
 ]
+RECORDS[1]["events"] = [{"kind": "rollback", "text": "Restored <b>."}]
 
 
 def test_the_warm_starts_validation_is_plotted_before_the_first_iteration():
@@ -30,6 +31,7 @@ def test_model_text_stays_text():
     parser.handle_starttag = lambda tag, _: tags.append(tag)
     parser.handle_data = texts.append
     parser.feed(render_report("<img>", evaluation, RECORDS, hostile, hostile))
-    assert not {"script", "img"} & set(tags)
+    assert not {"script", "img", "b"} & set(tags)
     assert "</pre><script>x" in "".join(texts)
+    assert "Restored <b>." in "".join(texts)
     assert tags.count("polyline") == 3

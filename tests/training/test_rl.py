@@ -5,39 +5,12 @@ from itertools import accumulate
 import pytest
 import torch
 
-from helpers import PROMPT, lake_task, lake_tasks, make_rollouts, weights_of
+from helpers import lake_task, lake_tasks, make_rollouts, weights_of
+from loops import Crash, exported_weights, finish, untimed
 from trimtab.algorithms.presets import PRESETS
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.errors import DataError
-from trimtab.policy.model import Policy
-from trimtab.policy.settings import ComputeSettings
-from trimtab.reporting import Reporter
-from trimtab.training.rl import RlState
-
-
-def finish(loop):
-    state = loop.checkpoints.restore(loop.learner, RlState)
-    loop.run(state)
-    return state
-
-
-def untimed(state):
-    records = [{k: v for k, v in r.items() if not k.startswith("seconds")} for r in state.records]
-    return state.model_copy(update={"records": records})
-
-
-class Crash(Reporter):
-    """Raises at the nth thing that it is told."""
-
-    def __init__(self, patience):
-        self.patience = patience
-
-    def record(self, *_):
-        self.patience -= 1
-        if not self.patience:
-            raise KeyboardInterrupt
-
-    episodes = record
+from trimtab.training.state import RlState
 
 
 @pytest.mark.parametrize("algorithm", PRESETS)
@@ -76,7 +49,11 @@ def test_a_run_interrupted_again_and_again_equals_an_unbroken_one(make_loop, eng
         weights_of(resumed.learner.engine.scorer), weights_of(unbroken.learner.engine.scorer)
     )
     kept = sorted(path.name for path in resumed.checkpoints.folder.iterdir())
-    assert kept == [f"best-{expected.best_iteration}", "step-00000005"]
+    assert kept == [
+        f"anchor-{expected.guard.anchor}",
+        f"best-{expected.best.iteration}",
+        "step-00000005",
+    ]
 
 
 @pytest.mark.parametrize("engine", ["torch", "deepspeed"])
@@ -181,8 +158,17 @@ def test_a_run_that_cannot_learn_ends_with_a_checkpoint_and_says_why(
     loop = make_loop(tasks=tasks, rollouts=make_rollouts(kind), iterations=50, stall_iterations=2)
     state = finish(loop)
     assert [record["rounds"] for record in state.records] == [3, 3]
-    assert diagnosis in loop.stall(state)
+    assert diagnosis in state.ending.text
     assert loop.checkpoints.restore(loop.learner, RlState) == state
+
+
+def test_a_budget_of_steps_counts_filtered_episodes_and_ends_with_a_validation(make_loop):
+    loop = make_loop(iterations=50, env_steps=300)
+    *earlier, last = records = finish(loop).records
+    assert earlier[-1]["env_steps"] < 300 <= last["env_steps"]
+    assert "validation_success" in last
+    played = sum(each["turns"] * each["groups_sampled"] * 4 for each in records)
+    assert last["env_steps"] == round(played) > sum(each["rows"] for each in records)
 
 
 def test_the_filter_waits_out_its_warm_up(make_loop):
@@ -191,11 +177,12 @@ def test_the_filter_waits_out_its_warm_up(make_loop):
 
 
 def test_the_best_policy_is_exported_even_if_it_is_the_warm_start(make_loop, warm_start):
-    loop = make_loop(tasks=lake_tasks(32, size=2), learning_rate=1.0, iterations=2)
+    loop = make_loop(
+        tasks=lake_tasks(32, size=2), learning_rate=1.0, iterations=2, guard={"action": "off"}
+    )
     state = finish(loop)
     assert state.records[-1]["validation_success"] < state.records[0]["validation_success"]
-    best = Policy.load(loop.best_folder(state), PROMPT, ComputeSettings(device="cpu"))
-    assert torch.equal(weights_of(best.model), weights_of(warm_start().model))
+    assert torch.equal(exported_weights(loop, state), weights_of(warm_start().model))
 
 
 def test_the_core_imports_without_the_mlops_libraries():

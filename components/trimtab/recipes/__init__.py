@@ -1,17 +1,30 @@
-"""Complete `params.yaml` files to start a workspace from."""
+"""Complete `params.yaml` files to start a workspace from, and arena files to run in one."""
 
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 from trimtab.errors import SettingsError
 from trimtab.section import suggest
 
 
 def recipe_names() -> list[str]:
-    names = (file.name for file in files(__name__).iterdir())
-    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+    return _names(files(__name__))
 
 
 def recipe_text(name: str) -> str:
     if name not in recipe_names():
         raise SettingsError(f"There is no recipe '{name}'. {suggest(name, recipe_names())}")
     return files(__name__).joinpath(f"{name}.yaml").read_text(encoding="utf-8")
+
+
+def arena_names() -> list[str]:
+    return _names(files(__name__) / "arenas")
+
+
+def arena_text(name: str) -> str:
+    return (files(__name__) / "arenas" / f"{name}.yaml").read_text(encoding="utf-8")
+
+
+def _names(folder: Traversable) -> list[str]:
+    names = (file.name for file in folder.iterdir())
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))

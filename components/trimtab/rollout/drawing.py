@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trimtab.episodes import StopReason
-from trimtab.errors import TrimtabError
+from trimtab.errors import DivergedError
 from trimtab.rollout.sampler import Request, Sample
 
 Logprobs = NDArray[np.float32]
@@ -17,7 +17,7 @@ Logprobs = NDArray[np.float32]
 def to_logprobs(logits: Tensor, temperature: float) -> Logprobs:
     logprobs = (logits.float() / (temperature or 1.0)).log_softmax(dim=-1)
     if logprobs[:, 0].isnan().any():  # One bad logit spoils its whole row.
-        raise TrimtabError("The model's logits are not finite: its weights have diverged.")
+        raise DivergedError("The model's logits are not finite: its weights have diverged.")
     return logprobs.cpu().numpy()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trimtab.episodes import Ids, StopReason, Tokens
-from trimtab.errors import EpisodeError, SettingsError
+from trimtab.errors import DivergedError, EpisodeError, SettingsError
 from trimtab.policy.codec import ChatCodec
 from trimtab.policy.formats import ReplyFormat, write_action
 from trimtab.policy.grammar import Grammar, Grammars
@@ -63,6 +63,20 @@ class ModelActor:
         if not cue.admissible:
             raise SettingsError("collect.constrained needs an environment that lists its actions.")
         return self.grammars(cue.admissible)
+
+
+@dataclass(frozen=True)
+class Resigning:
+    """A policy in training may diverge. It then loses its episodes, which the guard can judge."""
+
+    actor: ModelActor
+
+    def __call__(self, cues: Sequence[Cue]) -> list[Response]:
+        try:
+            return self.actor(cues)
+        except DivergedError:
+            self.actor.sampler.sync(self.actor.sampler.version)  # Its cache is half written.
+            return [StopReason.DIVERGED] * len(cues)
 
 
 @dataclass(frozen=True)

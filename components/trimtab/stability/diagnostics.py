@@ -42,6 +42,7 @@ def rollout_metrics(groups: Sequence[Group], tolerance: float = FLAT_TOLERANCE) 
             each.stop_reason is StopReason.PROMPT_LIMIT for each in episodes
         ),
         "void_share": mean(each.stop_reason is StopReason.VOID for each in episodes),
+        "diverged_share": mean(each.stop_reason is StopReason.DIVERGED for each in episodes),
         "error_share": errors / (errors + len(episodes)),
         "score": mean(episode.score for episode in episodes),
         **{f"reward/{name}": value for name, value in reward_parts(episodes).items()},
@@ -71,19 +72,3 @@ def reward_parts(episodes: Sequence[Episode]) -> dict[str, float]:
     """Each named reward's mean over episodes, before its weight."""
     names = sorted({name for episode in episodes for name in episode.reward_parts})
     return {name: mean(each.reward_parts.get(name, 0.0) for each in episodes) for name in names}
-
-
-def explain_stall(success: float, iterations: int) -> str:
-    """Why a run whose groups were all flat had nothing to learn from."""
-    if success == 1:
-        cause = "all tasks succeed. Use harder tasks to go further"
-    elif success == 0:
-        cause = "all tasks fail. Use a stronger warm start, easier tasks or more rollout.max_turns"
-    else:
-        cause = (
-            f"each task always succeeds or always fails ({success:.0%} succeed). "
-            "Raise rollout.temperature, rl.group_size or rl.entropy_coef"
-        )
-    return (
-        f"No group had episodes of different return in the last {iterations} iterations: {cause}."
-    )

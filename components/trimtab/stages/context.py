@@ -72,7 +72,7 @@ class Context:
 
     @cached_property
     def inputs(self) -> dict[str, str]:
-        return {path: digest_path(self.workspace.root / path) for path in inputs_of(self.stage)}
+        return {path: self.hash_file(self.workspace.root / path) for path in inputs_of(self.stage)}
 
     @cached_property
     def key(self) -> str:

@@ -14,6 +14,7 @@ from trimtab.tracking.store import Store
 
 KEY_TAG = "trimtab.key"
 ATTEMPT_TAG = "trimtab.attempt"
+_PARENT_TAG = "mlflow.parentRunId"
 _LAST_STEP = "step"
 _PARAMS_PER_CALL = 100
 
@@ -41,6 +42,9 @@ class Run:
             self._client.log_batch(self.id, params=listed[start : start + _PARAMS_PER_CALL])
         self._client.log_batch(self.id, tags=[RunTag(*tag) for tag in tags.items()])
 
+    def tag(self, name: str, value: str) -> None:
+        self._client.set_tag(self.id, name, value)
+
     def log_text(self, name: str, text: str) -> None:
         self._client.log_text(self.id, text, name)
 
@@ -62,9 +66,11 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 @contextmanager
-def running(store: Store, experiment: str, name: str, key: str, attempt: str) -> Iterator[Run]:
+def running(
+    store: Store, experiment: str, name: str, key: str, attempt: str, parent: str | None = None
+) -> Iterator[Run]:
     """The run of this attempt, new or reopened, which ends as the block does."""
-    tags = {ATTEMPT_TAG: attempt, KEY_TAG: key}
+    tags = {ATTEMPT_TAG: attempt, KEY_TAG: key} | ({_PARENT_TAG: parent} if parent else {})
     run = Run(
         store,
         _find(store, experiment, ATTEMPT_TAG, attempt) or _make(store, experiment, name, tags),

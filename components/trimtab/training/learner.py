@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from trimtab.algorithms.advantages import episode_scores
 from trimtab.algorithms.filters import Batch
@@ -16,9 +15,8 @@ from trimtab.rollout.settings import RolloutSettings
 from trimtab.training.engine import Engine
 from trimtab.training.experience import prepare
 from trimtab.training.settings import RlSettings
+from trimtab.training.state import Record
 from trimtab.training.update import update, update_critic
-
-Record = dict[str, Any]
 
 
 @dataclass(frozen=True)

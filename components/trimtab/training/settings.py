@@ -1,11 +1,11 @@
 """How cloning and RL are run."""
 
+import math
 from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -15,6 +15,7 @@ from trimtab.algorithms.presets import apply_preset
 from trimtab.algorithms.settings import MethodSettings
 from trimtab.evaluation.settings import EvaluationSettings
 from trimtab.section import Section, Share
+from trimtab.stability.settings import DiagnosticSettings, GuardSettings
 
 
 class OptimizerSettings(Section):
@@ -49,24 +50,15 @@ class CriticSettings(Section):
     """How far a value is rewarded for moving in one iteration."""
 
 
-class DiagnosticSettings(Section):
-    high_entropy: NonNegativeFloat = 0.45
-    """The mean entropy above which a row counts as `unsure` in the eight buckets."""
-    reasoning_every: NonNegativeInt = 5
-    """Iterations between measures of the reasoning's mutual information. 0 takes none."""
-    reasoning_prompts: int = Field(default=8, ge=2)
-    """How many prompts they take."""
-    reasoning_samples: PositiveInt = 64
-    """At most this many texts are scored after each of those prompts."""
-
-
 class RlSettings(OptimizerSettings, MethodSettings):
     algorithm: str = "sampo"
     """The preset for `unit`, `loss`, `advantage`, `filter` and `kl`, where they are not set."""
     iterations: PositiveInt = 200
     """How many times to roll out and update."""
+    env_steps: PositiveInt | None = None
+    """End sooner, once this many actions have been played. Those of filtered episodes count."""
     learning_rate: PositiveFloat = 1e-6
-    """AdamW's rate, which stays constant."""
+    """AdamW's rate, which only the guard changes."""
     groups: PositiveInt = 16
     """Tasks per iteration."""
     group_size: int = Field(default=8, ge=2)
@@ -79,9 +71,13 @@ class RlSettings(OptimizerSettings, MethodSettings):
     """Passes over each batch."""
     critic: CriticSettings = CriticSettings()
     diagnostics: DiagnosticSettings = DiagnosticSettings()
+    guard: GuardSettings = GuardSettings()
     stall_iterations: PositiveInt = 10
-    """End the run after this many iterations in a row in which every group was flat."""
+    """Iterations over which a run is judged solved or stalled. If all are wholly flat, it ends."""
     validation: ValidationSettings = ValidationSettings()
+
+    def is_spent(self, iterations: int, env_steps: int) -> bool:
+        return iterations >= self.iterations or env_steps >= (self.env_steps or math.inf)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,7 +1,5 @@
 """`trimtab run`."""
 
-import signal
-
 from trimtab.errors import SettingsError
 from trimtab.section import suggest
 from trimtab.settings import load_settings
@@ -9,7 +7,7 @@ from trimtab.stages.graph import FINGERPRINT
 from trimtab.workspace import Workspace
 from trimtab_flows import repro
 from trimtab_flows.prefect_server import prefect_api
-from trimtab_flows.processes import own
+from trimtab_flows.processes import own, stop_on_signals
 from trimtab_flows.publishing import published_version
 from trimtab_flows.terminal import show_run
 
@@ -17,8 +15,7 @@ from trimtab_flows.terminal import show_run
 def main(until: str | None) -> None:
     workspace = Workspace.current()
     settings = load_settings(workspace.params)
-    for stop in (signal.SIGINT, signal.SIGTERM):  # A background job starts with SIGINT ignored.
-        signal.signal(stop, signal.default_int_handler)
+    stop_on_signals()
     with own(workspace):
         stages = repro.stage_order(workspace)
         if until is not None and until not in stages:

@@ -1,0 +1,73 @@
+"""One run of an arena. Its folder is named by all that decides it, so no run is done twice."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trimtab.arena.entries import Entry
+from trimtab.files import read_json, read_jsonl
+from trimtab.hashing import digest, digest_path
+from trimtab.stages.context import Context
+from trimtab.stages.source_code import hash_code
+from trimtab.tracking.curves import log_record
+from trimtab.tracking.runs import Run, flatten, running
+from trimtab.tracking.store import Store
+from trimtab.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Trial:
+    entry: Entry
+    shared: Context
+    """Any context of the workspace, for what it has hashed already."""
+    fresh_tasks: Path
+    parent_run: str
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.shared.workspace
+
+    @cached_property
+    def context(self) -> Context:
+        return replace(self.shared, stage="rl", settings=self.entry.settings)
+
+    @property
+    def is_cloned(self) -> bool:
+        return self.context.settings.collect.source != "none"
+
+    @cached_property
+    def key(self) -> str:
+        scoring = [self.context.settings.evaluate.model_dump(), digest_path(self.fresh_tasks)]
+        code = hash_code(["trimtab.arena.playing"])
+        return digest([self.context.key, code, self.is_cloned, self.entry.is_tuning or scoring])
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.arena / self.key
+
+    @property
+    def is_done(self) -> bool:
+        return (self.folder / "result.json").exists()
+
+    @cached_property
+    def result(self) -> dict[str, Any]:
+        return read_json(self.folder / "result.json")
+
+    @cached_property
+    def records(self) -> list[dict[str, Any]]:
+        return read_jsonl(self.folder / "rl.jsonl")
+
+    def tracked(self, store: Store) -> AbstractContextManager[Run]:
+        experiment, name = self.context.settings.registry.name, self.entry.name
+        attempt = digest([self.parent_run, name, self.key])
+        return running(store, experiment, name, self.key, attempt, self.parent_run)
+
+    def log(self, run: Run) -> None:
+        """All of a finished run. Another arena may have done the work."""
+        run.describe(self.context.own_settings, {"trimtab.contestant": self.entry.contestant})
+        for record in self.records:
+            log_record(run, record)
+        numbers = flatten(self.result, "arena.").items()
+        run.log_metrics({name: each for name, each in numbers if isinstance(each, int | float)})

@@ -1,0 +1,41 @@
+# All 15 presets as published, in a workspace of the `tiny` recipe.
+seeds: [0, 1, 2]
+budget: {env_steps: 70000}
+
+set:
+  rl:
+    guard: {action: "off"}
+    engine: torch  # The same update, and a faster start.
+    groups: 16
+    group_size: 8
+    minibatch_rows: 256
+    entropy_coef: 0.001
+    validation: {every: 15}
+
+variants:
+  sampo: {rl.algorithm: sampo}
+  grpo: {rl.algorithm: grpo}
+  grpo_st: {rl.algorithm: grpo_st}
+  gspo: {rl.algorithm: gspo}
+  cispo: {rl.algorithm: cispo}
+  sapo: {rl.algorithm: sapo}
+  cispo+mask: {rl.algorithm: cispo+mask}
+  sapo+mask: {rl.algorithm: sapo+mask}
+  gigpo: {rl.algorithm: gigpo}
+  empg: {rl.algorithm: empg}
+  dapo_grpo: {rl.algorithm: dapo_grpo}
+  dapo_gigpo: {rl.algorithm: dapo_gigpo}
+  # Their rows are whole episodes, and a critic's head starts from nothing.
+  starpo_grpo: {rl.algorithm: starpo_grpo, rl.minibatch_rows: 32}
+  starpo_ppo: {rl.algorithm: starpo_ppo, rl.minibatch_rows: 32, rl.critic.learning_rate: 1.0e-3}
+  starpo_s: {rl.algorithm: starpo_s, rl.minibatch_rows: 32, rl.critic.learning_rate: 1.0e-3}
+
+tune:
+  seed: 100
+  choose: {rl.learning_rate: [1.0e-4, 4.0e-4]}
+  budget: {env_steps: 30000}
+
+# ARLArena's success on Sokoban with Qwen3-VL-4B, in percent (arXiv 2602.21534).
+published:
+  {sampo: 88.86, dapo_gigpo: 86.2, grpo: 83.9, gigpo: 82.67, dapo_grpo: 82.4, gspo: 82.22,
+   empg: 79.16, grpo_st: 68.73, sapo: 30.25, cispo: 26.02}

@@ -1,0 +1,66 @@
+import pytest
+
+from trimtab.algorithms.presets import PRESETS
+from trimtab.arena.entries import Roster
+from trimtab.arena.plan import Plan, read_plan
+from trimtab.errors import SettingsError
+from trimtab.recipes import arena_names, recipe_text
+from trimtab.settings import check_section, parse_yaml
+from trimtab.training.settings import RlSettings
+
+
+def roster_of(plan, recipe="tiny"):
+    roster = Roster(check_section(Plan, plan, "arena.yaml"), parse_yaml(recipe_text(recipe), ""))
+    roster.check()
+    return roster
+
+
+@pytest.mark.parametrize("name", arena_names())
+def test_every_shipped_arena_fits_its_recipe(name):
+    assert roster_of(read_plan(name), name if name == "collapse" else "tiny").every_entry()
+
+
+def test_the_presets_compete_as_published_whatever_the_workspaces_dials():
+    entries = roster_of(read_plan("presets")).every_entry()
+    assert {entry.contestant for entry in entries} == set(PRESETS)
+    for entry in entries:
+        parts = {"unit", "loss", "advantage", "filter", "kl", "entropy_coef"}
+        published = RlSettings(algorithm=entry.contestant).model_dump(include=parts)
+        assert entry.settings.rl.model_dump(include=parts) == published
+
+
+def test_methods_variants_and_values_are_crossed_and_keep_the_other_settings():
+    variants = {"plain": None, "bare": {"rl": {"kl": {"coef": 0}}}}
+    plan = {"methods": ["grpo", "gspo"], "variants": variants, "vary": {"rl.groups": [2, 3]}}
+    entries = roster_of(plan | {"seeds": [7], "budget": {"env_steps": 500}}).every_entry()
+    assert len(entries) == 8
+    assert entries[-1].name == "gspo, bare, rl.groups=3, seed 7"
+    rl = entries[-1].settings.rl
+    assert (rl.algorithm, rl.kl.coef, rl.groups, rl.env_steps) == ("gspo", 0, 3, 500)
+    assert (rl.learning_rate, rl.iterations) == (5e-4, 500)
+
+
+@pytest.mark.parametrize(
+    ("plan", "reason"),
+    [
+        ({}, "nobody competes"),
+        ({"method": ["grpo"]}, "Did you mean 'methods'"),
+        ({"methods": ["grpo", "sampoo"]}, "Did you mean 'sampo'"),
+        ({"methods": ["grpo"], "seeds": [1, 1]}, "lists a value twice"),
+        ({"methods": ["grpo"], "budget": {"iterations": 1, "env_steps": 1}}, "either"),
+        ({"methods": ["grpo"], "set": {"rl.loss.tau_pos": 2}}, "no effect on ppo"),
+        ({"methods": ["grpo"], "set": {"rl.seed.x": 2}}, "unknown key 'seed'"),
+        ({"methods": ["grpo"], "set": {"rl.groups.x": 2}}, "has no keys under it"),
+        ({"methods": ["grpo"], "set": {"rl.loss.name": "absent.py:f"}}, "absent.py"),
+        ({"methods": ["grpo"], "vary": {"rl.algorithm": ["gspo"]}}, "varied in two places"),
+        ({"variants": {"a": {"rl": {"groups": 2}}}, "vary": {"rl.groups": [3]}}, "two places"),
+        ({"methods": ["grpo"], "tune": {"seed": 0, "choose": {"rl.groups": [2]}}}, "flatter"),
+        ({"vary": {"sft.epochs": [1, 2]}}, "one warm start"),
+        ({"vary": {"rl.iterations": [1, 2]}}, "belongs to 'budget'"),
+        ({"vary": {"env.boxes": [1, 2]}}, "make other tasks"),
+        ({"vary": {"rl.groups": []}}, "at least 1 item"),
+    ],
+)
+def test_a_plan_that_makes_no_sense_is_refused_before_anything_runs(plan, reason):
+    with pytest.raises(SettingsError, match=reason):
+        roster_of(plan)
