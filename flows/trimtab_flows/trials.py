@@ -1,17 +1,22 @@
 """Each run of an arena is a process of its own, with its share of the cores or its GPU."""
 
+import gc
+import multiprocessing
 import os
-import pickle
-import subprocess
 import sys
 import threading
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 from queue import SimpleQueue
 
+from trimtab.arena.entries import Entry
 from trimtab.arena.trial import Trial
 from trimtab.errors import TrimtabError
 from trimtab.locks import hold_lock
 from trimtab.stages.context import Context
-from trimtab.stages.runner import import_heavy
+from trimtab.stages.runner import use_huge_pages
+from trimtab.workspace import Workspace
 from trimtab_flows.processes import die_with_owner
 from trimtab_flows.terminal import TerminalReporter
 
@@ -20,68 +25,69 @@ class Launcher:
     """Runs `jobs` trials at once, for as many threads."""
 
     def __init__(self, jobs: int) -> None:
-        self._slots: SimpleQueue[dict[str, str]] = SimpleQueue()
-        for slot in range(jobs):
-            self._slots.put(_share_of_machine(slot, jobs))
-        self._lock, self._is_stopped = threading.Lock(), False
-        self._started: list[subprocess.Popen[bytes]] = []
+        use_huge_pages()
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // jobs)))
+        # PyTorch and transformers are then imported once, and not for each run.
+        self._forks = multiprocessing.get_context("forkserver")
+        self._forks.set_forkserver_preload(["trimtab.arena.playing", __name__])
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        self._free: SimpleQueue[str] = SimpleQueue()
+        for job in range(jobs):
+            self._free.put(gpus[job % len(gpus)])
+        self._lock, self._is_closed = threading.Lock(), False
+        self._running: set[BaseProcess] = set()
 
     def run(self, trial: Trial) -> None:
-        slot, log = self._slots.get(), trial.folder / "output.log"
+        gpu, log = self._free.get(), trial.folder / "output.log"
+        order = trial.entry, trial.workspace, trial.fresh_tasks, trial.parent_run, trial.key
         try:
             trial.folder.mkdir(parents=True, exist_ok=True)
-            with self._lock, log.open("a") as output:
-                if self._is_stopped:
-                    raise TrimtabError("The arena was stopped.")
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__],
-                    stdin=subprocess.PIPE,
-                    stdout=output,
-                    stderr=output,
-                    env=os.environ | slot,
-                    start_new_session=True,  # On Ctrl-C it is `close` that ends it, and only once.
-                )
-                self._started.append(process)
-            order = trial.entry, trial.workspace, trial.fresh_tasks, trial.parent_run
-            process.communicate(pickle.dumps((*order, trial.key)))
+            code = self._complete(self._forks.Process(target=_work, args=(*order, gpu, log)))
         finally:
-            self._slots.put(slot)
-        if process.returncode < 0:
+            self._free.put(gpu)
+        if code < 0:
             raise TrimtabError(f"It was killed, perhaps for want of memory. See {log}.")
-        if process.returncode:
+        if code:
             reason = log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise TrimtabError(f"{reason} See {log}.")
+            raise TrimtabError(f"{reason.rstrip('.')}. See {log}.")
 
     def close(self) -> None:
         with self._lock:
-            self._is_stopped = True
-        for process in self._started:
-            process.kill()
-            process.wait()
+            self._is_closed = True
+            for process in self._running:
+                process.kill()
+
+    def _complete(self, process: BaseProcess) -> int:
+        with self._lock:
+            if self._is_closed:
+                raise TrimtabError("The arena was stopped.")
+            process.start()
+            self._running.add(process)
+        wait([process.sentinel])
+        with self._lock:  # Starting a process polls the others, and an exit code is read once.
+            process.join()
+            self._running.remove(process)
+        return process.exitcode or 0
 
 
-def _share_of_machine(slot: int, jobs: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0))
-    share = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // jobs))}
-    if gpus := [each for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]:
-        share["CUDA_VISIBLE_DEVICES"] = gpus[slot % len(gpus)]
-    return share
+def _work(
+    entry: Entry, workspace: Workspace, tasks: Path, parent: str, key: str, gpu: str, log: Path
+) -> None:
+    from trimtab.arena.playing import play
 
-
-def _main() -> None:
+    os.setsid()  # Ctrl-C is for the arena, which then ends its runs.
     die_with_owner()
-    entry, workspace, fresh_tasks, parent_run, key = pickle.load(sys.stdin.buffer)
-    trial = Trial(entry, Context("rl", workspace, entry.settings), fresh_tasks, parent_run)
-    if trial.key != key:
-        sys.exit("The code or the data changed while the arena ran. Start it again.")
-    play = import_heavy("trimtab.arena.playing").play
+    gc.freeze()
+    with log.open("a") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    if gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     try:
+        trial = Trial(entry, Context("rl", workspace, entry.settings), tasks, parent)
+        if trial.key != key:
+            raise TrimtabError("The code or the data changed while the arena ran. Start it again.")
         with hold_lock(trial.folder / "run.lock", "This run"), TerminalReporter() as reporter:
-            if not trial.is_done:
-                play(trial, reporter)
+            play(trial, reporter)
     except (TrimtabError, OSError) as error:
         sys.exit(str(error).replace("\n", " "))
-
-
-if __name__ == "__main__":
-    _main()

@@ -24,7 +24,7 @@ def test_the_presets_compete_as_published_whatever_the_workspaces_dials():
     entries = roster_of(read_plan("presets")).every_entry()
     assert {entry.contestant for entry in entries} == set(PRESETS)
     for entry in entries:
-        parts = {"unit", "loss", "advantage", "filter", "kl", "entropy_coef"}
+        parts = {"unit", "loss", "advantage", "filter", "kl"}
         published = RlSettings(algorithm=entry.contestant).model_dump(include=parts)
         assert entry.settings.rl.model_dump(include=parts) == published
 

@@ -1,58 +1,57 @@
-# The `tiny` recipe's warm start, and RL settings that a hopeful user might choose. It falls apart
-# within minutes with `rl.guard.action: off`. As it stands, the guard brings it back.
+# RL settings that a hopeful user might choose, for a small Llama on FrozenLake. With
+# `rl.guard.action: off` it falls apart within a minute. As it stands, the guard brings it back.
+# It downloads nothing. Every key is described in docs/settings.md.
 seed: 0
 
 model:
   name: scratch
-  scratch:
-    tokens: ["######\n#", "#\n#", "#\n######"]  # The outer wall, so that a room takes half the tokens.
+  scratch: {layers: 2, width: 64}
 
 env:
-  name: sokoban
+  name: frozenlake
 
 prompt:
-  history: 0  # The board is the whole state.
-  system: Sokoban  # A new model cannot read rules.
+  history: 0  # The map is the whole state.
+  system: Lake  # A new model cannot read rules.
 
 rollout:
-  max_turns: 15
+  max_turns: 8
   max_prompt_tokens: 512
   max_reply_tokens: 8
 
 rewards: {}
 
 tasks:
-  train: 8192
-  validation: 512
+  train: 4096
+  validation: 256
   test: 512
 
 collect:
   source: expert
-  tasks: 1000
+  tasks: 500
   attempts: 1
 
-validate_demos:
-  min_episodes: 8
+validate_demos: {}
 
 sft:
-  learning_rate: 1.0e-3
-  epochs: 3
-  batch_rows: 64
+  learning_rate: 2.0e-3
+  epochs: 5
+  batch_rows: 32
 
 validate_rollouts:
   min_valid_format: 0.8
 
 rl:
   algorithm: cispo  # A tolerant loss,
-  learning_rate: 5.0e-4  # a high rate,
-  minibatch_rows: 40  # about 30 steps on each rollout,
+  learning_rate: 1.0e-3  # half the rate that cloning did well at,
+  minibatch_rows: 32  # about 25 steps on each rollout,
   kl:
     coef: 0  # and nothing to hold the policy near its start.
-  iterations: 40
-  groups: 16
-  group_size: 8
+  iterations: 25
+  groups: 64
+  group_size: 4
   validation:
-    every: 10
+    every: 5
     temperature: 0.5
   guard:
     action: rollback
@@ -66,6 +65,3 @@ registry:
 compute:
   tokens_per_pass: 4096
   cache_tokens: 262144
-
-checkpoints:
-  time_share: 0.05

@@ -3,7 +3,6 @@
 import gc
 import os
 from importlib import import_module
-from types import ModuleType
 
 from trimtab.errors import DataError, SettingsError
 from trimtab.locks import hold_lock
@@ -25,13 +24,12 @@ def run_stage(name: str, workspace: Workspace, reporter: Reporter = SILENT) -> N
             if not (workspace.root / path).exists():
                 raise DataError(f"{name} needs {path}. Run the stages before it: `trimtab run`.")
         forget_finished_attempts(context)
-        import_heavy(f"trimtab.stages.{name}").run(context)
+        use_huge_pages()
+        stage = import_module(f"trimtab.stages.{name}")
+        gc.freeze()  # The collector need not walk through all that was just imported again.
+        stage.run(context)
 
 
-def import_heavy(name: str) -> ModuleType:
-    """Imports a module that may bring PyTorch with it."""
-    # Huge pages spare PyTorch many page faults on a CPU. It reads this on import.
+def use_huge_pages() -> None:
+    """They spare PyTorch many page faults on a CPU. It reads this on import."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    module = import_module(name)
-    gc.freeze()  # The collector need not walk through all that was just imported again.
-    return module

@@ -52,7 +52,7 @@ class RlLoop:
         def is_over() -> bool:
             return bool(state.ending) or supervisor.is_budget_spent
 
-        self.reporter.progress("rl", state.iteration, self.settings.iterations)
+        self._show_progress(state)
         while not is_over():
             self._iterate(state, supervisor)
             supervisor.review()
@@ -91,7 +91,13 @@ class RlLoop:
         for iteration, event in events_of([record]):
             self.reporter.message(f"Iteration {iteration}: {event.text}")
         note = f"success {record['success']:.0%}, best validation {state.best.mean('success'):.0%}"
-        self.reporter.progress("rl", state.iteration, self.settings.iterations, note)
+        self._show_progress(state, note)
+
+    def _show_progress(self, state: RlState, note: str = "") -> None:
+        if steps := self.settings.env_steps:
+            self.reporter.progress("rl", min(state.env_steps, steps), steps, note)
+        else:
+            self.reporter.progress("rl", state.iteration, self.settings.iterations, note)
 
     def _collect(self, state: RlState) -> Batch:
         settings = self.settings

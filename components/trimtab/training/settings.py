@@ -93,6 +93,8 @@ class RlSettings(OptimizerSettings, MethodSettings):
             raise ValueError(f"'critic' has no effect, since {self.advantage.name} has none")
         if self.growing_clip and self.growing_clip.start >= self.max_grad_norm:
             raise ValueError("'growing_clip.start' should be below 'max_grad_norm'")
+        if self.growing_clip and self.env_steps and not self.growing_clip.iterations:
+            raise ValueError("with 'env_steps' the length is open: set 'growing_clip.iterations'")
         return self
 
 

@@ -112,7 +112,8 @@ class Supervisor:
     def _examine(self, record: Record, is_due: bool) -> Event | None:
         """A check out of turn can only convict, so a guard that never acts changes nothing."""
         state, guard, now = self.state, self.guard, self.validate()
-        fallen = state.best.fall_to(now, self.settings.guard.min_drop)
+        # It also catches a policy at its worst, in a dip that a healthy run may climb out of.
+        fallen = state.best.fall_to(now, self.settings.guard.min_drop * (1 if is_due else 2))
         finding = describe_fall(state.best, now, fallen) if fallen else None
         if not finding and guard.watches and cannot_step(guard.since_rollback(state.records)):
             finding = "Collapse: no step has a finite gradient any more."

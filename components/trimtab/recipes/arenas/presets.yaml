@@ -1,16 +1,12 @@
-# All 15 presets as published, in a workspace of the `tiny` recipe.
+# All 15 presets, with their published dials, in a workspace of the `tiny` recipe.
 seeds: [0, 1, 2]
-budget: {env_steps: 70000}
+budget: {env_steps: 50000}
 
 set:
-  rl:
-    guard: {action: "off"}
-    engine: torch  # The same update, and a faster start.
-    groups: 16
-    group_size: 8
-    minibatch_rows: 256
-    entropy_coef: 0.001
-    validation: {every: 15}
+  rl.guard.action: "off"
+  rl.engine: torch  # The same update, and a faster start.
+  rl.entropy_coef: 0.02  # At the papers' 0.001, so small a model soon stops exploring.
+  rl.validation.every: 10
 
 variants:
   sampo: {rl.algorithm: sampo}
@@ -26,14 +22,14 @@ variants:
   dapo_grpo: {rl.algorithm: dapo_grpo}
   dapo_gigpo: {rl.algorithm: dapo_gigpo}
   # Their rows are whole episodes, and a critic's head starts from nothing.
-  starpo_grpo: {rl.algorithm: starpo_grpo, rl.minibatch_rows: 32}
-  starpo_ppo: {rl.algorithm: starpo_ppo, rl.minibatch_rows: 32, rl.critic.learning_rate: 1.0e-3}
-  starpo_s: {rl.algorithm: starpo_s, rl.minibatch_rows: 32, rl.critic.learning_rate: 1.0e-3}
+  starpo_grpo: {rl.algorithm: starpo_grpo, rl.minibatch_rows: 48}
+  starpo_ppo: {rl.algorithm: starpo_ppo, rl.minibatch_rows: 48, rl.critic.learning_rate: 1.0e-3}
+  starpo_s: {rl.algorithm: starpo_s, rl.minibatch_rows: 48, rl.critic.learning_rate: 1.0e-3}
 
 tune:
   seed: 100
-  choose: {rl.learning_rate: [1.0e-4, 4.0e-4]}
-  budget: {env_steps: 30000}
+  choose: {rl.learning_rate: [1.0e-4, 3.0e-4]}
+  budget: {env_steps: 15000}
 
 # ARLArena's success on Sokoban with Qwen3-VL-4B, in percent (arXiv 2602.21534).
 published:
