@@ -81,7 +81,8 @@ class Roster:
         own = check_settings(self.params, "params.yaml")
         for entry in self.every_entry():
             settings = entry.settings
-            for reference in settings.rl.code():
+            functions = (reward.function for reward in settings.rewards.values())
+            for reference in filter(None, (*settings.rl.code(), *functions)):
                 user_code.load(reference)
             if settings.env != own.env and _first_tasks(settings) != _first_tasks(own):
                 raise SettingsError(

@@ -122,4 +122,4 @@ def read_plan(source: str) -> dict[str, Any]:
         )
     if not isinstance(given := parse_yaml(text, source), dict):
         raise SettingsError(f"{source} should hold keys and values, such as `methods: [sampo]`.")
-    return given
+    return {key: value for key, value in given.items() if value is not None}  # A bare heading.
