@@ -1,6 +1,6 @@
 # All 15 presets, with their published dials, in a workspace of the `tiny` recipe.
 seeds: [0, 1, 2]
-budget: {env_steps: 50000}
+budget: {env_steps: 70000}
 
 set:
   rl.guard.action: "off"
