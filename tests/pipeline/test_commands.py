@@ -57,6 +57,7 @@ def test_init_refuses_before_it_makes_anything(tmp_path, options, message):
         ({"model": {"name": "./missing/folder"}}, "Unknown model './missing/folder'"),
         ({"model": {"name": ".git"}}, "has no config.json"),
         ({"env": {"name": "sokoban", "levels": "absent.xsb"}}, "Cannot read absent.xsb"),
+        ({"rewards": {"mine": {"function": "absent.py:pay"}}}, "There is no file absent.py"),
     ],
 )
 def test_run_refuses_what_does_not_exist_before_any_stage(tmp_path, sections, message):

@@ -7,6 +7,7 @@ from functools import cache
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
+from trimtab.errors import SettingsError
 from trimtab.hashing import digest
 
 _OURS = Path(__file__).parents[2]
@@ -24,6 +25,8 @@ def hash_reference(reference: str) -> str:
     source = reference.rpartition(":")[0]
     if source.endswith(".py"):
         path = Path(source).expanduser().resolve()
+        if not path.is_file():
+            raise SettingsError(f"There is no file {source}.")
         own, imports = _read(path, "")
         return digest([own, _follow(imports, path.parent, None)])
     top = source.partition(".")[0]
