@@ -3,7 +3,9 @@
 import logging
 import os
 import sysconfig
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +18,9 @@ from trimtab.errors import TrimtabError
 from trimtab.stages.graph import FINGERPRINT
 from trimtab.workspace import Workspace
 from trimtab_flows.failures import forget_failure, noted_failure
+
+_POLL_SECONDS = 0.2
+_SECONDS_TO_CLOSE = 3
 
 
 @contextmanager
@@ -52,6 +57,26 @@ def track(workspace: Workspace, folder: Path) -> None:
 
 def reproduce(workspace: Workspace, stage: str) -> bool:
     """Runs a stage if it is out of date, and says whether it was."""
+    outcome: Future[bool] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(_reproduce(workspace, stage))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # In the main thread DVC ignores SIGINT, trusting that the stage is sent it too.
+    threading.Thread(target=work, daemon=True).start()
+    try:
+        while not wait([outcome], _POLL_SECONDS).done:  # Another thread may get the signal.
+            pass
+    except KeyboardInterrupt:
+        wait([outcome], _SECONDS_TO_CLOSE)
+        raise
+    return outcome.result()
+
+
+def _reproduce(workspace: Workspace, stage: str) -> bool:
     # `dvc.yaml` calls `trimtab`, and must get this one even if its environment is not active.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     forget_failure(workspace)

@@ -1,3 +1,4 @@
+import html
 import signal
 import subprocess
 
@@ -59,7 +60,7 @@ def test_an_arena_tunes_survives_a_kill_tracks_nested_runs_and_reports(copy):
     assert child.data.metrics["guard/stop"] == 1
     (told,) = (text for name, text in child.data.tags.items() if name.endswith(".stop"))
     assert told in output
-    assert told in page
+    assert told in html.unescape(page)
 
 
 @pytest.mark.slow
