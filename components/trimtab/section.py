@@ -1,11 +1,21 @@
 """The base of every group of settings."""
 
+import shlex
 from difflib import get_close_matches
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _has_words(command: str) -> str:
+    if not shlex.split(command):  # Which also refuses an open quotation.
+        raise ValueError("should be a command")
+    return command
+
+
+Command = Annotated[str, AfterValidator(_has_words)]
 
 
 def suggest(word: str, known: list[str]) -> str:

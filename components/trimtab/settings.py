@@ -26,10 +26,15 @@ from trimtab.evaluation.settings import EvaluationSettings
 from trimtab.files import read_text
 from trimtab.policy.settings import ComputeSettings, ModelSettings, PromptSettings
 from trimtab.rewards.settings import RewardSettings
-from trimtab.rollout.settings import CollectSettings, RolloutSettings, WorkerSettings
+from trimtab.rollout.settings import (
+    CollectSettings,
+    RolloutSettings,
+    SamplerSettings,
+    WorkerSettings,
+)
 from trimtab.section import Section, suggest
 from trimtab.tracking.settings import RegistrySettings, is_movable_version
-from trimtab.training.settings import CheckpointSettings, RlSettings, SftSettings
+from trimtab.training.settings import CheckpointSettings, LaunchSettings, RlSettings, SftSettings
 
 AnySection = TypeVar("AnySection", bound=Section)
 
@@ -51,6 +56,8 @@ class Settings(Section):
     evaluate: EvaluationSettings = EvaluationSettings()
     registry: RegistrySettings = RegistrySettings()
     compute: ComputeSettings = ComputeSettings()
+    sampler: SamplerSettings = SamplerSettings()
+    launch: LaunchSettings = LaunchSettings()
     workers: WorkerSettings = WorkerSettings()
     endpoints: dict[str, Endpoint] = Field(default={})
     checkpoints: CheckpointSettings = CheckpointSettings()
@@ -105,6 +112,21 @@ class Settings(Section):
     def _collection_fits_the_format(self) -> Self:
         if self.prompt.format != "tags" and self.collect.replies == "react":
             raise ValueError("collect.replies: react writes tags, which this format does not use.")
+        return self
+
+    @model_validator(mode="after")
+    def _engines_can_do_what_is_asked(self) -> Self:
+        for name, stage in (("sft", self.sft), ("rl", self.rl)):
+            is_plain = not (self.compute.zero_stage(stage.processes) or getattr(self.launch, name))
+            if stage.engine == "torch" and not is_plain:
+                raise ValueError(
+                    f"{name}.engine: torch is one process in fp32, without ZeRO. Use deepspeed."
+                )
+        if self.rl.max_staleness and self.sampler.shares_gpu(self.rl.processes):
+            raise ValueError(
+                "rl.max_staleness needs servers that stay awake during updates. Give them other "
+                "sampler.gpus than the trainer's, or set sampler.sleep: false."
+            )
         return self
 
     @model_validator(mode="after")

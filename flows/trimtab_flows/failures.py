@@ -11,12 +11,12 @@ from trimtab.workspace import Workspace
 _TRANSIENT = (TransientError, ConnectionError, TimeoutError)
 
 
-def _note(workspace: Workspace) -> Path:
-    return workspace.state / "failure.json"
+def _note(workspace: Workspace, rank: int | None = None) -> Path:
+    return workspace.state / ("failure.json" if rank is None else f"failure-{rank:05d}.json")
 
 
 @contextmanager
-def noting_failure(workspace: Workspace) -> Iterator[None]:
+def noting_failure(workspace: Workspace, rank: int | None = None) -> Iterator[None]:
     """Leaves the telling to the run that reads the note. Only a bug's traceback shows here."""
     try:
         yield
@@ -27,20 +27,31 @@ def noting_failure(workspace: Workspace) -> Iterator[None]:
             "transient": isinstance(error, _TRANSIENT),
             "interrupted": isinstance(error, KeyboardInterrupt),
         }
-        write_json(_note(workspace), note)
+        write_json(_note(workspace, rank), note)
         if isinstance(error, TrimtabError | OSError | KeyboardInterrupt):
             raise SystemExit(1) from error
         raise
 
 
 def forget_failure(workspace: Workspace) -> None:
-    _note(workspace).unlink(missing_ok=True)
+    for note in workspace.state.glob("failure*.json"):
+        note.unlink(missing_ok=True)
 
 
 def noted_failure(workspace: Workspace, stage: str) -> BaseException:
     if not _note(workspace).exists():
         return TransientError(f"The {stage} stage was killed, perhaps for want of memory.")
-    note = read_json(_note(workspace))
+    return _read(_note(workspace))
+
+
+def failure_of_a_rank(workspace: Workspace) -> BaseException | None:
+    """The first that says more than that it was told to stop."""
+    failures = map(_read, sorted(workspace.state.glob("failure-*.json")))
+    return next((each for each in failures if isinstance(each, TrimtabError)), None)
+
+
+def _read(path: Path) -> BaseException:
+    note = read_json(path)
     if note["interrupted"]:
         return KeyboardInterrupt()
     return (TransientError if note["transient"] else TrimtabError)(note["message"])

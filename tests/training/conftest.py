@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 from helpers import LIMITS, lake_tasks, make_policy, make_rollouts
@@ -5,6 +7,7 @@ from trimtab.episodes import turns_of
 from trimtab.policy.critic import Critic
 from trimtab.policy.formats import TagFormat
 from trimtab.policy.grammar import Grammars
+from trimtab.policy.weights import export
 from trimtab.rollout.local import local_actor, local_sampler
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.engine import make_engine
@@ -57,7 +60,7 @@ def make_loop(warm_start, tmp_path):
             sampler=local_sampler(policy),
             learner=Learner(make_engine(policy.scorer, settings), warm_start().scorer, critic),
             checkpoints=Checkpoints(tmp_path / folder, EVERY_TIME),
-            export=policy.save,
+            export=partial(export, policy),
         )
 
     return make

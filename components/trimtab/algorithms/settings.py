@@ -212,6 +212,19 @@ class GrowingClip(Section):
     """When it reaches `max_grad_norm`. Null is half way through the run."""
 
 
+class CorrectionSettings(Section):
+    name: Literal["truncate", "mask", "none"] = "truncate"
+    """Weighs each token by its probability under the trainer over that under the sampler."""
+    bound: float = Field(default=2.0, gt=1)
+    """`truncate` caps a weight here. `mask` zeroes one above this, or below its inverse."""
+
+    @model_validator(mode="after")
+    def _every_key_has_an_effect(self) -> Self:
+        if self.name == "none" and self.bound != type(self).model_fields["bound"].default:
+            raise ValueError("'bound' has no effect with 'name: none'")
+        return self
+
+
 class MethodSettings(Section):
     unit: Literal["turn", "trajectory"] = "turn"
     """What one row of the loss is: a reply, or all the replies of an episode."""
@@ -219,6 +232,7 @@ class MethodSettings(Section):
     advantage: AdvantageSettings = AdvantageSettings()
     filter: FilterSettings = FilterSettings()
     kl: KlSettings = KlSettings()
+    correction: CorrectionSettings = CorrectionSettings()
     entropy_coef: NonNegativeFloat = 0.001
     """The weight of the entropy bonus."""
     entropy_floor: EntropyFloor | None = None

@@ -12,25 +12,30 @@ from trimtab.files import remove, write_json
 from trimtab.hashing import derive_seed
 from trimtab.policy.model import Policy
 from trimtab.reporting import Reporter
-from trimtab.rollout.local import local_actor
 from trimtab.rollout.players import Resigning
 from trimtab.stability.standing import Standing
 from trimtab.stages.models import load_base
 from trimtab.stages.playing import make_rollouts
+from trimtab.stages.sampling import Sampling
+from trimtab.stages.tracked import make_checkpoints
 from trimtab.stages.training import Trained, train
 from trimtab.tracking.curves import curve
 from trimtab.tracking.store import open_store
-from trimtab.training.checkpoints import Checkpoints
 
 
 def play(trial: Trial, reporter: Reporter) -> None:
     context = replace(trial.context, reporter=reporter)
-    checkpoints = Checkpoints(trial.folder / "checkpoints", context.settings.checkpoints)
+    checkpoints = make_checkpoints(context, trial.folder / "checkpoints")
     warm_start = partial(_load, trial, trial.workspace.model("sft"))
     load_start = warm_start if trial.is_cloned else partial(load_base, context)
-    with open_store(trial.workspace.state) as store, trial.tracked(store) as run:
-        trained = train(context, load_start, run, checkpoints, trial.folder)
-        scores = {} if trial.entry.is_tuning else _scores(trial, trained)
+    with (
+        open_store(trial.workspace.state) as store,
+        trial.tracked(store) as run,
+        Sampling(context, trial.folder) as sampling,
+    ):
+        is_scored = not trial.entry.is_tuning
+        trained = train(context, load_start, sampling, run, checkpoints, trial.folder, is_scored)
+        scores = _scores(trial, trained, sampling) if is_scored else {}
         write_json(trial.folder / "result.json", _summary(trained) | scores)
         remove(checkpoints.folder)
         trial.log(run)
@@ -57,20 +62,19 @@ def _summary(trained: Trained) -> dict[str, Any]:
     }
 
 
-def _scores(trial: Trial, trained: Trained) -> dict[str, Any]:
-    state, min_drop = trained.state, trial.context.settings.rl.guard.min_drop
-    best = last = _score(trial, trained.last)
-    if state.best.iteration != state.iteration:
-        best = _score(trial, _load(trial, trained.best))
+def _scores(trial: Trial, trained: Trained, sampling: Sampling) -> dict[str, Any]:
+    min_drop = trial.context.settings.rl.guard.min_drop
+    last = _score(trial, trained.last, sampling)
+    best = last if trained.best == trained.last else _score(trial, trained.best, sampling)
     fallen = Standing.of(best.groups, 0).fall_to(Standing.of(last.groups, 0), min_drop)
     return {"best": best.summary(), "last": last.summary(), "collapsed": bool(fallen)}
 
 
-def _score(trial: Trial, policy: Policy) -> Results:
+def _score(trial: Trial, model: Path, sampling: Sampling) -> Results:
     settings, rollouts = trial.context.settings, make_rollouts(trial.context)
     return evaluate(
         rollouts,
-        Resigning(local_actor(policy, rollouts.limits, settings.evaluate.temperature)),
+        Resigning(sampling.actor(_load(trial, model), settings.evaluate.temperature)),
         read_tasks(trial.fresh_tasks),
         settings.evaluate.episodes_per_task,
         derive_seed(settings.seed, "arena"),

@@ -2,16 +2,29 @@
 
 import re
 from collections.abc import Mapping
+from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from trimtab.errors import SettingsError
 from trimtab.section import Section
 
 
+def _holds_no_secret(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should start with http:// or https:// and a host")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("must hold no password or query. Give a key through api_key_env")
+    return url.rstrip("/")
+
+
+Url = Annotated[str, AfterValidator(_holds_no_secret)]
+
+
 class Endpoint(Section):
-    url: str
+    url: Url
     """The base address. A chat endpoint's usually ends in `/v1`."""
     api_key_env: str | None = None
     """The name of the environment variable that holds its key."""
@@ -24,17 +37,7 @@ class Endpoint(Section):
     retries: NonNegativeInt = 6
     """Further tries after 429, 5xx or no answer, with waits that double from half a second."""
 
-    # Neither message repeats the value, which may be a secret.
-    @field_validator("url")
-    @classmethod
-    def _holds_no_secret(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("should start with http:// or https:// and a host")
-        if "@" in parts.netloc or parts.query:
-            raise ValueError("must hold no password or query. Give a key through api_key_env")
-        return url.rstrip("/")
-
+    # As with the address, the message does not repeat what may be a secret.
     @field_validator("api_key_env")
     @classmethod
     def _is_a_name(cls, name: str | None) -> str | None:

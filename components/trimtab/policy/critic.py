@@ -16,9 +16,13 @@ class Critic(Scorer):
     def __init__(self, body: Scorer) -> None:
         super().__init__(body.model, body.use_tree, body.tokens_per_pass)
         width = body.model.get_output_embeddings().in_features
-        self.head = torch.nn.Linear(width, 1, device=body.model.device)
+        self.head = torch.nn.Linear(width, 1, device=body.model.device, dtype=body.model.dtype)
+        self.ranks = body.ranks
         for parameter in self.head.parameters():  # So that it starts alike in every run.
             torch.nn.init.zeros_(parameter)
+
+    def head_parameters(self) -> list[torch.nn.Parameter]:
+        return []
 
     def _score_padded(
         self, rows: Sequence[Row], positions: list[list[int]], targets: Tensor, temperature: float

@@ -21,6 +21,7 @@ from trimtab.policy.settings import ComputeSettings, PromptSettings
 from trimtab.reporting import SILENT, Reporter
 
 transformers_logging.disable_progress_bar()
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Policy:
     ) -> Self:
         # Never in training mode: dropout would make a policy differ from itself.
         torch.nn.Module.to(model.eval(), choose_device(compute))
+        for parameter in model.parameters():  # Not the buffers: bf16 would blur the positions.
+            parameter.data = parameter.data.to(_DTYPES[compute.precision])
         obstacle = enable_tree(model) if compute.prefix_tree else None
         if obstacle:
             reporter.message(f"This model takes the plain padded path, because {obstacle}.")
@@ -62,7 +65,7 @@ class Policy:
         """Loads a folder, or a model of the Hugging Face Hub by name."""
         try:
             model = AutoModelForCausalLM.from_pretrained(
-                source, revision=revision, dtype=torch.float32
+                source, revision=revision, dtype=_DTYPES[compute.precision]
             )
             tokenizer = AutoTokenizer.from_pretrained(source, revision=revision)
         except (OSError, ValueError, SafetensorError) as error:
@@ -77,11 +80,6 @@ class Policy:
     @property
     def context_length(self) -> int | None:
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-
-    def save(self, folder: Path) -> None:
-        """Writes an ordinary Hugging Face folder."""
-        self.model.save_pretrained(folder)
-        self.codec.tokenizer.save_pretrained(folder)
 
 
 def choose_device(compute: ComputeSettings) -> torch.device:

@@ -1,21 +1,25 @@
 """Log-probabilities and entropies of rows, by the prefix tree or by the plain padded path."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from trimtab.episodes import Row
 from trimtab.policy.attention import TREE_ATTENTION, run_tree
-from trimtab.policy.tree import PrefixTree, pack_by_prefix, pack_padded
+from trimtab.policy.tree import PrefixTree, deal, pack_by_prefix, pack_padded
+from trimtab.ranks import ALONE
 
 _LOGITS_PER_CHUNK = 1 << 23
+IDLE_ROWS = [Row.of_turn((0,), (0,))]
+"""What a rank with nothing to do runs, since under ZeRO every pass needs all ranks."""
 
 
 class Scores(NamedTuple):
@@ -24,6 +28,10 @@ class Scores(NamedTuple):
     logp: Tensor
     entropy: Tensor
     mask: Tensor
+
+
+class Scoring(Protocol):
+    def score_all(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores: ...
 
 
 def positions_per_chunk(model: PreTrainedModel) -> int:
@@ -39,12 +47,24 @@ class Scorer(torch.nn.Module):
         self.model = model
         self.use_tree = use_tree
         self.tokens_per_pass = tokens_per_pass
+        self.ranks = ALONE
+        """Who shares the work. All are given all rows."""
+        self.revision = 0
+        """Goes up whenever an engine changes the weights."""
 
     def micro_batches(self, rows: Sequence[Row]) -> list[list[int]]:
-        """The indices of the rows that go through the model together."""
-        if self.use_tree:
-            return list(pack_by_prefix([row.ids[:-1] for row in rows], self.tokens_per_pass))
-        return list(pack_padded([len(row.ids) for row in rows], self.tokens_per_pass))
+        """The indices of the rows that go through this rank's model together. Some may be empty."""
+
+        def pack(budget: int) -> list[list[int]]:
+            if self.use_tree:
+                return list(pack_by_prefix([row.ids[:-1] for row in rows], budget))
+            return list(pack_padded([len(row.ids) for row in rows], budget))
+
+        return deal(pack, self.tokens_per_pass, self.ranks.size)[self.ranks.rank]
+
+    def head_parameters(self) -> list[torch.nn.Parameter]:
+        """Those that the tree path reads without calling their module."""
+        return [*self.model.get_output_embeddings().parameters()] if self.use_tree else []
 
     def forward(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores:
         device = self.model.device
@@ -60,13 +80,18 @@ class Scorer(torch.nn.Module):
     @torch.no_grad()
     def score_all(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores:
         """The scores of any number of rows, in their order and without gradients."""
-        batches = self.micro_batches(rows)
-        parts = [self([rows[index] for index in batch], temperature) for batch in batches]
+        own = []
+        for batch in self.micro_batches(rows):
+            scores = self([rows[index] for index in batch] or IDLE_ROWS, temperature)
+            own += [(batch, Scores(*(each.cpu() for each in scores)))] if batch else []
+        batches, parts = zip(*chain.from_iterable(self.ranks.gather(own)), strict=True)
         width = max(part.mask.shape[1] for part in parts)
-        order = torch.from_numpy(np.concatenate(batches).argsort()).to(self.model.device)
+        order, device = torch.from_numpy(np.concatenate(batches).argsort()), self.model.device
         return Scores(
             *(
-                torch.cat([pad(each, (0, width - each.shape[1])) for each in field])[order]
+                torch.cat([pad(each, (0, width - each.shape[1])) for each in field])[order].to(
+                    device
+                )
                 for field in zip(*parts, strict=True)
             )
         )
@@ -100,7 +125,7 @@ class Scorer(torch.nn.Module):
         head = self.model.get_output_embeddings()
 
         def project(states: Tensor, which: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            return _read_logits(head(states), which, targets, temperature)
+            return _read_logits(linear(states, head.weight, head.bias), which, targets, temperature)
 
         size = positions_per_chunk(self.model)
         logp, entropy = hidden.new_zeros(2, len(targets), dtype=torch.float32)
@@ -125,6 +150,11 @@ def _read_logits(
     return picked, entropy.index_select(0, which)
 
 
+def rounding_error(model: PreTrainedModel) -> float:
+    """How far two right computations of a log-probability may differ."""
+    return 1e-3 if model.dtype == torch.float32 else 0.5
+
+
 def enable_tree(model: PreTrainedModel) -> str | None:
     """Switches the model to tree attention, or says why a probe found that it cannot take it."""
     config = model.config.get_text_config()
@@ -135,7 +165,8 @@ def enable_tree(model: PreTrainedModel) -> str | None:
     expected = Scorer(model, False, 64).score_all(rows).logp
     try:
         model.set_attn_implementation(TREE_ATTENTION)
-        agrees = torch.allclose(Scorer(model, True, 64).score_all(rows).logp, expected, atol=1e-3)
+        found = Scorer(model, True, 64).score_all(rows).logp
+        agrees = torch.allclose(found, expected, atol=rounding_error(model))
         obstacle = None if agrees else "its log-probabilities differ on a tree"
     except Exception as error:  # An architecture can refuse in any way; all mean the same here.
         obstacle = str(error) or type(error).__name__

@@ -76,14 +76,42 @@ class PromptSettings(Section):
         return self
 
 
+class LoraSettings(Section):
+    rank: PositiveInt = 16
+    """Any `lora` section, even `{}`, trains adapters of this rank in place of the weights."""
+    alpha: PositiveInt = 32
+    """An adapter's output is scaled by this over `rank`."""
+    targets: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """Names of linear layers, such as `q_proj`. By default, all but the output layer."""
+
+
 class ComputeSettings(Section):
     """Changes results by rounding at most, so it reruns nothing."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes CUDA when there is one."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """Of the weights that compute. The optimiser keeps fp32 ones either way."""
+    zero: Literal[1, 2, 3] = 1
+    """What the processes share out: the optimiser's state, the gradients too, the weights too."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What is kept in the CPU's memory. `all` adds the weights, and needs `zero: 3`."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, in place of keeping its activations."""
     prefix_tree: bool = True
     """Compute each distinct prefix once. False takes the plain padded path."""
     tokens_per_pass: PositiveInt = 2048
     """The size of a micro-batch. Lower it if memory runs out."""
     cache_tokens: PositiveInt = 32768
-    """About how many tokens' keys and values the sampler may hold."""
+    """About how many tokens' keys and values the local sampler may hold."""
+
+    def zero_stage(self, processes: int) -> int:
+        """0 where ZeRO would have nothing to do."""
+        is_plain = (processes, self.zero, self.precision, self.offload) == (1, 1, "fp32", "none")
+        return 0 if is_plain else self.zero
+
+    @model_validator(mode="after")
+    def _only_sharded_weights_are_offloaded(self) -> Self:
+        if self.offload == "all" and self.zero != 3:
+            raise ValueError("'offload: all' needs 'zero: 3'")
+        return self

@@ -1,6 +1,7 @@
 """A prefix tree of token sequences, in which each distinct prefix is one node."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,7 +63,7 @@ def pack_by_prefix(sequences: Sequence[Ids], budget: int, reserve: int = 0) -> I
     spent = 0
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         ids = sequences[index]
-        cost = reserve + len(ids) - (_shared_length(sequences[batch[-1]], ids) if batch else 0)
+        cost = reserve + len(ids) - (shared_length(sequences[batch[-1]], ids) if batch else 0)
         if batch and spent + cost > budget:
             yield batch
             batch, spent, cost = [], 0, reserve + len(ids)
@@ -84,12 +85,20 @@ def pack_padded(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
         yield batch
 
 
-def _shared_length(one: Ids, other: Ids) -> int:
+def deal(pack: Callable[[int], list[list[int]]], budget: int, ranks: int) -> list[list[list[int]]]:
+    """Each rank's batches: equally many, of which some may be empty, and the largest as small as
+    it can be. `pack` cuts a sorted order, so a prefix is computed twice only where that saves time.
+    """
+    if ranks == 1:
+        return [pack(budget)]
+    slots = -(-len(pack(budget)) // ranks) * ranks
+    batches = pack(bisect_left(range(budget), True, 1, key=lambda size: len(pack(size)) <= slots))
+    batches += [[] for _ in range(slots - len(batches))]
+    return [batches[rank::ranks] for rank in range(ranks)]
+
+
+def shared_length(one: Ids, other: Ids) -> int:
     if one == other:
         return len(one)
-    shared = 0
-    for mine, theirs in zip(one, other, strict=False):
-        if mine != theirs:
-            break
-        shared += 1
-    return shared
+    places = range(min(len(one), len(other)))
+    return bisect_left(places, True, key=lambda at: one[: at + 1] != other[: at + 1])

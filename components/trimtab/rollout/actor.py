@@ -18,6 +18,8 @@ class Cue:
     seed: int
     advice: str | ToolCall | None = None
     """The expert's action, for an actor whose `follows_expert` is true."""
+    group: int = 0
+    """Equal for the episodes of one group."""
 
 
 @dataclass(frozen=True)

@@ -63,9 +63,9 @@ class GrowingReply:
         index, logprob = _pick(among - np.logaddexp.reduce(among), self._uniform)
         self._append(int(allowed[index]), logprob)
 
-    def finish(self) -> Sample:
+    def finish(self, version: int) -> Sample:
         assert self.stop_reason is not None
-        return Sample(tuple(self.ids), tuple(self._logprobs), self.stop_reason)
+        return Sample(tuple(self.ids), tuple(self._logprobs), self.stop_reason, version)
 
     def _append(self, token: int, logprob: float) -> None:
         self.ids.append(token)

@@ -26,6 +26,9 @@ class Host(Protocol):
     def collect(self, can_go_on: bool) -> dict[int, Any]:
         """Some calls' results or errors. None, if the caller `can_go_on` and the rest are slow."""
 
+    def poll(self) -> dict[int, Any]:
+        """Those that are there already."""
+
     def release(self, episode: int) -> None:
         """Ends the session, in whatever state it is."""
 
@@ -67,6 +70,9 @@ class InlineHost:
         self._results[episode] = server.answer(call)
 
     def collect(self, can_go_on: bool) -> dict[int, Any]:
+        return self.poll()
+
+    def poll(self) -> dict[int, Any]:
         results, self._results = self._results, {}
         return results
 

@@ -17,10 +17,13 @@ def local_sampler(policy: Policy) -> Sampler:
 def local_actor(
     policy: Policy, limits: RolloutSettings, temperature: float, grammars: Grammars | None = None
 ) -> ModelActor:
-    longest, context = limits.max_prompt_tokens + limits.max_reply_tokens, policy.context_length
-    if context and longest > context:
+    check_context(policy, limits)
+    return ModelActor(policy.codec, local_sampler(policy), limits, temperature, grammars)
+
+
+def check_context(policy: Policy, limits: RolloutSettings) -> None:
+    if (context := policy.context_length) and limits.longest > context:
         raise SettingsError(
-            f"rollout.max_prompt_tokens and max_reply_tokens add up to {longest}, "
+            f"rollout.max_prompt_tokens and max_reply_tokens add up to {limits.longest}, "
             f"but the model takes {context} tokens at most."
         )
-    return ModelActor(policy.codec, local_sampler(policy), limits, temperature, grammars)

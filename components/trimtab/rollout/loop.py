@@ -1,10 +1,11 @@
 """The episode loop: many episodes at once, so that an actor can answer them in one batch."""
 
-from collections import deque
+import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import closing
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Self
 
 from trimtab.envs.contract import Environment, inspecting
 from trimtab.envs.tools import Toolbox
@@ -13,11 +14,13 @@ from trimtab.errors import TrimtabError
 from trimtab.hashing import derive_seed
 from trimtab.policy.prompts import PromptBuilder
 from trimtab.policy.settings import PromptSettings
+from trimtab.ranks import ALONE, Ranks
 from trimtab.rewards.ledger import weigh
 from trimtab.rewards.settings import RewardSettings
-from trimtab.rollout.actor import Actor, Cue
+from trimtab.rollout.actor import Actor
+from trimtab.rollout.driver import Driver
 from trimtab.rollout.hosts import Host, InlineHost
-from trimtab.rollout.script import Play, Rules, Script
+from trimtab.rollout.script import Play, Rules
 from trimtab.rollout.session import SessionFactory
 from trimtab.rollout.settings import RolloutSettings, WorkerSettings
 from trimtab.rollout.workers import WorkerPool
@@ -25,6 +28,8 @@ from trimtab.user_code import explaining
 
 Judge = Callable[[Sequence[tuple[Task, Episode]]], list[Episode]]
 Journal = MutableMapping[str, Episode]
+_Slot = tuple[Task, int, int]
+"""A task, its group's seed, and an episode's number in the group."""
 _WORKERS = WorkerSettings()
 
 
@@ -39,8 +44,9 @@ class Rollouts:
         workers: WorkerSettings = _WORKERS,
         rewards: Mapping[str, RewardSettings] | None = None,
         judges: Sequence[Judge] = (),
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.limits = limits
+        self.limits, self.ranks = limits, ranks
         self._workers, self._judges = workers, judges
         self._sessions = SessionFactory(make_env, rewards or {})
         has_functions = any(reward.function for reward in self._sessions.rewards.values())
@@ -55,6 +61,13 @@ class Rollouts:
         sessions = self._sessions
         return InlineHost(sessions) if self._is_inline else WorkerPool(sessions, self._workers)
 
+    def twin(self) -> Self:
+        """The same, for another thread to play with."""
+        twin = copy.copy(self)
+        vars(twin).pop("_host", None)
+        twin.ranks = self.ranks.channel()
+        return twin
+
     def play(
         self,
         actor: Actor,
@@ -65,20 +78,17 @@ class Rollouts:
     ) -> list[Group]:
         """One group per task, in order. Every draw is seeded by (seed, task, episode, turn).
 
-        An episode that the `journal` holds is not played again.
+        Each rank plays some groups and gets them all. An episode that the `journal` holds is not
+        played again.
         """
-        slots = [
-            (task, luck, number)
-            for task, luck in zip(tasks, _group_seeds(tasks, seed), strict=True)
-            for number in range(group_size)
-        ]
-        episodes = self._play_slots(actor, slots, {} if journal is None else journal)
-        for judge in self._judges:
-            episodes = judge([(slot[0], each) for slot, each in zip(slots, episodes, strict=True)])
-            self._check_errors([each.error for each in episodes if each.error], len(slots))
-        episodes = [weigh(episode, self._sessions.rewards) for episode in episodes]
+        ranks, total = self.ranks, len(tasks) * group_size
+        own = [*zip(tasks, _group_seeds(tasks, seed), strict=True)][ranks.rank :: ranks.size]
+        slots = [(task, luck, number) for task, luck in own for number in range(group_size)]
+        shares = ranks.each(lambda: self._play_and_judge(actor, slots, total, journal))
+        self._check_errors([each.error for share in shares for each in share if each.error], total)
+        played = [iter(share) for share in shares]
         return [
-            _group(task, episodes[index * group_size : (index + 1) * group_size])
+            _group(task, list(islice(played[index % ranks.size], group_size)))
             for index, task in enumerate(tasks)
         ]
 
@@ -86,8 +96,17 @@ class Rollouts:
         (group,) = self.play(actor, [task], 1, seed)
         return (*group.episodes, *group.errors)[0]
 
+    def _play_and_judge(
+        self, actor: Actor, slots: list[_Slot], total: int, journal: Journal | None
+    ) -> list[Episode]:
+        episodes = self._play_slots(actor, slots, total, {} if journal is None else journal)
+        for judge in self._judges:
+            episodes = judge([(slot[0], each) for slot, each in zip(slots, episodes, strict=True)])
+            self._check_errors([each.error for each in episodes if each.error], total)
+        return [weigh(episode, self._sessions.rewards) for episode in episodes]
+
     def _play_slots(
-        self, actor: Actor, slots: list[tuple[Task, int, int]], journal: Journal
+        self, actor: Actor, slots: list[_Slot], total: int, journal: Journal
     ) -> list[Episode]:
         keys = [f"{luck}-{number}" for _, luck, number in slots]
         episodes = {place: known for place, key in enumerate(keys) if (known := journal.get(key))}
@@ -98,12 +117,12 @@ class Rollouts:
             if place not in episodes
         }
         errors: list[str] = []
-        with closing(_Driver(self._host, scripts)) as driver:
-            for place, episode in driver.run(actor):
+        with closing(Driver(self._host, actor, scripts)) as driver:
+            for place, episode in driver.run():
                 episodes[place] = episode
                 if episode.error:
                     errors.append(episode.error)
-                    self._check_errors(errors, len(slots))
+                    self._check_errors(errors, total)
                 else:
                     journal[keys[place]] = episode
         return [episodes[place] for place in range(len(slots))]
@@ -114,49 +133,6 @@ class Rollouts:
                 f"At least {len(errors)} of {total} episodes broke, more than "
                 f"rollout.max_error_share allows. The first error: {errors[0]}"
             )
-
-
-class _Driver:
-    """Runs scripts to their end, in lockstep but for those whose environment is slow."""
-
-    def __init__(self, host: Host, scripts: dict[int, Script]) -> None:
-        self._host, self._scripts = host, scripts
-        self._live: set[int] = set()
-        self._cues: dict[int, Cue] = {}
-
-    def run(self, actor: Actor) -> Iterator[tuple[int, Episode]]:
-        waiting = deque(self._scripts)
-        while waiting or self._live:
-            while waiting and len(self._live) < self._host.capacity:
-                self._live.add(waiting[0])
-                self._resume(waiting.popleft(), None)
-            answers = self._host.collect(can_go_on=bool(self._cues))
-            if not answers:
-                places = sorted(self._cues)
-                replies = actor([self._cues.pop(place) for place in places])
-                answers = dict(zip(places, replies, strict=True))
-            for place, answer in answers.items():
-                if episode := self._resume(place, answer):
-                    yield place, episode
-
-    def close(self) -> None:
-        for place in self._live:
-            self._host.release(place)
-
-    def _resume(self, place: int, answer: Any) -> Episode | None:
-        script = self._scripts[place]
-        try:
-            wanted = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
-        except StopIteration as end:
-            self._live.remove(place)
-            self._host.release(place)
-            episode: Episode = end.value
-            return episode
-        if isinstance(wanted, Cue):
-            self._cues[place] = wanted
-        else:
-            self._host.submit(place, wanted)
-        return None
 
 
 def _group_seeds(tasks: Sequence[Task], seed: int) -> Iterator[int]:

@@ -11,16 +11,18 @@ from transformers import GenerationConfig, LogitsProcessorList
 from trimtab.policy.model import Policy
 from trimtab.policy.tree import pack_padded
 from trimtab.rollout.drawing import GrowingReply, to_logprobs
-from trimtab.rollout.sampler import Request, Sample
+from trimtab.rollout.sampler import Request, Sample, Sampler
 
 
-class PlainSampler:
+class PlainSampler(Sampler):
     def __init__(self, policy: Policy) -> None:
-        self.version = 0
         self._policy = policy
 
     def sync(self, version: int) -> None:
         self.version = version
+
+    def rest(self) -> None:
+        """It keeps nothing between calls."""
 
     def sample(
         self, requests: Sequence[Request], temperature: float, max_tokens: int
@@ -30,7 +32,7 @@ class PlainSampler:
         lengths = [len(request.prompt) + max_tokens for request in requests]
         for batch in pack_padded(lengths, self._policy.compute.cache_tokens):
             self._generate([replies[index] for index in batch], temperature, max_tokens)
-        return [reply.finish() for reply in replies]
+        return [reply.finish(self.version) for reply in replies]
 
     def _generate(self, replies: list[GrowingReply], temperature: float, max_tokens: int) -> None:
         model, codec = cast(Any, self._policy.model), self._policy.codec

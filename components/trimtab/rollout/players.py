@@ -37,11 +37,15 @@ class ModelActor:
     temperature: float
     grammars: Grammars | None = None
 
+    @property
+    def concurrency(self) -> int | None:
+        return self.sampler.concurrency
+
     def __call__(self, cues: Sequence[Cue]) -> list[Response]:
         prompts = [prompt_for(cue, self.codec, self.limits) for cue in cues]
         is_complete = self.codec.closes_code if self.codec.stops_at_code else None
         requests = [
-            Request(prompt, cue.seed, self._grammar(cue), is_complete)
+            Request(prompt, cue.seed, self._grammar(cue), is_complete, cue.group)
             for cue, prompt in zip(cues, prompts, strict=True)
             if isinstance(prompt, tuple)
         ]
@@ -53,7 +57,7 @@ class ModelActor:
             sample = next(samples)
             tokens = Tokens(self.codec.hash, prompt, sample.ids, sample.logprobs)
             text = self.codec.decode_reply(sample.ids)
-            return Reply(text, sample.stop_reason, tokens, self.sampler.version)
+            return Reply(text, sample.stop_reason, tokens, sample.version)
 
         return [reply_to(prompt) if isinstance(prompt, tuple) else prompt for prompt in prompts]
 
@@ -71,11 +75,14 @@ class Resigning:
 
     actor: ModelActor
 
+    @property
+    def concurrency(self) -> int | None:
+        return self.actor.concurrency
+
     def __call__(self, cues: Sequence[Cue]) -> list[Response]:
         try:
             return self.actor(cues)
         except DivergedError:
-            self.actor.sampler.sync(self.actor.sampler.version)  # Its cache is half written.
             return [StopReason.DIVERGED] * len(cues)
 
 

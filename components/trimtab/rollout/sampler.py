@@ -1,8 +1,9 @@
 """What a sampler is asked and what it answers: token ids in, token ids out."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from types import MappingProxyType
 
 from trimtab.episodes import Ids, StopReason
 from trimtab.policy.grammar import Grammar
@@ -15,6 +16,8 @@ class Request:
     grammar: Grammar | None = None
     is_complete: Callable[[Sequence[int]], bool] | None = None
     """Ends a reply before its end token."""
+    group: int = 0
+    """Equal for requests that are likely to share a prefix."""
 
 
 @dataclass(frozen=True)
@@ -22,15 +25,26 @@ class Sample:
     ids: Ids
     logprobs: tuple[float, ...]
     stop_reason: StopReason
+    version: int = 0
 
 
-class Sampler(Protocol):
-    version: int
+class Sampler(ABC):
+    version = 0
     """The version of the policy that it samples from."""
+    concurrency: int | None = None
+    """How many threads may ask it at once. None, if it wants one batch."""
+    measured: Mapping[str, float] = MappingProxyType({})
+    """What the last sync found."""
 
+    @abstractmethod
     def sync(self, version: int) -> None:
         """Takes the trainer's current weights, and forgets all that came of earlier ones."""
 
+    @abstractmethod
+    def rest(self) -> None:
+        """Gives its memory to the trainer, until the next sync."""
+
+    @abstractmethod
     def sample(
         self, requests: Sequence[Request], temperature: float, max_tokens: int
     ) -> list[Sample]:

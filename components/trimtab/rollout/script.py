@@ -81,6 +81,7 @@ class Play:
             tools=rules.prompts.tools,
             admissible=rules.fixed_actions if scene.actions is None else scene.actions,
             seed=derive_seed(self._seed, self._number, len(self._turns)),
+            group=self._seed,
         )
 
     def _after(self, outcome: Outcome, before: Scene, state: str) -> tuple[Scene, str]:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from trimtab.episodes import Ids
+from trimtab.errors import DivergedError
 from trimtab.policy.model import Policy
 from trimtab.policy.scoring import positions_per_chunk
 from trimtab.policy.tree import pack_by_prefix
 from trimtab.rollout.drawing import GrowingReply, to_logprobs
-from trimtab.rollout.sampler import Request, Sample
+from trimtab.rollout.sampler import Request, Sample, Sampler
 from trimtab.rollout.tree_cache import TreeCache
 
 
@@ -46,7 +47,7 @@ class Habits:
         return guess
 
 
-class TreeSampler:
+class TreeSampler(Sampler):
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.sync(0)
@@ -54,6 +55,9 @@ class TreeSampler:
     def sync(self, version: int) -> None:
         self.version = version
         self._habits = Habits(self._policy.codec.stop_ids)
+        self._empty_cache()
+
+    def rest(self) -> None:
         self._empty_cache()
 
     def _empty_cache(self) -> None:
@@ -70,10 +74,14 @@ class TreeSampler:
         for wave in pack_by_prefix([request.prompt for request in requests], budget, max_tokens):
             if len(self._cache.tree) > budget:
                 self._empty_cache()
-            self._grow([replies[index] for index in wave], temperature, max_tokens)
+            try:
+                self._grow([replies[index] for index in wave], temperature, max_tokens)
+            except DivergedError:
+                self._empty_cache()  # It is half written.
+                raise
         for ids, times in Counter(tuple(reply.ids) for reply in replies).items():
             self._habits.learn(ids, times)
-        return [reply.finish() for reply in replies]
+        return [reply.finish(self.version) for reply in replies]
 
     def _grow(self, replies: list[GrowingReply], temperature: float, max_tokens: int) -> None:
         paths: dict[GrowingReply, list[int]] = {reply: [] for reply in replies}

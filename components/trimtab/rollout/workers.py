@@ -98,6 +98,7 @@ class WorkerPool:
         self._workers: dict[int, _Worker] = {}
         self._queued: dict[int, Call] = {}
         self._running_since: dict[int, float] = {}
+        self._next_inspection = 0.0
 
     def submit(self, episode: int, call: Call) -> None:
         self._queued[episode] = call
@@ -107,17 +108,14 @@ class WorkerPool:
         self._dispatch()
         while self._running_since and not results:
             is_time_to_go = can_go_on and all(map(self._is_slow, self._running_since.values()))
-            lines = {self._workers[episode].line: episode for episode in self._running_since}
-            ready = wait(list(lines), 0 if is_time_to_go else _POLL_SECONDS)
-            for line, episode in lines.items():
-                if line in ready:
-                    results[episode] = self._receive(episode)
-                elif problem := self._overrun(episode):
-                    self.release(episode)
-                    results[episode] = EpisodeError(problem)
+            results = self._gather(0 if is_time_to_go else _POLL_SECONDS)
             if is_time_to_go:
                 break
         return results
+
+    def poll(self) -> dict[int, Any]:
+        self._dispatch()
+        return self._gather(0)
 
     def release(self, episode: int) -> None:
         self._queued.pop(episode, None)
@@ -125,6 +123,21 @@ class WorkerPool:
         if worker := self._workers.pop(episode, None):
             with suppress(TransientError):  # Its workers died with it.
                 self._nursery.end(worker)
+
+    def _gather(self, seconds: float) -> dict[int, Any]:
+        results: dict[int, Any] = {}
+        lines = {self._workers[episode].line: episode for episode in self._running_since}
+        ready = wait(list(lines), seconds)
+        is_inspecting = time.monotonic() >= self._next_inspection
+        if is_inspecting:
+            self._next_inspection = time.monotonic() + _POLL_SECONDS
+        for line, episode in lines.items():
+            if line in ready:
+                results[episode] = self._receive(episode)
+            elif is_inspecting and (problem := self._overrun(episode)):
+                self.release(episode)
+                results[episode] = EpisodeError(problem)
+        return results
 
     def _dispatch(self) -> None:
         while self._queued and len(self._running_since) < self._settings.calls:

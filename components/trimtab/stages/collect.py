@@ -21,10 +21,12 @@ from trimtab.stages.attempts import Attempt
 from trimtab.stages.context import Context
 from trimtab.stages.models import load_base
 from trimtab.stages.playing import make_chat, make_rollouts
+from trimtab.stages.sampling import Sampling
 
 
 def run(context: Context) -> None:
-    found, rejections = _gather(context)
+    with Sampling(context) as sampling:
+        found, rejections = _gather(context, sampling)
     write_episodes(context.workspace.demos, found.kept)
     write_jsonl(context.workspace.reports / "rejected_logs.jsonl", map(asdict, rejections))
     turns = sum(turn.train for turn in turns_of(found.kept))
@@ -37,7 +39,7 @@ def run(context: Context) -> None:
     )
 
 
-def _gather(context: Context) -> tuple[Demonstrations, list[Rejection]]:
+def _gather(context: Context, sampling: Sampling) -> tuple[Demonstrations, list[Rejection]]:
     settings = context.settings.collect
     if settings.source == "none":
         return Demonstrations(), []
@@ -45,7 +47,7 @@ def _gather(context: Context) -> tuple[Demonstrations, list[Rejection]]:
     if settings.logs:
         collector = LogCollector(settings, rollouts.limits, rollouts.prompts, policy.codec)
         return collector.collect(settings.logs.expanduser())
-    actor, tasks = _actor(context, policy, rollouts), context.tasks("train")
+    actor, tasks = _actor(context, policy, rollouts, sampling), context.tasks("train")
     # Kept answers are not enough: an environment may go another way when it is played again.
     attempt = Attempt.begin(context) if settings.teacher else None
     journal = Index(str(attempt.folder)) if attempt else None
@@ -57,13 +59,15 @@ def _gather(context: Context) -> tuple[Demonstrations, list[Rejection]]:
     return found, []
 
 
-def _actor(context: Context, policy: Policy, rollouts: Rollouts) -> Actor:
+def _actor(context: Context, policy: Policy, rollouts: Rollouts, sampling: Sampling) -> Actor:
     settings, reply_format = context.settings.collect, rollouts.prompts.format
     if settings.source == "expert":
         return ExpertActor(policy.codec, reply_format, rollouts.limits)
     if settings.teacher:
         chat = make_chat(context, settings.teacher.endpoint, settings.teacher.model)
         return TeacherActor(chat, settings, policy.codec, reply_format, rollouts.limits)
-    held = Grammars(policy.codec, reply_format, settings.think_tokens)
-    grammars = held if settings.constrained else None
+    if not settings.constrained:
+        return sampling.actor(policy, settings.temperature)
+    # Only the local sampler follows our grammars.
+    grammars = Grammars(policy.codec, reply_format, settings.think_tokens)
     return local_actor(policy, rollouts.limits, settings.temperature, grammars)

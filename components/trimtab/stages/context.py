@@ -12,6 +12,7 @@ from trimtab.episodes import Split, Task
 from trimtab.errors import SettingsError
 from trimtab.hashing import digest, digest_path
 from trimtab.policy.settings import SCRATCH
+from trimtab.ranks import ALONE, Ranks
 from trimtab.reporting import SILENT, Reporter
 from trimtab.settings import Settings
 from trimtab.stages.graph import inputs_of, sections_of
@@ -28,6 +29,7 @@ class Context:
     workspace: Workspace
     settings: Settings
     reporter: Reporter = SILENT
+    ranks: Ranks = ALONE
     clients: dict[str, "Client"] = field(default_factory=dict)
     hash_file: Callable[[Path], str] = field(default_factory=lambda: cache(_hash_users_file))
     """Copies of a context share its cache, since a benchmark's data can be gigabytes."""
@@ -42,7 +44,10 @@ class Context:
     @cached_property
     def own_settings(self) -> dict[str, Any]:
         """The sections that the stage reads, with every default filled in."""
-        return self.settings.model_dump(mode="json", include=set(sections_of(self.stage)))
+        sections = set(sections_of(self.stage))
+        # How many processes do the work changes no result.
+        counts = {name: {"processes"} for name in ("sft", "rl")}
+        return self.settings.model_dump(mode="json", include=sections, exclude=counts)
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Plays the test tasks with the base, SFT and RL models, each reloaded from disk."""
 
+from functools import partial
 from typing import Any
 
 from trimtab.datasets.storage import read_episodes
@@ -9,10 +10,10 @@ from trimtab.files import read_json, read_jsonl, write_json, write_text
 from trimtab.hashing import derive_seed, digest
 from trimtab.policy.card import ModelCard
 from trimtab.policy.model import Policy
-from trimtab.rollout.local import local_actor
 from trimtab.stages.context import Context
 from trimtab.stages.models import load_base, load_model
 from trimtab.stages.playing import make_rollouts
+from trimtab.stages.sampling import Sampling
 from trimtab.tracking.report import render_report
 from trimtab.tracking.runs import flatten, run_that_made
 from trimtab.tracking.store import open_store
@@ -20,9 +21,11 @@ from trimtab.tracking.store import open_store
 
 def run(context: Context) -> None:
     settings, workspace = context.settings, context.workspace
-    base = play_test_tasks(context, load_base(context), "base")
-    sft = play_test_tasks(context, load_model(context, workspace.model("sft")), "sft")
-    rl = play_test_tasks(context, load_model(context, workspace.model("rl")), "rl")
+    with Sampling(context) as sampling:
+        play = partial(play_test_tasks, context, sampling)
+        base = play(load_base(context), "base")
+        sft = play(load_model(context, workspace.model("sft")), "sft")
+        rl = play(load_model(context, workspace.model("rl")), "rl")
     trained_on = observation_hashes(read_episodes(workspace.demos))
     trained_on.update(read_json(workspace.rl_observations)["hashes"])
     measured = {
@@ -53,11 +56,11 @@ def versions(context: Context) -> dict[str, Any]:
     }
 
 
-def play_test_tasks(context: Context, policy: Policy, name: str) -> Results:
+def play_test_tasks(context: Context, sampling: Sampling, policy: Policy, name: str) -> Results:
     settings, rollouts = context.settings.evaluate, make_rollouts(context, policy.prompt)
     return evaluate(
         rollouts,
-        local_actor(policy, rollouts.limits, settings.temperature),
+        sampling.actor(policy, settings.temperature),
         context.tasks("test"),
         settings.episodes_per_task,
         derive_seed(context.settings.seed, "test"),

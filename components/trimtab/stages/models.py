@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from trimtab.policy import scratch
+from trimtab.policy.adapters import add_adapters
 from trimtab.policy.card import CARD_NAME, ModelCard
 from trimtab.policy.model import Policy
 from trimtab.policy.settings import SCRATCH
 from trimtab.rollout.loop import Rollouts
 from trimtab.stages.context import Context
 from trimtab.tracking.sources import locate_model
+from trimtab.training.settings import OptimizerSettings
 
 
 def load_base(context: Context) -> Policy:
@@ -36,6 +38,13 @@ def load_model(context: Context, name: Path | str) -> Policy:
         trained_on = ModelCard.read(source).prompt
         prompt = trained_on if trained_on.format == prompt.format else prompt
     return Policy.load(source, prompt, context.settings.compute, context.reporter)
+
+
+def make_trainable(context: Context, policy: Policy, settings: OptimizerSettings) -> Policy:
+    policy.scorer.ranks = context.ranks
+    if settings.lora:
+        add_adapters(policy.model, settings.lora, context.settings.seed)
+    return policy
 
 
 def make_card(context: Context, iteration: int | None = None) -> ModelCard:

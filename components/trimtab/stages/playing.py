@@ -24,7 +24,9 @@ def make_rollouts(
         if (judge := reward.judge)
     ]
     prompt, limits = prompt or settings.prompt, limits or settings.rollout
-    return Rollouts(context.make_env, prompt, limits, settings.workers, settings.rewards, judges)
+    return Rollouts(
+        context.make_env, prompt, limits, settings.workers, settings.rewards, judges, context.ranks
+    )
 
 
 def make_chat(context: Context, endpoint: str, model: str) -> Chat:

@@ -8,6 +8,7 @@ from trimtab.datasets.verdicts import require_passed
 from trimtab.files import atomically, write_json
 from trimtab.stages.context import Context
 from trimtab.stages.models import load_model, make_card
+from trimtab.stages.sampling import Sampling
 from trimtab.stages.tracked import tracked
 from trimtab.stages.training import train
 from trimtab.tracking.curves import write_plots
@@ -18,9 +19,10 @@ def run(context: Context) -> None:
     workspace, warm_start = context.workspace, context.workspace.model("sft")
     require_passed(workspace.validation("rollouts"), warm_start)
     load_start = partial(load_model, context, warm_start)
-    with tracked(context) as (mlflow_run, checkpoints):
-        state, _, best = train(context, load_start, mlflow_run, checkpoints, workspace.reports)
-        _write_outputs(context, state, best)
+    with tracked(context) as (mlflow_run, checkpoints), Sampling(context) as sampling:
+        trained = train(context, load_start, sampling, mlflow_run, checkpoints, workspace.reports)
+        if context.ranks.is_leader:
+            _write_outputs(context, trained.state, trained.best)
 
 
 def _write_outputs(context: Context, state: RlState, best: Path) -> None:

@@ -2,10 +2,12 @@
 
 import gc
 import os
+from contextlib import ExitStack
 from importlib import import_module
 
 from trimtab.errors import DataError, SettingsError
 from trimtab.locks import hold_lock
+from trimtab.ranks import ALONE, Ranks
 from trimtab.reporting import SILENT, Reporter
 from trimtab.section import suggest
 from trimtab.settings import load_settings
@@ -15,19 +17,28 @@ from trimtab.stages.graph import FINGERPRINT, inputs_of, stage_names
 from trimtab.workspace import Workspace
 
 
-def run_stage(name: str, workspace: Workspace, reporter: Reporter = SILENT) -> None:
+def run_stage(
+    name: str, workspace: Workspace, reporter: Reporter = SILENT, ranks: Ranks = ALONE
+) -> None:
     if name not in (FINGERPRINT, *stage_names()):
         raise SettingsError(f"There is no stage '{name}'. {suggest(name, stage_names())}")
-    context = Context(name, workspace, load_settings(workspace.params), reporter)
-    with hold_lock(workspace.state / "stage.lock", "This workspace"):
-        for path in inputs_of(name):
-            if not (workspace.root / path).exists():
-                raise DataError(f"{name} needs {path}. Run the stages before it: `trimtab run`.")
-        forget_finished_attempts(context)
+    context = Context(name, workspace, load_settings(workspace.params), reporter, ranks)
+    with ExitStack() as held:
+        ranks.lead(lambda: _take_workspace(context, held))
         use_huge_pages()
         stage = import_module(f"trimtab.stages.{name}")
         gc.freeze()  # The collector need not walk through all that was just imported again.
         stage.run(context)
+
+
+def _take_workspace(context: Context, held: ExitStack) -> None:
+    held.enter_context(hold_lock(context.workspace.state / "stage.lock", "This workspace"))
+    for path in inputs_of(context.stage):
+        if not (context.workspace.root / path).exists():
+            raise DataError(
+                f"{context.stage} needs {path}. Run the stages before it: `trimtab run`."
+            )
+    forget_finished_attempts(context)
 
 
 def use_huge_pages() -> None:

@@ -1,13 +1,14 @@
 """Clones the demonstrations. With none, the base model passes through as the warm start."""
 
-from contextlib import closing
+from contextlib import ExitStack
 
 from trimtab.datasets.storage import read_episodes
 from trimtab.datasets.verdicts import require_passed
 from trimtab.episodes import turns_of
-from trimtab.files import atomically
+from trimtab.policy.weights import export
+from trimtab.reporting import SILENT
 from trimtab.stages.context import Context
-from trimtab.stages.models import load_base, make_card
+from trimtab.stages.models import load_base, make_card, make_trainable
 from trimtab.stages.tracked import RunReporter, tracked
 from trimtab.training.engine import make_engine
 from trimtab.training.sft import clone_behaviour
@@ -18,12 +19,13 @@ def run(context: Context) -> None:
     require_passed(workspace.validation("demos"), workspace.demos)
     demos, policy = read_episodes(workspace.demos), load_base(context)
     rows = [policy.codec.row(turn) for turn in turns_of(demos) if turn.train]
-    with tracked(context) as (mlflow_run, checkpoints):
+    with tracked(context) as (mlflow_run, checkpoints), ExitStack() as cleanup:
         if rows:
-            reporter = RunReporter(mlflow_run, context.reporter)
+            reporter = RunReporter(mlflow_run, context.reporter) if mlflow_run else SILENT
             reporter.episodes("demonstrations", demos)
-            with closing(make_engine(policy.scorer, settings.sft)) as engine:
-                clone_behaviour(engine, rows, settings.sft, settings.seed, checkpoints, reporter)
-        with atomically(workspace.model("sft")) as draft:
-            policy.save(draft)
-            make_card(context).write(draft)
+            scorer = make_trainable(context, policy, settings.sft).scorer
+            engine = make_engine(scorer, settings.sft, settings.compute)
+            cleanup.callback(engine.close)
+            clone_behaviour(engine, rows, settings.sft, settings.seed, checkpoints, reporter)
+        policy.scorer.ranks = context.ranks
+        export(policy, workspace.model("sft"), finish=make_card(context).write)

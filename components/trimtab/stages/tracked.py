@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from trimtab.episodes import Episode
@@ -42,16 +43,31 @@ class RunReporter(Reporter):
 
 
 @contextmanager
-def tracked(context: Context) -> Iterator[tuple[Run, Checkpoints]]:
-    attempt, settings = Attempt.begin(context), context.settings
+def tracked(context: Context) -> Iterator[tuple[Run | None, Checkpoints]]:
+    """Only the leader has a run."""
+    settings, ranks = context.settings, context.ranks
+    attempt = ranks.lead(lambda: Attempt.begin(context))
+    checkpoints = make_checkpoints(context, attempt.folder)
+    if not ranks.is_leader:
+        yield None, checkpoints
+        return
     with (
         open_store(context.workspace.state) as store,
         running(store, settings.registry.name, context.stage, context.key, attempt.id) as run,
     ):
         run.describe(context.own_settings, _code_tags(context) | _data_tags(context))
+        run.tag("trimtab.processes", str(ranks.size))
         run.log_text("settings.json", json.dumps(settings.model_dump(mode="json"), indent=2))
-        yield run, Checkpoints(attempt.folder, settings.checkpoints)
+        yield run, checkpoints
     attempt.finish()
+
+
+def make_checkpoints(context: Context, folder: Path) -> Checkpoints:
+    settings, ranks = context.settings, context.ranks
+    sharding = settings.compute.model_dump(include={"precision", "zero", "offload"})
+    layout = {f"compute.{key}": value for key, value in sharding.items()}
+    layout[f"{context.stage}.processes"] = ranks.size
+    return Checkpoints(folder, settings.checkpoints, ranks, layout)
 
 
 def _code_tags(context: Context) -> dict[str, str]:

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimtab.files import append_jsonl, write_jsonl
+from trimtab.policy.adapters import WithoutAdapters
 from trimtab.policy.critic import Critic
 from trimtab.policy.model import Policy
-from trimtab.reporting import Reporter
-from trimtab.rollout.local import local_sampler
+from trimtab.policy.weights import export
+from trimtab.reporting import SILENT, Reporter
 from trimtab.stages.context import Context
+from trimtab.stages.models import make_trainable
 from trimtab.stages.playing import make_rollouts
+from trimtab.stages.sampling import Sampling
 from trimtab.stages.tracked import RunReporter
 from trimtab.tracking.curves import log_record
 from trimtab.tracking.runs import Run
@@ -24,18 +28,19 @@ from trimtab.training.state import RlState
 
 class Trained(NamedTuple):
     state: RlState
-    last: Policy
     best: Path
+    last: Path
+    """Of a run that `keeps_last`."""
 
 
 class _Journal(RunReporter):
     """Also keeps `rl.jsonl`, which it first rebuilds from the checkpoint's records."""
 
-    def __init__(self, run: Run, terminal: Reporter, path: Path, state: RlState) -> None:
+    def __init__(self, run: Run, terminal: Reporter, reports: Path, state: RlState) -> None:
         super().__init__(run, terminal)
-        self._path = path
-        write_jsonl(path, [])
-        for record in state.records:
+        self._path = reports / "rl.jsonl"
+        write_jsonl(self._path, [])
+        for record in state.records[: state.reviewed]:
             self.record(record["iteration"], record)
 
     def record(self, step: int, values: Mapping[str, Any]) -> None:
@@ -46,14 +51,15 @@ class _Journal(RunReporter):
 def train(
     context: Context,
     load_start: Callable[[], Policy],
-    run: Run,
+    sampling: Sampling,
+    run: Run | None,
     checkpoints: Checkpoints,
     reports: Path,
+    keeps_last: bool = False,
 ) -> Trained:
-    settings, policy = context.settings.rl, load_start()
-    critic = make_engine(Critic(load_start().scorer), settings) if settings.has_critic else None
-    learner = Learner(make_engine(policy.scorer, settings), load_start().scorer, critic)
-    with closing(learner):
+    settings = context.settings.rl
+    policy = make_trainable(context, load_start(), settings)
+    with closing(_make_learner(context, policy, load_start)) as learner:
         state = checkpoints.restore(learner, RlState)
         if state.iteration:
             context.reporter.message(f"Resuming RL after iteration {state.iteration}.")
@@ -64,10 +70,28 @@ def train(
             train_tasks=context.tasks("train"),
             validation_tasks=context.tasks("validation"),
             codec=policy.codec,
-            sampler=local_sampler(policy),
+            sampler=sampling.following(policy, load_start),
             learner=learner,
             checkpoints=checkpoints,
-            export=policy.save,
-            reporter=_Journal(run, context.reporter, reports / "rl.jsonl", state),
+            export=partial(export, policy),
+            reporter=_Journal(run, context.reporter, reports, state) if run else SILENT,
         )
-        return Trained(state, policy, loop.run(state))
+        best = loop.run(state)
+        if keeps_last and state.best.iteration != state.iteration:
+            export(policy, checkpoints.folder / "last")
+            return Trained(state, best, checkpoints.folder / "last")
+        return Trained(state, best, best)
+
+
+def _make_learner(context: Context, policy: Policy, load_start: Callable[[], Policy]) -> Learner:
+    settings, compute = context.settings.rl, context.settings.compute
+    critic = None
+    if settings.has_critic:
+        body = make_trainable(context, load_start(), settings).scorer
+        critic = make_engine(Critic(body), settings, compute)
+    engine = make_engine(policy.scorer, settings, compute)
+    if settings.lora:
+        return Learner(engine, WithoutAdapters(policy.scorer), critic)
+    reference = load_start().scorer
+    reference.ranks = context.ranks
+    return Learner(engine, reference, critic)

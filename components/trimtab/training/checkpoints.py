@@ -1,13 +1,15 @@
 """Checkpoints of one run. The caller picks a folder that is unique to its settings and inputs."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from pydantic import BaseModel
 
-from trimtab.errors import DataError
-from trimtab.files import atomically, read_json, remove, write_json
+from trimtab.errors import DataError, SettingsError
+from trimtab.files import read_json, remove, write_json
+from trimtab.ranks import ALONE, Ranks
 from trimtab.training.settings import CheckpointSettings
 
 State = TypeVar("State", bound=BaseModel)
@@ -24,29 +26,37 @@ class Weights(Protocol):
 class Checkpoints:
     """A checkpoint appears by one rename, and the one before it goes only then."""
 
-    def __init__(self, folder: Path, settings: CheckpointSettings) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: Path,
+        settings: CheckpointSettings,
+        ranks: Ranks = ALONE,
+        layout: Mapping[str, object] | None = None,
+    ) -> None:
+        """`layout` has the settings that decide how a checkpoint is sharded, by their keys."""
+        self.folder, self.ranks, self._layout = folder, ranks, layout or {}
         self._time_share = settings.time_share
         self._due_at = 0.0
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at
+        return self.ranks.lead(lambda: time.monotonic() >= self._due_at)
 
     def save(self, step: int, weights: Weights, state: BaseModel) -> None:
         started = time.monotonic()
-        with atomically(self.folder / f"step-{step:08d}") as draft:
-            draft.mkdir()
+        with self.ranks.filling(self.folder / f"step-{step:08d}") as draft:
             weights.save(draft)
-            write_json(draft / "state.json", state.model_dump(mode="json"))
-        for older in self._saved()[:-1]:
-            remove(older)
+            if self.ranks.is_leader:
+                write_json(draft / "state.json", state.model_dump(mode="json"))
+                write_json(draft / "layout.json", self._layout)
+        self.ranks.lead(lambda: [remove(older) for older in self._saved()[:-1]])
         self._due_at = started + (time.monotonic() - started) / self._time_share
 
     def restore(self, weights: Weights, kind: type[State]) -> State:
         """Loads the newest checkpoint's weights and gives its state, or else a new state."""
-        if not (saved := self._saved()):
+        if not (saved := self.ranks.lead(self._saved)):
             return kind()
+        self._check_layout(read_json(saved[-1] / "layout.json"))
         try:
             weights.load(saved[-1])
             return kind.model_validate(read_json(saved[-1] / "state.json"))
@@ -54,6 +64,13 @@ class Checkpoints:
             raise DataError(
                 f"Cannot resume from {saved[-1]}: {error}. Delete {self.folder} to start over."
             ) from error
+
+    def _check_layout(self, stored: Mapping[str, object]) -> None:
+        if changed := [f"{k}: {was}" for k, was in stored.items() if self._layout.get(k) != was]:
+            raise SettingsError(
+                f"This run was begun with {', '.join(changed)}, and its checkpoint is sharded so. "
+                f"Go back to that to resume it, or delete {self.folder} to start over."
+            )
 
     def _saved(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"))

@@ -1,9 +1,8 @@
-"""The DeepSpeed engine, on one process."""
+"""The DeepSpeed engine: ZeRO, bf16 with fp32 master weights, and offload."""
 
 import logging
 import math
 import os
-import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,48 +12,67 @@ from torch import Tensor
 
 from trimtab.episodes import Row
 from trimtab.policy.scoring import Scorer, Scores
+from trimtab.policy.settings import ComputeSettings
+from trimtab.training.distributed import backend_for, join_alone
 from trimtab.training.engine import make_optimizer, prepare_step
 from trimtab.training.settings import OptimizerSettings
 
 _TAG = "deepspeed"
+_MAX_BUCKET = 200_000_000
 
 
 class DeepSpeedEngine:
-    def __init__(self, scorer: Scorer, settings: OptimizerSettings) -> None:
+    def __init__(
+        self, scorer: Scorer, settings: OptimizerSettings, compute: ComputeSettings
+    ) -> None:
         self.scorer = scorer
-        self._engine = _start_deepspeed(scorer.model.device).initialize(
+        self._stage = compute.zero_stage(scorer.ranks.size)
+        self._has_frozen = not all(each.requires_grad for each in scorer.parameters())
+        deepspeed = _start_deepspeed(scorer.model.device)
+        self._engine = deepspeed.initialize(
             model=scorer,
             optimizer=make_optimizer(scorer, settings),
-            config={
-                "train_micro_batch_size_per_gpu": 1,
-                # Micro-batches vary in number, so `step` marks the boundary, not a counter.
-                "managed_gradient_accumulation": False,
-                # DeepSpeed's own clipping would apply a gradient that is not finite.
-                "gradient_clipping": 0.0,
-            },
+            config=_config(self._stage, compute, sum(p.numel() for p in scorer.parameters())),
         )[0]
-        self._engine.enable_backward_allreduce = False  # One process has nobody to average with.
-        scorer.eval()
+        if not self._stage:
+            self._engine.enable_backward_allreduce = False  # It has nobody to average with.
+        if self._stage == 3:
+            # Gathered once a pass, since ranks project different numbers of chunks through it.
+            for parameter in scorer.head_parameters():
+                deepspeed.zero.register_external_parameter(scorer, parameter)
 
     def forward(self, rows: Sequence[Row], temperature: float) -> Scores:
         scores: Scores = self._engine(rows, temperature)
         return scores
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss)
+        self._engine.backward(loss * self.scorer.ranks.size)  # It averages what should be summed.
 
     def step(self, learning_rate: float, max_norm: float) -> float:
-        norm = prepare_step(self._engine.optimizer, learning_rate, max_norm)
-        if math.isfinite(norm):
-            self._engine.step()
-        self._engine.zero_grad()
-        return norm
+        self.scorer.revision += 1
+        optimizer = self._engine.optimizer
+        if not self._stage:  # Here DeepSpeed's own clipping would apply a NaN.
+            if math.isfinite(norm := prepare_step(optimizer, learning_rate, max_norm)):
+                self._engine.step()
+            self._engine.zero_grad()
+            return norm
+        optimizer.clip_grad = max_norm
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+        is_taken = self._engine.was_step_applied()
+        return float(self._engine.get_global_grad_norm()) if is_taken else math.nan
 
     def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False)
+        self._engine.save_checkpoint(
+            str(folder), _TAG, save_latest=False, exclude_frozen_parameters=self._has_frozen
+        )
 
     def load(self, folder: Path) -> None:
-        loaded, _ = self._engine.load_checkpoint(str(folder), tag=_TAG)
+        self.scorer.revision += 1
+        loaded, _ = self._engine.load_checkpoint(
+            str(folder), _TAG, load_module_strict=not self._has_frozen
+        )
         if loaded is None:  # DeepSpeed only warns.
             raise FileNotFoundError(f"{folder} holds no DeepSpeed checkpoint")
 
@@ -62,19 +80,39 @@ class DeepSpeedEngine:
         self._engine.destroy()
 
 
+def _config(stage: int, compute: ComputeSettings, parameters: int) -> dict[str, Any]:
+    bucket = min(parameters, _MAX_BUCKET)  # The default takes gigabytes, whatever the model.
+    zero: dict[str, Any] = {
+        "stage": stage,
+        "overlap_comm": False,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+    }
+    in_memory = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    if compute.offload != "none":
+        zero["offload_optimizer"] = in_memory
+    if compute.offload == "all":
+        zero["offload_param"] = in_memory
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        # Micro-batches vary in number, so `step` marks the boundary, not a counter.
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": 0.0,  # `step` sets it.
+        "bf16": {"enabled": compute.precision == "bf16"},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # That one must be compiled.
+    }
+
+
 def _start_deepspeed(device: torch.device) -> Any:
-    """Imports DeepSpeed and gives it a process group of one that listens on loopback only."""
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ.update(DS_ACCELERATOR=device.type, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    join_alone(device)
+    os.environ["DS_ACCELERATOR"] = device.type
+    os.environ.setdefault("LOCAL_RANK", "0")
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # Otherwise the first start on a CPU compiles a C++ op, and a kill leaves its lock behind.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    if not torch.distributed.is_initialized():
-        store = torch.distributed.HashStore()
-        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-    deepspeed.init_distributed(backend)
+    deepspeed.init_distributed(backend_for(device))
     return deepspeed

@@ -9,8 +9,12 @@ import torch
 from torch import Tensor
 
 from trimtab.episodes import Row
-from trimtab.policy.scoring import Scorer, Scores
+from trimtab.policy.recompute import recompute_layers
+from trimtab.policy.scoring import IDLE_ROWS, Scorer, Scores
+from trimtab.policy.settings import ComputeSettings
 from trimtab.training.settings import OptimizerSettings
+
+_COMPUTE = ComputeSettings()
 
 
 class Engine(Protocol):
@@ -33,9 +37,15 @@ class Engine(Protocol):
 
 
 def make_optimizer(scorer: Scorer, settings: OptimizerSettings) -> torch.optim.AdamW:
+    trained = [parameter for parameter in scorer.parameters() if parameter.requires_grad]
     return torch.optim.AdamW(
-        scorer.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
+        trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
     )
+
+
+def pass_idly(engine: Engine) -> None:
+    """Takes part in a pass that has no rows for this rank."""
+    engine.backward(0 * engine.forward(IDLE_ROWS, 1.0).logp.sum())
 
 
 def prepare_step(optimizer: torch.optim.Optimizer, learning_rate: float, max_norm: float) -> float:
@@ -58,6 +68,7 @@ class TorchEngine:
         torch.autograd.backward(loss)
 
     def step(self, learning_rate: float, max_norm: float) -> float:
+        self.scorer.revision += 1
         norm = prepare_step(self._optimizer, learning_rate, max_norm)
         if math.isfinite(norm):
             self._optimizer.step()
@@ -65,21 +76,30 @@ class TorchEngine:
         return norm
 
     def save(self, folder: Path) -> None:
-        state = {"model": self.scorer.state_dict(), "optimizer": self._optimizer.state_dict()}
+        state = {"model": self._trained(), "optimizer": self._optimizer.state_dict()}
         torch.save(state, folder / "engine.pt")
 
     def load(self, folder: Path) -> None:
         state = torch.load(folder / "engine.pt", map_location="cpu")
-        self.scorer.load_state_dict(state["model"])
+        self.scorer.revision += 1
+        for name, tensor in self._trained().items():
+            tensor.copy_(state["model"][name])
         self._optimizer.load_state_dict(state["optimizer"])
 
     def close(self) -> None:
         self._optimizer.state.clear()
 
+    def _trained(self) -> dict[str, Tensor]:
+        return {name: p.detach() for name, p in self.scorer.named_parameters() if p.requires_grad}
 
-def make_engine(scorer: Scorer, settings: OptimizerSettings) -> Engine:
+
+def make_engine(
+    scorer: Scorer, settings: OptimizerSettings, compute: ComputeSettings = _COMPUTE
+) -> Engine:
+    if compute.activation_checkpointing:
+        recompute_layers(scorer.model)
     if settings.engine == "torch":
         return TorchEngine(scorer, settings)
     from trimtab.training.deepspeed_engine import DeepSpeedEngine
 
-    return DeepSpeedEngine(scorer, settings)
+    return DeepSpeedEngine(scorer, settings, compute)

@@ -10,36 +10,44 @@ from torch import Tensor
 from trimtab.algorithms import gae
 from trimtab.algorithms.advantages import Values, batch_advantages
 from trimtab.algorithms.aggregation import masked, row_means
+from trimtab.algorithms.correction import importance_weights
 from trimtab.algorithms.losses import kl_estimate
 from trimtab.algorithms.settings import AdvantageSettings
 from trimtab.episodes import Group, Row, Turn, episodes_of, turns_of
-from trimtab.policy.scoring import Scorer, Scores
+from trimtab.policy.scoring import Scores, Scoring
 from trimtab.training.sequences import Sequences
 from trimtab.training.settings import RlSettings
 
 
 @dataclass(frozen=True)
 class Experience:
-    """Every tensor but the last is [sequences, tokens]."""
+    """Every tensor is [sequences, tokens]."""
 
     sequences: Sequences
     advantages: Tensor
     old: Scores
     ref_logp: Tensor
     sampler_logp: Tensor
-    """The log-probabilities that the sampler reported, row after row."""
+    """The log-probabilities that the sampler reported."""
+    weights: Tensor | None = None
+    """The importance correction, if the sampler differed by more than rounding."""
     values: Tensor | None = None
     targets: Tensor | None = None
     """The critic's values before the update, and what they should have been."""
 
     def metrics(self) -> dict[str, float]:
         logp, entropy, mask = self.old
+        gaps = (logp - self.sampler_logp)[mask].abs()
         measured = {
             "entropy": entropy[mask].mean().item(),
             "kl_reference": kl_estimate(logp, self.ref_logp, mask, "k3")[mask].mean().item(),
-            "sampler_gap": (logp[mask].cpu() - self.sampler_logp).abs().max().item(),
+            "sampler_gap": gaps.max().item(),
+            "sampler_gap_mean": gaps.mean().item(),
             "rows": len(self.sequences),
         }
+        if self.weights is not None:
+            is_bounded = self.weights != (logp - self.sampler_logp).exp()
+            measured["correction_bounded"] = is_bounded[mask].float().mean().item()
         if self.values is not None and self.targets is not None:
             spread = self.targets[mask].var(correction=0).item()
             missed = (self.targets - self.values)[mask].var(correction=0).item()
@@ -49,11 +57,11 @@ class Experience:
 
 def prepare(
     groups: Sequence[Group],
-    policy: Scorer,
-    reference: Scorer,
+    policy: Scoring,
+    reference: Scoring,
     settings: RlSettings,
     temperature: float,
-    critic: Scorer | None = None,
+    critic: Scoring | None = None,
     baseline: float = 0.0,
 ) -> Experience | None:
     """Made of the ids that were sampled. None if there is no turn to train on."""
@@ -68,12 +76,15 @@ def prepare(
         [[Row.of_turn(each.prompt, each.reply) for each in own] for own in tokens]
     )
     old = sequences.score(policy.score_all, temperature)
+    reported = old.logp.new_tensor([p for own in tokens for each in own for p in each.logprobs])
+    sampler_logp = torch.zeros_like(old.logp).masked_scatter(old.mask, reported)
     experience = Experience(
         sequences=sequences,
         advantages=torch.zeros_like(old.logp),
         old=old,
         ref_logp=sequences.score(reference.score_all, temperature).logp,
-        sampler_logp=torch.tensor([p for own in tokens for each in own for p in each.logprobs]),
+        sampler_logp=sampler_logp,
+        weights=importance_weights(old.logp - sampler_logp, settings.correction),
     )
     kl = settings.kl
     costs = kl_estimate(old.logp, experience.ref_logp, old.mask, kl.estimator).double().cpu()

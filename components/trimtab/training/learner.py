@@ -10,7 +10,7 @@ from trimtab.algorithms.advantages import episode_scores
 from trimtab.algorithms.filters import Batch
 from trimtab.algorithms.switches import SwitchState, grown_clip
 from trimtab.episodes import episodes_of
-from trimtab.policy.scoring import Scorer
+from trimtab.policy.scoring import Scoring
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.training.engine import Engine
 from trimtab.training.experience import prepare
@@ -22,7 +22,7 @@ from trimtab.training.update import update, update_critic
 @dataclass(frozen=True)
 class Learner:
     engine: Engine
-    reference: Scorer
+    reference: Scoring
     critic: Engine | None = None
 
     def learn(
@@ -57,7 +57,7 @@ class Learner:
     def save(self, folder: Path) -> None:
         self.engine.save(folder)
         if self.critic:
-            (folder / "critic").mkdir()
+            (folder / "critic").mkdir(exist_ok=True)
             self.critic.save(folder / "critic")
 
     def load(self, folder: Path) -> None:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from trimtab.algorithms.filters import Batch, fill_batch, keep_varied
-from trimtab.episodes import Group, Task, episodes_of, turns_of
+from trimtab.algorithms.filters import Batch
+from trimtab.episodes import Task, episodes_of, turns_of
+from trimtab.errors import TransientError
 from trimtab.evaluation.overlap import observation_hashes
 from trimtab.evaluation.results import evaluate
 from trimtab.hashing import derive_seed
@@ -20,11 +22,11 @@ from trimtab.stability.diagnostics import echo_trap_signs, rollout_metrics
 from trimtab.stability.events import events_of
 from trimtab.stability.reasoning import template_metrics, thoughts_of
 from trimtab.stability.standing import Standing
-from trimtab.training.accounting import account, env_steps
+from trimtab.training.accounting import account, env_steps, policy_lags
 from trimtab.training.checkpoints import Checkpoints
+from trimtab.training.collector import Collector
 from trimtab.training.learner import Learner, timed
 from trimtab.training.settings import RlSettings
-from trimtab.training.shuffling import index_at
 from trimtab.training.state import Record, RlState
 from trimtab.training.supervisor import Supervisor
 
@@ -47,39 +49,62 @@ class RlLoop:
     def run(self, state: RlState) -> Path:
         """Trains from `state` to the end, and gives the folder of the best policy."""
         validate, folder = partial(self._validate, state), self.checkpoints.folder
-        supervisor = Supervisor(self.settings, state, self.learner, folder, validate, self.export)
-
-        def is_over() -> bool:
-            return bool(state.ending) or supervisor.is_budget_spent
-
+        supervisor = Supervisor(
+            self.settings, state, self.learner, folder, validate, self.export, self.rollouts.ranks
+        )
+        actor = self._actor(self.rollouts.limits.temperature)
+        collector = Collector(self.settings, self.seed, self.rollouts, self.train_tasks, actor)
         self._show_progress(state)
+        try:
+            with closing(collector):
+                self._train(state, supervisor, collector)
+        except TransientError:
+            # All ranks learn of a lost server at the same point, and never within an update.
+            if state.iteration:
+                self.checkpoints.save(state.iteration, self.learner, state)
+            raise
+        return supervisor.best_folder
+
+    def _train(self, state: RlState, supervisor: Supervisor, collector: Collector) -> None:
+        def is_over() -> bool:
+            is_judged = state.reviewed == state.iteration
+            return is_judged and (bool(state.ending) or supervisor.is_budget_spent)
+
         while not is_over():
-            self._iterate(state, supervisor)
+            if state.reviewed == state.iteration:
+                self._iterate(state, supervisor, collector)
             supervisor.review()
             if self.checkpoints.is_due or is_over():
                 self.checkpoints.save(state.iteration, self.learner, state)
                 supervisor.tidy()
             self._report(state)
-        return supervisor.best_folder
 
-    def _iterate(self, state: RlState, supervisor: Supervisor) -> None:
+    def _iterate(self, state: RlState, supervisor: Supervisor, collector: Collector) -> None:
         settings, limits = supervisor.settings_now(), self.rollouts.limits
         record: Record = {"iteration": state.iteration + 1}
         if state.iteration == 0:
             supervisor.meet_warm_start(record)
+        with timed(record, "sync"):
+            # Even if the weights stand: a warm cache rounds otherwise than a resumed run's.
+            self.sampler.sync(state.iteration)
         with timed(record, "rollout"):
-            batch = self._collect(state)
-        record |= rollout_metrics(batch.sampled, settings.filter.tolerance)
+            batch, stale, cursor = collector.take(state)
+            if not settings.max_staleness:
+                self.sampler.rest()
+        record |= rollout_metrics(batch.sampled, settings.filter.tolerance) | {
+            **self.sampler.measured,
+            **policy_lags(batch, state.iteration, settings.max_staleness),
+        }
         with timed(record, "diagnostics"):
             record |= self._measure_reasoning(state, batch)
         shuffle = derive_seed(self.seed, "minibatches", state.iteration)
         record |= self.learner.learn(
             batch, settings, limits, state.switches, state.iteration, shuffle
         )
-        record |= account(batch, settings.filter.tolerance)
+        record |= account(batch, stale, settings.filter.tolerance)
         record |= echo_trap_signs([*state.records, record])
-        state.iteration += 1
-        state.env_steps += env_steps(batch)
+        state.iteration, state.task_cursor = state.iteration + 1, cursor
+        state.env_steps += env_steps(batch.sampled + stale)
         state.observations |= observation_hashes(episodes_of(batch.kept))
         record |= {"env_steps": state.env_steps, "learning_rate": settings.learning_rate}
         # JSON cannot hold what a diverged policy measures.
@@ -99,22 +124,6 @@ class RlLoop:
         else:
             self.reporter.progress("rl", state.iteration, self.settings.iterations, note)
 
-    def _collect(self, state: RlState) -> Batch:
-        settings = self.settings
-        actor = self._actor(state, self.rollouts.limits.temperature)
-
-        def roll_out(round_: int) -> list[Group]:
-            tasks = self._next_tasks(state)
-            seed = derive_seed(self.seed, "rollout", state.iteration, round_)
-            return self.rollouts.play(actor, tasks, settings.group_size, seed)
-
-        rules = settings.filter
-        name = rules.name if state.iteration >= rules.warmup else "none"
-        if name == "variance":
-            return keep_varied(roll_out(0), rules, settings.advantage)
-        rounds = rules.max_rounds if name == "dynamic" else 1
-        return fill_batch(roll_out, settings.groups * settings.online_k, rounds, rules.tolerance)
-
     def _measure_reasoning(self, state: RlState, batch: Batch) -> Record:
         settings, turns = self.settings.diagnostics, turns_of(episodes_of(batch.sampled))
         thoughts = thoughts_of(turns, self.codec)
@@ -125,18 +134,12 @@ class RlLoop:
             record |= template_metrics(thoughts, self.learner.engine.scorer, *sizes, seed)
         return record
 
-    def _next_tasks(self, state: RlState) -> list[Task]:
-        tasks, start = self.train_tasks, state.task_cursor
-        state.task_cursor += self.settings.groups * self.settings.online_k
-        return [
-            tasks[index_at(at, len(tasks), self.seed)] for at in range(start, state.task_cursor)
-        ]
-
     def _validate(self, state: RlState) -> Standing:
         settings = self.settings.validation
+        self.sampler.sync(state.iteration)
         results = evaluate(
             self.rollouts,
-            self._actor(state, settings.temperature),
+            self._actor(settings.temperature),
             self.validation_tasks,
             settings.episodes_per_task,
             derive_seed(self.seed, "validation"),
@@ -144,7 +147,5 @@ class RlLoop:
         self.reporter.episodes(f"validation-{state.iteration:04d}", results.episodes)
         return Standing.of(results.groups, state.iteration)
 
-    def _actor(self, state: RlState, temperature: float) -> Resigning:
-        # Even if the weights stand: a warm cache rounds differently from a resumed run's cold one.
-        self.sampler.sync(state.iteration)
+    def _actor(self, temperature: float) -> Resigning:
         return Resigning(ModelActor(self.codec, self.sampler, self.rollouts.limits, temperature))

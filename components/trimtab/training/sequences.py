@@ -6,13 +6,14 @@ scores are then joined. Where the turns extend each other, the prefix tree compu
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from trimtab.episodes import Row
 from trimtab.policy.scoring import Scorer, Scores
+from trimtab.policy.tree import deal, shared_length
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,20 @@ class Sequences:
         return ends
 
     def micro_batches(self, scorer: Scorer) -> list[list[int]]:
-        """No sequence is split, since a loss may take its mean."""
+        """This rank's. No sequence is split, since a loss may take its mean."""
         if len(rows := self.rows) == len(self):
             return scorer.micro_batches(rows)
+        pack, ranks = partial(self._pack, scorer.use_tree), scorer.ranks
+        return deal(pack, scorer.tokens_per_pass, ranks.size)[ranks.rank]
+
+    def _pack(self, use_tree: bool, budget: int) -> list[list[int]]:
         batches: list[list[int]] = []
-        room, previous = 0, rows[0]
+        room, previous = 0, None
         for index in sorted(range(len(self)), key=lambda index: self.turns[index][0].ids):
             own = self.turns[index]
-            if (cost := _cost(own, previous, scorer.use_tree)) > room or not batches:
+            if (cost := _cost(own, previous, use_tree)) > room or not batches:
                 batches.append([])
-                room, cost = scorer.tokens_per_pass, _cost(own, None, scorer.use_tree)
+                room, cost = budget, _cost(own, None, use_tree)
             batches[-1].append(index)
             room, previous = room - cost, own[0]
         return batches
@@ -77,6 +82,6 @@ def _cost(rows: list[Row], previous: Row | None, shares_prefixes: bool) -> int:
     """The most tokens that these rows add to a pass."""
     total = 0
     for row, before in zip(rows, [previous, *rows], strict=False):
-        pairs = zip(row.ids, before.ids if before and shares_prefixes else (), strict=False)
-        total += len(row.ids) - len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        total += len(row.ids)
+        total -= shared_length(row.ids, before.ids) if before and shares_prefixes else 0
     return total

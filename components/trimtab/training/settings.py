@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -14,13 +15,17 @@ from pydantic import (
 from trimtab.algorithms.presets import apply_preset
 from trimtab.algorithms.settings import MethodSettings
 from trimtab.evaluation.settings import EvaluationSettings
-from trimtab.section import Section, Share
+from trimtab.policy.settings import LoraSettings
+from trimtab.section import Command, Section, Share
 from trimtab.stability.settings import DiagnosticSettings, GuardSettings
 
 
 class OptimizerSettings(Section):
     engine: Literal["deepspeed", "torch"] = "deepspeed"
     """What runs the optimiser."""
+    processes: PositiveInt = 1
+    """How many train together on a machine, each on a GPU of its own if there are any."""
+    lora: LoraSettings | None = None
     learning_rate: PositiveFloat = 1e-5
     """AdamW's rate."""
     weight_decay: NonNegativeFloat = 0.01
@@ -69,6 +74,8 @@ class RlSettings(OptimizerSettings, MethodSettings):
     """RAGEN's Online-k: collect this many times `groups` at once, and use each row once."""
     passes: PositiveInt = 1
     """Passes over each batch."""
+    max_staleness: NonNegativeInt = 0
+    """By how many policy versions collection may run ahead of training."""
     critic: CriticSettings = CriticSettings()
     diagnostics: DiagnosticSettings = DiagnosticSettings()
     guard: GuardSettings = GuardSettings()
@@ -96,6 +103,13 @@ class RlSettings(OptimizerSettings, MethodSettings):
         if self.growing_clip and self.env_steps and not self.growing_clip.iterations:
             raise ValueError("with 'env_steps' the length is open: set 'growing_clip.iterations'")
         return self
+
+
+class LaunchSettings(Section):
+    sft: Command | None = None
+    """A launcher, such as torchrun with its flags, to which the stage adds its own command."""
+    rl: Command | None = None
+    """The same for RL. In both, `{processes}` stands for the stage's `processes`."""
 
 
 class CheckpointSettings(Section):

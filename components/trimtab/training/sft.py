@@ -11,7 +11,7 @@ from trimtab.errors import TrimtabError
 from trimtab.hashing import derive_seed
 from trimtab.reporting import SILENT, Reporter
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.engine import Engine
+from trimtab.training.engine import Engine, pass_idly
 from trimtab.training.settings import SftSettings
 from trimtab.training.shuffling import shuffled_batches
 
@@ -76,8 +76,11 @@ def _accumulate(engine: Engine, rows: Sequence[Row]) -> float:
     totals = Totals(len(rows), sum(lengths), max(lengths))
     total = 0.0
     for batch in engine.scorer.micro_batches(rows):
+        if not batch:
+            pass_idly(engine)
+            continue
         scores = engine.forward([rows[index] for index in batch], temperature=1.0)
         loss = aggregate(-scores.logp, scores.mask, "token-mean", totals)
         engine.backward(loss)
         total += loss.item()
-    return total
+    return sum(engine.scorer.ranks.gather(total))

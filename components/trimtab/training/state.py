@@ -17,6 +17,8 @@ class RlState(BaseModel):
 
     iteration: int = 0
     """How many iterations are finished, which is also the policy's version."""
+    reviewed: int = 0
+    """How many the guard has judged: one fewer, if the sampler was lost while it validated."""
     task_cursor: int = 0
     env_steps: int = 0
     best: Standing = Standing(iteration=0, by_task={})

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from trimtab.algorithms.settings import EntropyFloor
-from trimtab.files import atomically, remove
+from trimtab.files import remove
+from trimtab.ranks import Ranks
 from trimtab.stability.events import EVENTS, Event
 from trimtab.stability.guard import MASK_DELTA, Guard, describe_fall
 from trimtab.stability.plateaus import find_plateau
@@ -24,6 +25,7 @@ class Supervisor:
     folder: Path
     validate: Callable[[], Standing]
     export: Callable[[Path], None]
+    ranks: Ranks
 
     @property
     def guard(self) -> Guard:
@@ -69,8 +71,6 @@ class Supervisor:
         """Judges the iteration whose record came last, and adds to that record."""
         state, guard, record = self.state, self.guard, self.state.records[-1]
         recent, events = guard.since_rollback(state.records), []
-        if guard.is_news("nonfinite", bool(skipped := record.get("skipped_steps"))):
-            events.append(Event("nonfinite", f"Skipped {skipped} steps: no finite gradient."))
         plateau, ends = self._find_plateau()
         is_scheduled = state.iteration > 1 and state.iteration % self.settings.validation.every == 0
         is_due = is_scheduled or ends or self.is_budget_spent
@@ -79,6 +79,8 @@ class Supervisor:
         if is_due or (is_suspect and looks_wrong(recent)):
             with timed(record, "validation"):
                 collapse = self._examine(record, is_due)
+        if guard.is_news("nonfinite", bool(skipped := record.get("skipped_steps"))):
+            events.append(Event("nonfinite", f"Skipped {skipped} steps: no finite gradient."))
         if collapse and guard.acts:
             events.append(collapse)
             self._act_on(collapse)
@@ -89,11 +91,12 @@ class Supervisor:
             state.ending = plateau if ends else None
         if events:
             record[EVENTS] = list(map(asdict, events))
+        state.reviewed = state.iteration
 
     def tidy(self) -> None:
         """Only after a checkpoint: the one before it may name an older best or anchor."""
         for folder in (*self.folder.glob("best-*"), *self.folder.glob("anchor-*")):
-            if folder not in (self.best_folder, self.anchor_folder):
+            if self.ranks.is_leader and folder not in (self.best_folder, self.anchor_folder):
                 remove(folder)
 
     def _find_plateau(self) -> tuple[Event | None, bool]:
@@ -138,15 +141,13 @@ class Supervisor:
 
     def _keep_as_best(self, standing: Standing) -> None:
         self.state.best = standing
-        with atomically(self.best_folder) as draft:
-            self.export(draft)
+        self.export(self.best_folder)
 
     def _keep_as_anchor(self) -> None:
         state = self.state
         state.guard.anchor, state.switches_at_anchor = state.iteration, state.switches.model_copy()
         if self.settings.guard.action == "rollback":
-            with atomically(self.anchor_folder) as draft:
-                draft.mkdir()
+            with self.ranks.filling(self.anchor_folder) as draft:
                 self.learner.save(draft)
 
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import add
 
 from trimtab.algorithms.aggregation import Totals, aggregate
 from trimtab.algorithms.gae import value_loss
@@ -13,7 +15,7 @@ from trimtab.policy.scoring import Scores
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.stability.diagnostics import mean
 from trimtab.stability.drift import Drift
-from trimtab.training.engine import Engine
+from trimtab.training.engine import Engine, pass_idly
 from trimtab.training.experience import Experience
 from trimtab.training.settings import RlSettings
 from trimtab.training.shuffling import shuffled_batches
@@ -30,6 +32,11 @@ class Tally:
     clipped: int = 0
     grad_norm: float = math.nan
     drift: Drift = field(default_factory=Drift)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        """With another rank's part of the same mini-batch."""
+        summed = ("loss", "kl_old", "clipped", "drift")
+        return replace(self, **{key: getattr(self, key) + getattr(other, key) for key in summed})
 
 
 def update(
@@ -79,14 +86,15 @@ def accumulate(
         inputs = LossInputs(
             now.logp, experience.old.logp[part], experience.advantages[part], now.mask
         )
-        terms = objective(inputs, experience.ref_logp[part], now.entropy, settings, totals)
+        weights = None if experience.weights is None else experience.weights[part]
+        terms = objective(inputs, experience.ref_logp[part], now.entropy, settings, totals, weights)
         engine.backward(terms.loss)
         tally.loss += terms.loss.item()
         tally.kl_old -= inputs.log_ratio.sum().item()
         tally.clipped += int(terms.clipped.sum())
         threshold = settings.diagnostics.high_entropy
         tally.drift += Drift.of(inputs, experience.ref_logp[part], now.entropy, threshold)
-    return tally
+    return reduce(add, engine.scorer.ranks.gather(tally))
 
 
 def update_critic(
@@ -104,7 +112,7 @@ def update_critic(
             engine.backward(loss)
             total += loss.item()
         if math.isfinite(engine.step(settings.critic.learning_rate, settings.max_grad_norm)):
-            losses.append(total)
+            losses.append(sum(engine.scorer.ranks.gather(total)))
     return {"value_loss": mean(losses), "critic_steps": len(losses)}
 
 
@@ -127,5 +135,8 @@ def _micro_batches(
     """Each one's part of the experience's tensors, and its scores now."""
     sequences = experience.sequences.pick(minibatch)
     for places in sequences.micro_batches(engine.scorer):
+        if not places:
+            pass_idly(engine)
+            continue
         now = sequences.pick(places).score(engine.forward, temperature)
         yield ([minibatch[place] for place in places], slice(now.mask.shape[1])), now

@@ -3,6 +3,7 @@
 import json
 
 from trimtab.errors import DataError
+from trimtab.rollout.settings import SamplerSettings
 from trimtab.settings import load_settings
 from trimtab.stages.context import Context
 from trimtab.workspace import Workspace
@@ -16,10 +17,14 @@ def main(model: str, as_json: bool) -> None:
         raise DataError("There are no test tasks yet. Make them: `trimtab run --until tasks`.")
     from trimtab.stages.evaluate import play_test_tasks, versions
     from trimtab.stages.models import load_model
+    from trimtab.stages.sampling import Sampling
 
+    # A run may be using the servers, and MODEL may be of another kind than theirs.
+    settings = settings.model_copy(update={"sampler": SamplerSettings()})
     with TerminalReporter() as reporter:
         context = Context("evaluate", workspace, settings, reporter)
-        summary = play_test_tasks(context, load_model(context, model), model).summary()
+        policy = load_model(context, model)
+        summary = play_test_tasks(context, Sampling(context), policy, model).summary()
     if as_json:
         print(json.dumps(summary | versions(context), indent=2))
     else:

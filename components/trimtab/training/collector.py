@@ -1,0 +1,104 @@
+"""Rolls out and filters each iteration's batch: in turn, or ahead of training."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trimtab.algorithms.filters import Batch, fill_batch, keep_varied
+from trimtab.episodes import Group, Task
+from trimtab.errors import TrimtabError
+from trimtab.hashing import derive_seed
+from trimtab.rollout.actor import Actor, Cue, Response
+from trimtab.rollout.loop import Rollouts
+from trimtab.training.settings import RlSettings
+from trimtab.training.shuffling import index_at
+from trimtab.training.state import RlState
+
+
+class _Order(NamedTuple):
+    version: int
+    """The oldest that can have sampled any of it. Episodes take newer weights as they come."""
+    batch: Future[Batch]
+
+
+class Collector:
+    """With `max_staleness` S, the batches of this iteration and the next S are under way at once,
+    each in a thread and with environments of its own.
+    """
+
+    def __init__(
+        self,
+        settings: RlSettings,
+        seed: int,
+        rollouts: Rollouts,
+        tasks: Sequence[Task],
+        actor: Actor,
+    ) -> None:
+        self._settings, self._seed, self._rollouts, self._tasks = settings, seed, rollouts, tasks
+        self._actor, self._size = _Dismissable(actor), settings.groups * settings.online_k
+        lanes = settings.max_staleness + 1
+        self._lanes = [rollouts.twin() for _ in range(lanes)] if lanes > 1 else []
+        self._pool = ThreadPoolExecutor(lanes)
+        self._orders: dict[int, _Order] = {}
+
+    def take(self, state: RlState) -> tuple[Batch, list[Group], int]:
+        """This iteration's batch, the groups that were too old, and the next task cursor."""
+        if not self._lanes:
+            batch = self._collect(self._rollouts, state.iteration, state.task_cursor)
+            return batch, [], state.task_cursor + batch.rounds * self._size
+        stale = self._drop_stale(state)
+        # A batch is ordered before the one ahead of it has shown how many rounds it needs.
+        rules = self._settings.filter
+        stride = self._size * (rules.max_rounds if rules.name == "dynamic" else 1)
+        coming = range(state.iteration, self._settings.iterations)[: len(self._lanes)]
+        for ahead, iteration in enumerate(coming):
+            if iteration not in self._orders:
+                lane = self._lanes[iteration % len(self._lanes)]
+                cursor = state.task_cursor + ahead * stride
+                ordered = self._pool.submit(self._collect, lane, iteration, cursor)
+                self._orders[iteration] = _Order(state.iteration, ordered)
+        return self._orders.pop(state.iteration).batch.result(), stale, state.task_cursor + stride
+
+    def close(self) -> None:
+        self._actor.is_dismissed.set()
+        wait(order.batch for order in self._orders.values())
+        self._pool.shutdown(wait=False)
+
+    def _drop_stale(self, state: RlState) -> list[Group]:
+        """After a rollback, all that is under way came from a policy that is no more."""
+        oldest = max(state.iteration - self._settings.max_staleness, state.guard.rolled_back_at)
+        stale = [iteration for iteration, order in self._orders.items() if order.version < oldest]
+        return [group for at in stale for group in self._orders.pop(at).batch.result().sampled]
+
+    def _collect(self, rollouts: Rollouts, iteration: int, cursor: int) -> Batch:
+        settings, tasks, size = self._settings, self._tasks, self._size
+
+        def roll_out(round_: int) -> list[Group]:
+            places = range(cursor + round_ * size, cursor + (round_ + 1) * size)
+            chosen = [tasks[index_at(place, len(tasks), self._seed)] for place in places]
+            seed = derive_seed(self._seed, "rollout", iteration, round_)
+            return rollouts.play(self._actor, chosen, settings.group_size, seed)
+
+        rules = settings.filter
+        name = rules.name if iteration >= rules.warmup else "none"
+        if name == "variance":
+            return keep_varied(roll_out(0), rules, settings.advantage)
+        rounds = rules.max_rounds if name == "dynamic" else 1
+        return fill_batch(roll_out, size, rounds, rules.tolerance)
+
+
+@dataclass(frozen=True)
+class _Dismissable:
+    actor: Actor
+    is_dismissed: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def concurrency(self) -> int | None:
+        return getattr(self.actor, "concurrency", None)
+
+    def __call__(self, cues: Sequence[Cue]) -> Sequence[Response]:
+        if self.is_dismissed.is_set():
+            raise TrimtabError("The run has ended.")
+        return self.actor(cues)
