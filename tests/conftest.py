@@ -5,6 +5,8 @@ from hypothesis import settings
 
 import trimtab  # noqa: F401  Turns telemetry off before any other library is imported.
 
+pytest_plugins = ["warm_starts"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

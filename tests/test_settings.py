@@ -34,6 +34,14 @@ def test_a_file_reads_as_people_type_it(load, rate, ending, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (BASE + "rl: {engine: torch, processes: 2}", "rl.engine: torch is one process"),
+        (BASE + "sft: {engine: torch}\ncompute: {precision: bf16}", "sft.engine: torch is one"),
+        (BASE + "compute: {offload: all}", "'offload: all' needs 'zero: 3'"),
+        (BASE + "rl: {max_staleness: 1}\nsampler: {engine: vllm}", "servers that stay awake"),
+        (BASE + "sampler: {servers: ['http://a']}", "'servers' needs 'engine: vllm'"),
+        (BASE + "sampler: {engine: vllm, servers: [a]}", "should start with http://"),
+        (BASE + "sampler: {engine: vllm, servers: ['http://a'], gpus: [1]}", "'gpus' is for"),
+        (BASE + "launch: {rl: ' '}", "launch.rl: should be a command"),
         (
             BASE + "rl: {learnig_rate: 1}",
             "rl: unknown key 'learnig_rate'. Did you mean 'learning_rate'?",

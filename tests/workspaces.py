@@ -6,11 +6,13 @@ import sqlite3
 import subprocess
 import sysconfig
 import time
-from contextlib import chdir, closing
+from contextlib import chdir, closing, contextmanager, suppress
 
+import psutil
 from mlflow import MlflowClient
 from ruamel.yaml import YAML
 
+from helpers import is_gone
 from trimtab.stages.runner import run_stage
 from trimtab.workspace import Workspace
 
@@ -122,3 +124,40 @@ def wait_for(condition, seconds=300):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+@contextmanager
+def started(folder, *command):
+    with (folder.parent / "log.txt").open("a") as log:
+        process = psutil.Popen(command, cwd=folder, env=environment(), stdout=log, stderr=log)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            kill_all([*process.children(recursive=True), process])
+        process.wait()
+
+
+def kill_all(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def kill_alone(process):
+    """Kills only the command itself, and waits for its children to follow."""
+    children = process.children(recursive=True)
+    assert children
+    process.kill()
+    process.wait()
+    wait_for(lambda: all(is_gone(child.pid) for child in children), seconds=20)
+
+
+def wait_for_checkpoint(process, folder, stage, step):
+    def saved():
+        assert process.poll() is None, (folder.parent / "log.txt").read_text()
+        with suppress(FileNotFoundError):
+            found = folder.glob(f".trimtab/checkpoints/{stage}-*/step-*")
+            return any(int(path.name.strip("step-+")) >= step for path in found)
+
+    wait_for(saved)

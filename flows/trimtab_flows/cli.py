@@ -43,6 +43,11 @@ def build_parser() -> argparse.ArgumentParser:
     run = command("run", "run the stages that are out of date, then register the model")
     run.add_argument("--until", metavar="STAGE", help="stop after this stage, registering nothing")
 
+    doctor = command("doctor", "check settings, data, devices, memory and services before a run")
+    doctor.add_argument(
+        "--gpu-gb", type=float, metavar="N", help="plan for another machine's GPUs of this size"
+    )
+
     stage = command("stage", "run one stage, as dvc.yaml does")
     stage.add_argument("name", metavar="NAME")
 

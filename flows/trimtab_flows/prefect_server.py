@@ -22,7 +22,7 @@ def prefect_api(workspace: Workspace) -> Iterator[None]:
     # Failures reach the terminal as one message; their tracebacks go to Prefect's own log.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if url := os.environ.get("PREFECT_API_URL"):
-        _check_shared(url)
+        check_shared(url)
         yield
         return
     home = workspace.state / "prefect"
@@ -36,7 +36,7 @@ def prefect_api(workspace: Workspace) -> Iterator[None]:
             _flush()
 
 
-def _check_shared(url: str) -> None:
+def check_shared(url: str) -> None:
     from prefect import get_client
 
     with get_client(sync_client=True) as client:

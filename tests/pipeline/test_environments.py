@@ -26,7 +26,7 @@ SHRUNK = {
         "max_truncated": 1,
         "min_contrast": 0,
     },
-    "rl.engine": "torch",
+    "sampler": {},
     "rl.iterations": 1,
     "rl.groups": 2,
     "rl.group_size": 2,

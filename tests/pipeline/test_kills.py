@@ -1,9 +1,8 @@
 """`kill -9`, then the same command."""
 
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
-import psutil
 import pytest
 
 from helpers import is_gone
@@ -12,52 +11,18 @@ from workspaces import (
     SMALL,
     call,
     edit,
-    environment,
+    kill_all,
+    kill_alone,
     make_workspace,
     mlflow_of,
     prefect_tasks,
     read,
     refusal,
     runs_of,
+    started,
     wait_for,
+    wait_for_checkpoint,
 )
-
-
-@contextmanager
-def started(folder, *command):
-    with (folder.parent / "log.txt").open("a") as log:
-        process = psutil.Popen(command, cwd=folder, env=environment(), stdout=log, stderr=log)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            kill_all([*process.children(recursive=True), process])
-        process.wait()
-
-
-def kill_all(processes):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-
-
-def kill_alone(process):
-    """Kills only the command itself, and waits for its children to follow."""
-    children = process.children(recursive=True)
-    assert children
-    process.kill()
-    process.wait()
-    wait_for(lambda: all(is_gone(child.pid) for child in children), seconds=20)
-
-
-def wait_for_checkpoint(process, folder, stage, step):
-    def saved():
-        assert process.poll() is None, (folder.parent / "log.txt").read_text()
-        with suppress(FileNotFoundError):
-            found = folder.glob(f".trimtab/checkpoints/{stage}-*/step-*")
-            return any(int(path.name.removeprefix("step-")) >= step for path in found)
-
-    wait_for(saved)
 
 
 def untimed(folder):

@@ -16,7 +16,10 @@ from trimtab.settings import Settings, check_settings
 
 _TASKS_COMPARED = 32
 _NO_CLONING = ("collect.source", "none")
-_READ_BY_RUNS = ("env", "prompt", "rollout", "rewards", "rl", "evaluate", "compute", "workers")
+_READ_BY_RUNS = (
+    *("env", "prompt", "rollout", "rewards", "rl", "evaluate"),
+    *("compute", "sampler", "launch", "workers"),
+)
 _OF_A_PRESET = ("unit", "loss", "advantage", "filter", "kl", "critic")
 _SHARED = {
     "seed": "list it under 'seeds'",
@@ -81,6 +84,7 @@ class Roster:
         own = check_settings(self.params, "params.yaml")
         for entry in self.every_entry():
             settings = entry.settings
+            _check_that_it_runs_alone(settings)
             functions = (reward.function for reward in settings.rewards.values())
             for reference in filter(None, (*settings.rl.code(), *functions)):
                 user_code.load(reference)
@@ -112,6 +116,19 @@ class Roster:
         for key, value in (changes | budget.changes | {"seed": seed}).items():
             _put(params, key, deepcopy(value))
         return params
+
+
+def _check_that_it_runs_alone(settings: Settings) -> None:
+    if settings.rl.processes > 1 or settings.launch.rl:
+        raise SettingsError(
+            "An arena's run is one process. Add `--set rl.processes=1 --set launch.rl=null`, and "
+            "use the other GPUs with `--jobs`."
+        )
+    if settings.sampler.servers:
+        raise SettingsError(
+            "An arena's runs cannot share vLLM servers. With `--set sampler.servers=[]`, each "
+            "starts its own."
+        )
 
 
 def _first_tasks(settings: Settings) -> list[Task]:

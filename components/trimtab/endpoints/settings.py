@@ -16,7 +16,7 @@ def _holds_no_secret(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("should start with http:// or https:// and a host")
     if "@" in parts.netloc or parts.query:
-        raise ValueError("must hold no password or query. Give a key through api_key_env")
+        raise ValueError("must hold no password or query. An endpoint takes api_key_env")
     return url.rstrip("/")
 
 

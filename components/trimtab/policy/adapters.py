@@ -28,7 +28,7 @@ def add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int) -> N
     kinds = sorted({name.rpartition(".")[2] for name in layers})
     if unknown := [name for name in settings.targets or () if name not in kinds]:
         raise SettingsError(
-            f"lora.targets: the model has no linear layer '{unknown[0]}'. It has {', '.join(kinds)}."
+            f"lora.targets: no linear layer is named '{unknown[0]}'. Use {', '.join(kinds)}."
         )
     if not kinds:
         raise SettingsError("lora: the model has no linear layer to adapt.")

@@ -50,3 +50,13 @@ evaluate:
 
 registry:
   name: trimtab-ragen-bandit
+
+# One GPU of 80 GB, on which the trainer and vLLM take turns. `trimtab doctor` checks that it fits.
+compute:
+  precision: bf16
+  activation_checkpointing: true
+  tokens_per_pass: 8192
+
+sampler:
+  engine: vllm
+  command: vllm serve  # Its path, since vLLM has an environment of its own.

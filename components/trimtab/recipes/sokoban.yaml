@@ -50,3 +50,15 @@ evaluate:
 
 registry:
   name: trimtab-sokoban
+
+# One GPU of 80 GB, on which the trainer and vLLM take turns. `trimtab doctor` checks that it fits.
+compute:
+  precision: bf16
+  zero: 2
+  offload: optimizer  # With several GPUs, drop this and raise sft.processes and rl.processes.
+  activation_checkpointing: true
+  tokens_per_pass: 16384
+
+sampler:
+  engine: vllm
+  command: vllm serve  # Its path, since vLLM has an environment of its own.

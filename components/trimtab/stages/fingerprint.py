@@ -1,6 +1,7 @@
 """Checks the settings before DVC deletes any output, and writes what each stage depends on."""
 
 from dataclasses import replace
+from typing import Any
 
 from trimtab import user_code
 from trimtab.datasets.task_sources import tasks_of
@@ -9,6 +10,7 @@ from trimtab.errors import SettingsError
 from trimtab.files import write_json
 from trimtab.policy.settings import SCRATCH
 from trimtab.rollout.session import SessionFactory
+from trimtab.rollout.vllm.process import server_command
 from trimtab.settings import parse_yaml
 from trimtab.stages.context import Context
 from trimtab.stages.graph import sections_of, stage_names
@@ -17,26 +19,30 @@ from trimtab.tracking.sources import locate_model
 
 
 def run(context: Context) -> None:
-    workspace, model = context.workspace, context.settings.model
-    _check_that_dvc_can_read(context)
+    workspace, model, sampler = context.workspace, context.settings.model, context.settings.sampler
+    check_that_dvc_can_read(context)
     if model.name != SCRATCH:
         locate_model(model.name, workspace.state, model.revision)
+    fingerprints = check_data(context)
+    if sampler.engine == "vllm" and not sampler.servers:
+        server_command(sampler)
+    for stage, fingerprint in fingerprints.items():
+        write_json(workspace.state / "fingerprints" / f"{stage}.json", fingerprint)
+
+
+def check_data(context: Context) -> dict[str, dict[str, Any]]:
+    """Reads all the user's code and files, and gives each stage's fingerprint."""
     with inspecting(context.make_env) as env:
         next(iter(tasks_of(env)), None)
     for reference in context.settings.rl.code():
         user_code.load(reference)
     fingerprints = {stage: replace(context, stage=stage).fingerprint for stage in stage_names()}
-    _check_that_episodes_can_start(context)
-    for stage, fingerprint in fingerprints.items():
-        write_json(workspace.state / "fingerprints" / f"{stage}.json", fingerprint)
-
-
-def _check_that_episodes_can_start(context: Context) -> None:
     SessionFactory(context.make_env, context.settings.rewards).prepare()
     make_rollouts(context)
+    return fingerprints
 
 
-def _check_that_dvc_can_read(context: Context) -> None:
+def check_that_dvc_can_read(context: Context) -> None:
     try:
         given = parse_yaml(context.workspace.params.read_text(encoding="utf-8"), "params.yaml")
     except UnicodeDecodeError as error:

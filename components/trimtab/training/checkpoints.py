@@ -44,7 +44,7 @@ class Checkpoints:
 
     def save(self, step: int, weights: Weights, state: BaseModel) -> None:
         started = time.monotonic()
-        with self.ranks.filling(self.folder / f"step-{step:08d}") as draft:
+        with self.ranks.filling(self.ranks.lead(lambda: self._free_name(step))) as draft:
             weights.save(draft)
             if self.ranks.is_leader:
                 write_json(draft / "state.json", state.model_dump(mode="json"))
@@ -71,6 +71,13 @@ class Checkpoints:
                 f"This run was begun with {', '.join(changed)}, and its checkpoint is sharded so. "
                 f"Go back to that to resume it, or delete {self.folder} to start over."
             )
+
+    def _free_name(self, step: int) -> Path:
+        """A step may be saved twice, and replacing a folder leaves a moment without it."""
+        name = f"step-{step:08d}"
+        while (self.folder / name).exists():
+            name += "+"
+        return self.folder / name
 
     def _saved(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"))

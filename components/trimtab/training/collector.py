@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -63,8 +63,7 @@ class Collector:
 
     def close(self) -> None:
         self._actor.is_dismissed.set()
-        wait(order.batch for order in self._orders.values())
-        self._pool.shutdown(wait=False)
+        self._pool.shutdown()
 
     def _drop_stale(self, state: RlState) -> list[Group]:
         """After a rollback, all that is under way came from a policy that is no more."""

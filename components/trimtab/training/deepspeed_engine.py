@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,18 @@ _TAG = "deepspeed"
 _MAX_BUCKET = 200_000_000
 
 
+class _OneOutput(torch.nn.Module):
+    """ZeRO-3 hooks each output, and ranks fall out of step if their losses read different ones."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer = scorer
+
+    def forward(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+        logp, entropy, mask = self.scorer.forward(rows, temperature)
+        return torch.stack([logp, entropy]), mask
+
+
 class DeepSpeedEngine:
     def __init__(
         self, scorer: Scorer, settings: OptimizerSettings, compute: ComputeSettings
@@ -30,7 +43,7 @@ class DeepSpeedEngine:
         self._has_frozen = not all(each.requires_grad for each in scorer.parameters())
         deepspeed = _start_deepspeed(scorer.model.device)
         self._engine = deepspeed.initialize(
-            model=scorer,
+            model=_OneOutput(scorer),
             optimizer=make_optimizer(scorer, settings),
             config=_config(self._stage, compute, sum(p.numel() for p in scorer.parameters())),
         )[0]
@@ -39,11 +52,12 @@ class DeepSpeedEngine:
         if self._stage == 3:
             # Gathered once a pass, since ranks project different numbers of chunks through it.
             for parameter in scorer.head_parameters():
-                deepspeed.zero.register_external_parameter(scorer, parameter)
+                for caller in (self._engine.module, scorer):
+                    deepspeed.zero.register_external_parameter(caller, parameter)
 
     def forward(self, rows: Sequence[Row], temperature: float) -> Scores:
-        scores: Scores = self._engine(rows, temperature)
-        return scores
+        (logp, entropy), mask = self._engine(rows, temperature)
+        return Scores(logp, entropy, mask)
 
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss * self.scorer.ranks.size)  # It averages what should be summed.
@@ -81,7 +95,7 @@ class DeepSpeedEngine:
 
 
 def _config(stage: int, compute: ComputeSettings, parameters: int) -> dict[str, Any]:
-    bucket = min(parameters, _MAX_BUCKET)  # The default takes gigabytes, whatever the model.
+    bucket = min(2 * parameters, _MAX_BUCKET)  # The default takes gigabytes, whatever the model.
     zero: dict[str, Any] = {
         "stage": stage,
         "overlap_comm": False,
@@ -112,6 +126,7 @@ def _start_deepspeed(device: torch.device) -> Any:
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.*is deprecated", FutureWarning)
     # Otherwise the first start on a CPU compiles a C++ op, and a kill leaves its lock behind.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(backend_for(device))

@@ -18,7 +18,8 @@ from trimtab.rollout.vllm.client import VllmClient
 from trimtab.rollout.vllm.process import VllmProcess
 from trimtab.rollout.vllm.transfer import transfer
 
-_MEMORY_SHARE = {True: 0.45, False: 0.85}
+MEMORY_SHARE = {True: 0.45, False: 0.85}
+"""Of its GPU that a server takes, by whether the trainer is there too."""
 
 
 class Fleet:
@@ -76,7 +77,7 @@ class Fleet:
             if max(settings.gpus) >= (count := torch.cuda.device_count()):
                 raise SettingsError(f"sampler.gpus: PyTorch finds {count}, counted from 0.")
             torch.cuda.empty_cache()
-            flags.append(f"--gpu-memory-utilization={_MEMORY_SHARE[self._shares_gpu]}")
+            flags.append(f"--gpu-memory-utilization={MEMORY_SHARE[self._shares_gpu]}")
             flags += ["--enable-sleep-mode"] if self._shares_gpu else []
         elif settings.sync == "transfer":
             raise SettingsError("sampler.sync: transfer needs GPUs. Use reload.")

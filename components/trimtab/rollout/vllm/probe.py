@@ -39,7 +39,7 @@ class Probe:
         limit = self._fleet.settings.max_gap or rounding_error(self._policy.model)
         if not gap <= limit:
             raise TrimtabError(
-                f"{url} is not sampling from the policy: its log-probabilities are off by {gap:.2g}, "
+                f"{url} is not sampling from the policy: its log-probs are off by {gap:.2g}, "
                 f"and sampler.max_gap allows {limit:g}. Either the weights did not arrive, or it "
                 "runs without --logprobs-mode processed_logprobs, or in another precision."
             )

@@ -62,7 +62,7 @@ class VllmProcess:
                 raise SettingsError(f"vLLM ended as it started. {cause[-300:]} See {self._log}.")
             if time.monotonic() > deadline:
                 raise TransientError(
-                    f"vLLM was not up within {self._timeout:g} s (sampler.timeout). See {self._log}."
+                    f"vLLM was not up in {self._timeout:g} s (sampler.timeout). See {self._log}."
                 )
             time.sleep(0.2)
 

@@ -1,3 +1,5 @@
+"""Fixtures for a small cloned policy, and for RL loops that start from it."""
+
 from functools import partial
 
 import pytest
@@ -8,6 +10,7 @@ from trimtab.policy.critic import Critic
 from trimtab.policy.formats import TagFormat
 from trimtab.policy.grammar import Grammars
 from trimtab.policy.weights import export
+from trimtab.rollout.copy_sampler import CopySampler
 from trimtab.rollout.local import local_actor, local_sampler
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.engine import make_engine
@@ -19,7 +22,7 @@ from trimtab.training.sft import clone_behaviour
 EVERY_TIME = CheckpointSettings(time_share=1)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def demo_rows():
     policy = make_policy()
     actor = local_actor(policy, LIMITS, 5.0, Grammars(policy.codec, TagFormat(), 0))
@@ -27,7 +30,7 @@ def demo_rows():
     return [policy.codec.row(turn) for group in groups for turn in turns_of(group.episodes)]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def warm_start(demo_rows, tmp_path_factory):
     """Makes copies of a policy that knows the format and moves at random."""
     policy = make_policy()
@@ -49,6 +52,7 @@ def make_loop(warm_start, tmp_path):
         defaults = {"engine": "torch", "iterations": 3, "learning_rate": 1e-3, "groups": 4}
         settings = RlSettings(**defaults | {"group_size": 4, "minibatch_rows": 16} | changes)
         policy, tasks = warm_start(**compute or {}), tasks or lake_tasks(10)
+        is_ahead = settings.max_staleness
         critic = make_engine(Critic(warm_start().scorer), settings) if settings.has_critic else None
         return RlLoop(
             settings=settings,
@@ -57,7 +61,7 @@ def make_loop(warm_start, tmp_path):
             train_tasks=tasks,
             validation_tasks=tasks,
             codec=policy.codec,
-            sampler=local_sampler(policy),
+            sampler=CopySampler(policy, warm_start()) if is_ahead else local_sampler(policy),
             learner=Learner(make_engine(policy.scorer, settings), warm_start().scorer, critic),
             checkpoints=Checkpoints(tmp_path / folder, EVERY_TIME),
             export=partial(export, policy),

@@ -1,0 +1,94 @@
+"""Estimates one training process's memory from the model's configuration, without its weights."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from transformers import AutoModelForCausalLM, PretrainedConfig
+
+from trimtab.policy.adapters import add_adapters
+from trimtab.policy.settings import ComputeSettings, LoraSettings
+
+_FP32 = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    trained: int
+    layers: int
+    width: int
+    activations: int
+    """How many numbers one layer keeps of a token for the backward pass."""
+    keys_and_values: int
+    """The same for sampling."""
+
+    @classmethod
+    def of(cls, config: PretrainedConfig, lora: LoraSettings | None) -> Self:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+            parameters = model.num_parameters()
+            if lora:
+                add_adapters(model, lora, 0)
+        text = config.get_text_config()
+        width, heads = text.hidden_size, text.num_attention_heads
+        head = getattr(text, "head_dim", None) or width // heads
+        inner = getattr(text, "intermediate_size", None) or 4 * width
+        return cls(
+            parameters=parameters,
+            trained=model.num_parameters(only_trainable=True),
+            layers=text.num_hidden_layers,
+            width=width,
+            activations=8 * width + 8 * heads * head + 4 * inner,
+            keys_and_values=2 * head * (getattr(text, "num_key_value_heads", None) or heads),
+        )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes, by what takes them."""
+
+    on_device: dict[str, float]
+    offloaded: dict[str, float]
+
+    @property
+    def total(self) -> float:
+        return sum(self.on_device.values())
+
+
+def estimate(
+    shape: Shape,
+    compute: ComputeSettings,
+    processes: int,
+    longest: int,
+    trained_models: int = 1,
+    frozen_models: int = 0,
+    samples_meanwhile: bool = False,
+) -> Estimate:
+    """At the peak of an update."""
+    size, stage = 2 if compute.precision == "bf16" else _FP32, compute.zero_stage(processes)
+    trained, tokens = trained_models * shape.trained, max(compute.tokens_per_pass, longest)
+    weights = trained_models * shape.parameters * size / (processes if stage == 3 else 1)
+    # Under ZeRO the optimiser has its own fp32 weights, and a flat copy of its gradients.
+    optimiser = trained * _FP32 * (4 if stage else 2) / processes
+    kept = shape.layers * shape.activations
+    if compute.activation_checkpointing:
+        kept = shape.layers * shape.width + 2 * shape.activations
+    parts = {
+        "weights": weights,
+        "gradients": trained * _FP32 / (processes if stage >= 2 else 1),
+        "optimiser": optimiser,
+        "frozen copies": frozen_models * shape.parameters * size,
+        "activations": tokens * kept * size,
+        "sampler's cache": samples_meanwhile * _cache_bytes(shape, compute, size),
+    }
+    moved = {"optimiser", *(["gradients"] if stage >= 2 else [])}
+    moved = {"none": set(), "optimizer": moved, "all": {*moved, "weights"}}[compute.offload]
+    return Estimate(
+        {name: each for name, each in parts.items() if each and name not in moved},
+        {name: parts[name] for name in parts if name in moved},
+    )
+
+
+def _cache_bytes(shape: Shape, compute: ComputeSettings, size: int) -> int:
+    return compute.cache_tokens * (shape.layers * shape.keys_and_values + shape.width) * size

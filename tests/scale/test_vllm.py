@@ -1,0 +1,224 @@
+"""Against a real vLLM server, on a small Qwen3 with tied embeddings."""
+
+import json
+import math
+import shlex
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+
+from helpers import PROMPT, ROOT, is_gone, lake_tasks, make_rollouts
+from qwen import write_small_qwen
+from trimtab.episodes import Row, StopReason, episodes_of, turns_of
+from trimtab.errors import DivergedError, TrimtabError
+from trimtab.policy.model import Policy
+from trimtab.policy.settings import ComputeSettings
+from trimtab.policy.weights import whole_tensors
+from trimtab.ranks import ALONE
+from trimtab.rollout.players import ModelActor
+from trimtab.rollout.sampler import Request
+from trimtab.rollout.settings import SamplerSettings
+from trimtab.rollout.vllm.client import VllmClient
+from trimtab.rollout.vllm.fleet import Fleet
+from trimtab.rollout.vllm.sampler import VllmSampler
+from trimtab.rollout.vllm.transfer import buckets, describe
+from workspaces import (
+    SMALL,
+    call,
+    edit,
+    make_workspace,
+    read,
+    run_stages,
+    started,
+    wait_for,
+)
+
+PYTHON = ROOT / ".venv/vllm/bin/python"
+LONGEST = 256
+STARTED = {
+    "engine": "vllm",
+    # This build has no `vllm serve`.
+    "command": "env VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_ENABLE_V1_MULTIPROCESSING=0 "
+    f"OMP_NUM_THREADS=1 {shlex.quote(str(PYTHON))} -m vllm.entrypoints.openai.api_server --model",
+    "arguments": ["--enforce-eager", "--kv-cache-memory-bytes=64M"],
+}
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PYTHON.exists(), reason="vLLM is not installed: make extras"),
+]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return write_small_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture
+def policy(qwen):
+    return Policy.load(qwen, PROMPT, ComputeSettings(device="cpu"))
+
+
+@pytest.fixture(scope="module")
+def fleet(qwen, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    settings = SamplerSettings(**STARTED)
+    with closing(Fleet(settings, LONGEST, folder / "weights", folder, ALONE)) as fleet:
+        fleet.load(Policy.load(qwen, PROMPT, ComputeSettings(device="cpu")))
+        yield fleet
+
+
+@pytest.fixture
+def sampler(fleet, policy):
+    (sampler := VllmSampler(fleet, policy, LONGEST)).sync(0)
+    return sampler
+
+
+def nudge(policy, size=1e-3):
+    for parameter in policy.model.parameters():
+        parameter.data += size * torch.randn_like(parameter)
+    policy.scorer.revision += 1
+
+
+def test_the_server_listens_on_loopback_only(fleet):
+    children = [each for each in psutil.Process().children(recursive=True) if not is_gone(each.pid)]
+    sockets = [each for child in children for each in child.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_after_each_sync_episodes_are_the_trainers_policys(sampler, policy):
+    rollouts = make_rollouts()
+    for version, temperature in enumerate([0.7, 1.0, 1.5], start=1):
+        sampler.rest()
+        nudge(policy, 0.02)
+        sampler.sync(version)
+        actor = ModelActor(policy.codec, sampler, rollouts.limits, temperature)
+        turns = turns_of(episodes_of(rollouts.play(actor, lake_tasks(2), 3, 0)))
+        assert {turn.policy_version for turn in turns} == {version}
+        assert len({turn.tokens.reply for turn in turns}) > len(turns) / 2
+        scores = policy.scorer.score_all(list(map(policy.codec.row, turns)), temperature)
+        reported = [each for turn in turns for each in turn.tokens.logprobs]
+        assert scores.logp[scores.mask].tolist() == pytest.approx(reported, abs=1e-3)
+        assert sampler.measured["probe_gap"] < 1e-3
+
+
+def test_a_sync_that_is_skipped_stops_the_run(sampler, policy, monkeypatch):
+    nudge(policy, 1e-4)
+    monkeypatch.setattr(VllmClient, "reload", lambda *_: None)
+    with pytest.raises(TrimtabError, match="is not sampling from the policy"):
+        sampler.sync(1)
+    with pytest.raises(TrimtabError, match="last weight sync failed"):
+        sampler.sample([Request((5, 6), 0)], 1.0, 4)
+
+
+def test_a_stale_prefix_cache_stops_the_run(sampler, policy, monkeypatch):
+    call = VllmClient.call
+
+    def without_pause(client, path, *more, **options):
+        return None if path.startswith("/pause") else call(client, path, *more, **options)
+
+    nudge(policy, 0.02)
+    monkeypatch.setattr(VllmClient, "call", without_pause)
+    with pytest.raises(TrimtabError, match="is not sampling from the policy"):
+        sampler.sync(1)
+
+
+def test_diverged_weights_are_kept_from_the_server_and_left_to_the_guard(sampler, policy):
+    healthy = {name: each.clone() for name, each in policy.model.state_dict().items()}
+    nudge(policy, math.nan)
+    sampler.sync(1)
+    with pytest.raises(DivergedError):
+        sampler.sample([Request((5, 6), 0)], 1.0, 4)
+    policy.model.load_state_dict(healthy)
+    nudge(policy)
+    sampler.sync(1)
+    assert sampler.sample([Request((5, 6), 0)], 1.0, 4)[0].version == 1
+
+
+def test_a_reply_goes_on_past_a_fence_until_it_is_complete(fleet, sampler, policy):
+    (tick,) = policy.codec.encode("`")
+    policy.model.get_output_embeddings().weight.data[tick] *= 20  # So it repeats itself.
+    policy.scorer.revision += 1
+    sampler.sync(1)
+    prompt = (5, 6, tick)
+    (sample,) = sampler.sample([Request(prompt, 0, is_complete=lambda ids: len(ids) == 8)], 0, 20)
+    assert (sample.ids, sample.stop_reason) == ((tick,) * 8, StopReason.END_OF_REPLY)
+    expected = policy.scorer.score_all([Row.of_turn(prompt, sample.ids)]).logp[0].tolist()
+    assert sample.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+def test_vllm_accepts_our_description_of_a_transfer(policy):
+    """As much of it as runs without a GPU."""
+    parts = list(buckets(whole_tensors(policy.model, untie=True), 100_000))
+    assert len(parts) > 1
+    assert [name for part in parts for name in part] == list(policy.model.state_dict())
+    check = (
+        "import json, sys\n"
+        "from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo\n"
+        "info = IPCWeightTransferUpdateInfo(**json.load(sys.stdin))\n"
+        "assert [list(each) for each in info.ipc_handles] == [['card']] * len(info.names)\n"
+    )
+    meta = {name: tensor.to("meta") for name, tensor in parts[0].items()}
+    switches = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1", "VLLM_NO_USAGE_STATS": "1"}
+    typed = json.dumps(describe(meta, "card"))
+    assert call(ROOT, PYTHON, "-c", check, typed=typed, **switches).returncode == 0
+
+
+def workspace_for(qwen, folder, sampler, **rl):
+    return make_workspace(
+        folder,
+        model={"name": str(qwen)},
+        rollout={"max_turns": 3, "max_prompt_tokens": 240, "max_reply_tokens": 8},
+        tasks={"train": 256, "validation": 16, "test": 16},
+        collect={"source": "expert", "tasks": 96, "attempts": 1},
+        sft=SMALL["sft"] | {"epochs": 10},
+        validate_rollouts={"groups": 8, "group_size": 4},
+        rl=SMALL["rl"] | {"iterations": 4, "groups": 4, "group_size": 4} | rl,
+        sampler=sampler,
+        checkpoints={"time_share": 1e-6},
+    )
+
+
+def test_the_pipeline_runs_on_a_server_that_the_user_runs(qwen, fleet, tmp_path):
+    sampler = {"engine": "vllm", "servers": [fleet.clients[0].url]}
+    folder = workspace_for(qwen, tmp_path / "own", sampler, processes=2, max_staleness=1)
+    assert "all 1 vLLM servers answer" in call(folder, "trimtab", "doctor").output
+    run_stages(folder, "tasks", "collect", "validate_demos", "sft", "validate_rollouts")
+    call(folder, "trimtab", "stage", "rl")
+    run_stages(folder, "evaluate")
+    records = read(folder / "reports/rl.jsonl")
+    assert [each["probe_gap"] < 1e-3 for each in records] == [True] * 4
+    assert records[0]["sampler_gap"] < 1e-3
+    assert max(each["policy_lag_max"] for each in records) == 1
+    assert read(folder / "reports/evaluation.json")["rl"]["valid_format"] > 0.8
+    assert read(folder / "models/rl/config.json")["tie_word_embeddings"]
+
+
+def test_a_server_that_dies_is_restarted_and_no_iteration_is_lost(qwen, tmp_path):
+    folder = workspace_for(qwen, tmp_path / "started", {}, iterations=6)
+    call(folder, "trimtab", "run", "--until", "validate_rollouts")
+    edit(folder, "sampler", **STARTED)
+    journal = folder / "reports/rl.jsonl"
+
+    def servers():
+        children = run.children(recursive=True)
+        return [each for each in children if not is_gone(each.pid) and "--model" in each.cmdline()]
+
+    with started(folder, "trimtab", "run", "--until", "rl") as run:
+        wait_for(lambda: journal.exists() and journal.read_text().count("\n") >= 3)
+        before, first = read(journal), servers()
+        next(each for each in first if each.cmdline()[0] == str(PYTHON)).kill()
+        wait_for(lambda: all(is_gone(each.pid) for each in first), seconds=60)
+        wait_for(servers)
+        second = servers()
+        assert run.wait(300) == 0
+    told = (tmp_path / "log.txt").read_text()
+    assert "The vLLM server at" in told
+    assert "Trying again" in told
+    records = read(journal)
+    assert records[: len(before)] == before
+    assert [each["iteration"] for each in records] == [1, 2, 3, 4, 5, 6]
+    assert max(max(each["probe_gap"], each["sampler_gap"]) for each in records) < 1e-3
+    assert all(is_gone(each.pid) for each in second)
+    assert not list(folder.glob(".trimtab/sampler-*"))

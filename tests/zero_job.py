@@ -1,0 +1,127 @@
+"""Trains one batch in many ways, alone or as one rank: `python zero_job.py FOLDER`."""
+
+import math
+import os
+import pickle
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from helpers import LIMITS, PROMPT
+from trimtab.algorithms.filters import Batch
+from trimtab.algorithms.switches import SwitchState
+from trimtab.policy import scoring
+from trimtab.policy.adapters import WithoutAdapters, add_adapters
+from trimtab.policy.critic import Critic
+from trimtab.policy.model import Policy
+from trimtab.policy.settings import ComputeSettings
+from trimtab.policy.weights import whole_tensors
+from trimtab.ranks import ALONE
+from trimtab.training.checkpoints import Checkpoints
+from trimtab.training.distributed import join
+from trimtab.training.engine import make_engine
+from trimtab.training.experience import prepare
+from trimtab.training.learner import Learner
+from trimtab.training.settings import CheckpointSettings, RlSettings, SftSettings
+from trimtab.training.sft import clone_behaviour
+from trimtab.training.update import update
+
+# By name: changes to `rl`, and to `compute`.
+CASES = {
+    "sampo": ({}, {}),
+    "one rank without rows": ({"minibatch_rows": 1, "rows": 3}, {}),
+    "padded": ({}, {"prefix_tree": False}),
+    "tied": ({"model": "tied"}, {}),
+    "critic": ({"algorithm": "starpo_ppo", "minibatch_rows": 9}, {}),
+    "lora": ({"lora": {"rank": 2}}, {"activation_checkpointing": True}),
+    "recomputed": ({}, {"activation_checkpointing": True}),
+    "offload": ({}, {"offload": "optimizer"}),
+    "bf16": ({}, {"precision": "bf16"}),
+    "sft": ({"sft": True}, {}),
+}
+
+
+def flat(model):
+    return torch.cat([tensor.flatten().float().clone() for _, tensor in whole_tensors(model)])
+
+
+def run_case(folder, name, zero, ranks):
+    changes, computing = map(dict, CASES[name])
+    if zero == 3 and "offload" in computing:
+        computing["offload"] = "all"
+    if not zero:  # The oracle: plain PyTorch.
+        computing = {}
+    compute = ComputeSettings(device="cpu", zero=zero or 1, tokens_per_pass=150, **computing)
+    source, rows, is_sft = changes.pop("model", "start"), changes.pop("rows", None), name == "sft"
+    changes.pop("sft", None)
+    common = {"engine": "deepspeed" if zero else "torch", "learning_rate": 1e-3}
+    settings = RlSettings(**common | {"minibatch_rows": 32, "max_grad_norm": 0.1} | changes)
+
+    def load(trained=True):
+        policy = Policy.load(folder / source, PROMPT, compute)
+        policy.scorer.ranks = ranks
+        if trained and settings.lora:
+            add_adapters(policy.model, settings.lora, 0)
+        return policy
+
+    groups, policy = pickle.loads((folder / "groups.pickle").read_bytes()), load()
+    if rows:
+        episodes = [replace(each, turns=each.turns[:1]) for each in groups[0].episodes[:rows]]
+        groups = [replace(groups[0], episodes=tuple(episodes))]
+    start = flat(policy.model)
+    critic = make_engine(Critic(load().scorer), settings, compute) if settings.has_critic else None
+    engine = make_engine(policy.scorer, settings, compute)
+    reference = WithoutAdapters(policy.scorer) if settings.lora else load(False).scorer
+    learner, saved = Learner(engine, reference, critic), folder / f"{name}-{zero}-{ranks.size}"
+
+    def learn():
+        record = learner.learn(Batch(groups, [], 1), settings, LIMITS, SwitchState(), 0, 0)
+        return {key: value for key, value in record.items() if not key.startswith("seconds")}
+
+    if is_sft:
+        demos = [policy.codec.row(t) for g in groups for e in g.episodes for t in e.turns][:33]
+        checkpoints = Checkpoints(saved, CheckpointSettings(), ranks)
+        clone_behaviour(engine, demos, SftSettings(**common, epochs=1), 0, checkpoints)
+        return {"moved": flat(policy.model) - start, "records": [], "replays": []}
+
+    records, replays = [], []
+    for step in ("first", "second"):  # Before the optimiser has a state, and after.
+        with ranks.filling(saved / step) as draft:
+            learner.save(draft)
+        records.append(learn())
+        expected = flat(policy.model)
+        learner.load(saved / step)
+        experience = prepare(
+            groups, policy.scorer, reference, settings, 1.0, critic and critic.scorer
+        )
+        poisoned = replace(experience, advantages=experience.advantages * math.nan)
+        whole = settings.model_copy(update={"minibatch_rows": 1000})
+        skipped = update(engine, poisoned, whole, LIMITS, 0)["skipped_steps"]
+        replays.append((skipped, learn() == records[-1], torch.equal(flat(policy.model), expected)))
+    moved = flat(policy.model) - start
+    learner.close()
+    return {"moved": moved, "records": records, "replays": replays}
+
+
+def main(folder, names):
+    scoring.positions_per_chunk = lambda _: 16  # So that ranks project unequally many chunks.
+    ranks = join(torch.device("cpu"), f"file://{folder}/meeting")
+    results = {(name, z): run_case(folder, name, z, ranks) for name in names for z in (1, 2, 3)}
+    torch.save(results, folder / f"rank-{ranks.rank}.pt")
+    ranks.gather(None)
+
+
+def alone(folder, name):
+    return run_case(folder, name, 0, ALONE)
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]), sys.argv[2:])
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
