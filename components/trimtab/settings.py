@@ -181,7 +181,7 @@ def _explain(problem: ErrorDetails) -> str:
     if (
         key.startswith(("endpoints", "sampler.servers")) and problem["type"] != "value_error"
     ):  # It may be a secret.
-        return f"{key} {text[0].lower()}{text[1:]}."
+        return f"{key} {text[0].lower()}{text[1:]}."  # The value may be a secret.
     if problem["type"] != "value_error":
         return f"{key or 'the file'} {text[0].lower()}{text[1:]}, but is {problem['input']!r}."
     return f"{key}: {text}" if key else text

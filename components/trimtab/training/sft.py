@@ -54,7 +54,7 @@ def clone_behaviour(
         rate = settings.learning_rate * warmup_cosine(
             state.step, len(batches), settings.warmup_share
         )
-        loss = _accumulate(engine, [rows[index] for index in batch])
+        loss = accumulate(engine, [rows[index] for index in batch])
         norm = engine.step(rate, settings.max_grad_norm)
         state.step += 1
         state.skipped_steps += not math.isfinite(norm)
@@ -71,7 +71,8 @@ def clone_behaviour(
         reporter.message(f"Skipped {state.skipped_steps} SFT steps whose gradient was not finite.")
 
 
-def _accumulate(engine: Engine, rows: Sequence[Row]) -> float:
+def accumulate(engine: Engine, rows: Sequence[Row]) -> float:
+    """Leaves the batch's gradient in the engine, and gives its loss."""
     lengths = [sum(row.mask) for row in rows]
     totals = Totals(len(rows), sum(lengths), max(lengths))
     total = 0.0
