@@ -17,7 +17,8 @@ or repeated key is an error. A key that is left out takes its default, but each 
 `dvc.yaml` lists under `params` must be there, if only as `sft: {}`.
 
 The defaults under `rl` are SAMPO's; another `rl.algorithm` brings [its own](methods.md#presets).
-`registry`, `compute`, `sampler`, `launch`, `workers`, `endpoints` and `checkpoints` rerun no stage."""
+`registry`, `compute`, `sampler`, `launch`, `workers`, `endpoints` and `checkpoints` rerun
+no stage."""
 
 
 def as_yaml(value: object) -> str:

@@ -40,7 +40,8 @@ LONGEST = 256
 STARTED = {
     "engine": "vllm",
     # This build has no `vllm serve`.
-    "command": "env PYTHONDONTWRITEBYTECODE= VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_ENABLE_V1_MULTIPROCESSING=0 "
+    "command": "env PYTHONDONTWRITEBYTECODE= VLLM_CPU_OMP_THREADS_BIND=nobind "
+    "VLLM_ENABLE_V1_MULTIPROCESSING=0 "
     f"OMP_NUM_THREADS=1 {shlex.quote(str(PYTHON))} -m vllm.entrypoints.openai.api_server --model",
     "arguments": ["--enforce-eager", "--kv-cache-memory-bytes=64M"],
 }

@@ -49,7 +49,7 @@ class Checkpoints:
             if self.ranks.is_leader:
                 write_json(draft / "state.json", state.model_dump(mode="json"))
                 write_json(draft / "layout.json", self._layout)
-        self.ranks.lead(lambda: [remove(older) for older in self._saved()[:-1]])
+        self.ranks.lead(self._keep_newest)
         self._due_at = started + (time.monotonic() - started) / self._time_share
 
     def restore(self, weights: Weights, kind: type[State]) -> State:
@@ -78,6 +78,10 @@ class Checkpoints:
         while (self.folder / name).exists():
             name += "+"
         return self.folder / name
+
+    def _keep_newest(self) -> None:
+        for older in self._saved()[:-1]:
+            remove(older)
 
     def _saved(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"))
