@@ -95,7 +95,7 @@ def test_an_error_on_the_ranks_is_told_once(folder):
 
 
 def test_two_machines_train_together_and_play_what_one_process_plays(folder):
-    probe = [*ISOLATED, "sh", "-c", "PATH=$PATH:/usr/sbin ip link add a type veth peer name b"]
+    probe = [*ISOLATED, "sh", "-c", "PATH=$PATH:/usr/sbin ip link add v0 type veth peer name v1"]
     if subprocess.run(probe).returncode:
         pytest.skip("this machine allows no network namespaces with a veth pair")
     edit(folder, "rl", processes=1, iterations=2, lora={"rank": 4})

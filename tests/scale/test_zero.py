@@ -17,7 +17,6 @@ from trimtab.policy.tree import PrefixTree, deal, pack_by_prefix
 from trimtab.policy.weights import export
 from trimtab.rollout.local import local_actor
 
-NAMES = os.environ.get("ONLY", ",".join(zero_job.CASES)).split(",")
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +30,7 @@ def job(warm_start, tmp_path_factory):
     policy.model.tie_weights()
     export(policy, folder / "tied")
     common = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, ROOT / "tests/zero_job.py", folder, *NAMES]
+    command = [sys.executable, ROOT / "tests/zero_job.py", folder, *zero_job.CASES]
     ranks = [subprocess.Popen(command, env=common | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
     try:
         assert [rank.wait(600) for rank in ranks] == [0, 0]
@@ -44,7 +43,7 @@ def job(warm_start, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("zero", [1, 2, 3])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", zero_job.CASES)
 def test_two_ranks_make_the_update_of_one_process(job, name, zero):
     results, alone = job
     (found, other), expected = (each[name, zero] for each in results), alone(name)
