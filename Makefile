@@ -1,20 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PINS := infra/requirements.txt
 COMPILE := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-annotate --no-header
 # uv does not read pip's settings. A folder of wheels, such as a CPU build of PyTorch, is passed on.
 WHEELS := $(if $(PIP_FIND_LINKS),--find-links "$(PIP_FIND_LINKS)")
 
-.PHONY: run test test-all lint install extras pins docs
+.PHONY: run test test-slow test-all lint install extras pins docs
 
 run: install
 	$(BIN)/trimtab run
 
 test: install
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
-test-all: extras
-	$(BIN)/pytest
+test-slow: extras
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 lint: install
 	$(BIN)/ruff check .

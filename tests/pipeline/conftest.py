@@ -5,7 +5,7 @@ import pytest
 from workspaces import call, make_workspace
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A workspace after one unbroken `trimtab run`. Tests leave its outputs as they are."""
     folder = make_workspace(tmp_path_factory.mktemp("pipeline") / "with a space")

@@ -18,7 +18,6 @@ from trimtab.policy.weights import export
 from trimtab.rollout.local import local_actor
 
 
-
 @pytest.fixture(scope="module")
 def job(warm_start, tmp_path_factory):
     folder, policy = tmp_path_factory.mktemp("zero"), warm_start()
@@ -53,7 +52,9 @@ def test_two_ranks_make_the_update_of_one_process(job, name, zero):
     assert found["replays"] == expected["replays"] == [(1, True, True)] * len(found["records"])
     error = (found["moved"] - expected["moved"]).norm() / expected["moved"].norm()
     if name == "bf16":
-        assert error < 0.6
+        assert error < 0.6  # Adam's first steps are signs, which rounding flips.
+        norms = [each["records"][0]["grad_norm_max"] for each in (found, expected)]
+        assert norms[0] == pytest.approx(norms[1], rel=0.2)
         return
     assert error < 5e-3
     for ours, theirs in zip(found["records"], expected["records"], strict=True):

@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,11 @@ class DeepSpeedEngine:
         self._stage = compute.zero_stage(scorer.ranks.size)
         self._has_frozen = not all(each.requires_grad for each in scorer.parameters())
         deepspeed = _start_deepspeed(scorer.model.device)
-        self._engine = deepspeed.initialize(
-            model=_OneOutput(scorer),
-            optimizer=make_optimizer(scorer, settings),
-            config=_config(self._stage, compute, sum(p.numel() for p in scorer.parameters())),
-        )[0]
+        config = _config(self._stage, compute, sum(p.numel() for p in scorer.parameters()))
+        with redirect_stdout(None):  # In bf16 it prints its memory use.
+            self._engine = deepspeed.initialize(
+                model=_OneOutput(scorer), optimizer=make_optimizer(scorer, settings), config=config
+            )[0]
         if not self._stage:
             self._engine.enable_backward_allreduce = False  # It has nobody to average with.
         if self._stage == 3:

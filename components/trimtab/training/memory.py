@@ -71,12 +71,13 @@ def estimate(
     weights = trained_models * shape.parameters * size / (processes if stage == 3 else 1)
     # Under ZeRO the optimiser has its own fp32 weights, and a flat copy of its gradients.
     optimiser = trained * _FP32 * (4 if stage else 2) / processes
+    whole_gradient = _FP32 if size == _FP32 else _FP32 + size  # bf16 ones are summed in fp32.
     kept = shape.layers * shape.activations
     if compute.activation_checkpointing:
         kept = shape.layers * shape.width + 2 * shape.activations
     parts = {
         "weights": weights,
-        "gradients": trained * _FP32 / (processes if stage >= 2 else 1),
+        "gradients": trained * (_FP32 / processes if stage >= 2 else whole_gradient),
         "optimiser": optimiser,
         "frozen copies": frozen_models * shape.parameters * size,
         "activations": tokens * kept * size,
