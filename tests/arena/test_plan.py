@@ -59,6 +59,8 @@ def test_methods_variants_and_values_are_crossed_and_keep_the_other_settings():
         ({"vary": {"rl.iterations": [1, 2]}}, "belongs to 'budget'"),
         ({"vary": {"env.boxes": [1, 2]}}, "make other tasks"),
         ({"vary": {"rl.groups": []}}, "at least 1 item"),
+        ({"vary": {"rl.processes": [1, 2]}}, "is one process"),
+        ({"variants": {"a": {"sampler": {"engine": "vllm", "servers": ["http://a"]}}}}, "share"),
     ],
 )
 def test_a_plan_that_makes_no_sense_is_refused_before_anything_runs(plan, reason):

@@ -59,6 +59,31 @@ def test_the_gradient_is_the_same_however_the_batch_is_cut(
         assert (gradient(**compute) - whole).norm() < 1e-4 * whole.norm()
 
 
+@pytest.mark.parametrize(("name", "factor"), [("none", 1), ("truncate", 2), ("mask", 0)])
+def test_the_correction_weighs_the_policy_term(warm_start, name, factor):
+    policy = warm_start()
+
+    def gradient(groups, **changes):
+        settings = RlSettings(engine="torch", kl={"coef": 0}, entropy_coef=0, **changes)
+        experience = prepare(groups, policy.scorer, policy.scorer, settings, 1.0)
+        rows = list(range(len(experience.sequences)))
+        accumulate(make_engine(policy.scorer, settings), experience, rows, settings, LIMITS)
+        return gradient_of(policy.model)
+
+    def underrated(turn):
+        logprobs = tuple(each - math.log(3) for each in turn.tokens.logprobs)
+        return replace(turn, tokens=replace(turn.tokens, logprobs=logprobs))
+
+    def off_policy(group):
+        episodes = (replace(e, turns=tuple(map(underrated, e.turns))) for e in group.episodes)
+        return replace(group, episodes=tuple(episodes))
+
+    plain = gradient(groups := roll_out(policy))
+    assert plain.norm() > 0
+    corrected = gradient(list(map(off_policy, groups)), correction={"name": name})
+    assert torch.allclose(corrected, factor * plain)
+
+
 def test_deepspeed_and_torch_take_the_same_steps(warm_start):
     def train(engine_name):
         policy = warm_start(tokens_per_pass=100)
