@@ -149,4 +149,4 @@ def test_sampling_stops_at_the_end_of_the_first_python_block():
     for token in codec.encode(kept + "\nMade-up output"):
         if not reply.stop_reason:
             reply.draw(torch.eye(len(codec.tokenizer))[token].log().numpy())
-    assert (codec.decode_reply(reply.finish().ids), reply.stop_reason) == (kept, "end_of_reply")
+    assert (codec.decode_reply(reply.finish(0).ids), reply.stop_reason) == (kept, "end_of_reply")

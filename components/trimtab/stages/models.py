@@ -6,11 +6,10 @@ from trimtab.policy import scratch
 from trimtab.policy.adapters import add_adapters
 from trimtab.policy.card import CARD_NAME, ModelCard
 from trimtab.policy.model import Policy
-from trimtab.policy.settings import SCRATCH
+from trimtab.policy.settings import SCRATCH, LoraSettings
 from trimtab.rollout.loop import Rollouts
 from trimtab.stages.context import Context
 from trimtab.tracking.sources import locate_model
-from trimtab.training.settings import OptimizerSettings
 
 
 def load_base(context: Context) -> Policy:
@@ -40,10 +39,10 @@ def load_model(context: Context, name: Path | str) -> Policy:
     return Policy.load(source, prompt, context.settings.compute, context.reporter)
 
 
-def make_trainable(context: Context, policy: Policy, settings: OptimizerSettings) -> Policy:
+def make_trainable(context: Context, policy: Policy, lora: LoraSettings | None) -> Policy:
     policy.scorer.ranks = context.ranks
-    if settings.lora:
-        add_adapters(policy.model, settings.lora, context.settings.seed)
+    if lora:
+        add_adapters(policy.model, lora, context.settings.seed)
     return policy
 
 

@@ -23,7 +23,7 @@ def run(context: Context) -> None:
         if rows:
             reporter = RunReporter(mlflow_run, context.reporter) if mlflow_run else SILENT
             reporter.episodes("demonstrations", demos)
-            scorer = make_trainable(context, policy, settings.sft).scorer
+            scorer = make_trainable(context, policy, settings.sft.lora).scorer
             engine = make_engine(scorer, settings.sft, settings.compute)
             cleanup.callback(engine.close)
             clone_behaviour(engine, rows, settings.sft, settings.seed, checkpoints, reporter)

@@ -58,7 +58,7 @@ def train(
     keeps_last: bool = False,
 ) -> Trained:
     settings = context.settings.rl
-    policy = make_trainable(context, load_start(), settings)
+    policy = make_trainable(context, load_start(), settings.lora)
     with closing(_make_learner(context, policy, load_start)) as learner:
         state = checkpoints.restore(learner, RlState)
         if state.iteration:
@@ -87,7 +87,7 @@ def _make_learner(context: Context, policy: Policy, load_start: Callable[[], Pol
     settings, compute = context.settings.rl, context.settings.compute
     critic = None
     if settings.has_critic:
-        body = make_trainable(context, load_start(), settings).scorer
+        body = make_trainable(context, load_start(), settings.lora).scorer
         critic = make_engine(Critic(body), settings, compute)
     engine = make_engine(policy.scorer, settings, compute)
     if settings.lora:
