@@ -19,7 +19,7 @@ SHRUNK = {
     "tasks": {"train": 16, "validation": 2, "test": 3},
     "collect": {"source": "expert", "tasks": 4, "attempts": 1, "require_success": False},
     "validate_demos.min_episodes": 1,
-    "sft": {"engine": "torch", "learning_rate": 0.01},
+    "sft": {"learning_rate": 0.01},
     "validate_rollouts": {
         "groups": 2,
         "min_valid_format": 0,
