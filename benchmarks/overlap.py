@@ -33,7 +33,7 @@ def main(iterations: int, seeds: list[int], bounds: list[int]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--iterations", type=int, default=60)
+    parser.add_argument("--iterations", type=int, default=40)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--bounds", type=int, nargs="+", default=[1, 2])
     main(**vars(parser.parse_args()))
