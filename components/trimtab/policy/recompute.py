@@ -24,8 +24,7 @@ def recompute_layers(model: PreTrainedModel) -> None:
 def _recomputed(forward: Callable[..., Any], hidden: Tensor, *more: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(hidden, *more, **options)
-    # Only the reentrant kind works with frozen weights under ZeRO-3. It needs an input with a
-    # gradient, which frozen embeddings do not give.
+    # The reentrant kind needs an input with a gradient, which frozen embeddings do not give.
     return checkpoint(
         partial(forward, **options), hidden.requires_grad_(), *more, use_reentrant=True
     )
