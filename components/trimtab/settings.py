@@ -178,9 +178,7 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{key} is required."
     if problem["type"] == "model_type":
         text = "should be a section of keys and values"
-    if (
-        key.startswith(("endpoints", "sampler.servers")) and problem["type"] != "value_error"
-    ):  # It may be a secret.
+    if key.startswith(("endpoints", "sampler.servers")) and problem["type"] != "value_error":
         return f"{key} {text[0].lower()}{text[1:]}."  # The value may be a secret.
     if problem["type"] != "value_error":
         return f"{key or 'the file'} {text[0].lower()}{text[1:]}, but is {problem['input']!r}."

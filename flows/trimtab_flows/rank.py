@@ -62,8 +62,8 @@ def _check_layout(stage: str, settings: Settings) -> None:
     size = int(os.environ["WORLD_SIZE"])
     if size > 1 and getattr(settings, stage).engine == "torch":
         raise SettingsError(f"{stage}.engine: torch is one process. Use deepspeed.")
-    starts_servers = settings.sampler.engine == "vllm" and not settings.sampler.servers
-    if stage == "rl" and starts_servers and size > int(os.environ.get("LOCAL_WORLD_SIZE", size)):
+    spans_machines = size > int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    if stage == "rl" and settings.sampler.starts_servers and spans_machines:
         raise SettingsError(
             "The vLLM servers that Trimtab starts listen on loopback, which other machines cannot "
             "reach. Run your own, and list them in sampler.servers."

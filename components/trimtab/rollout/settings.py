@@ -60,10 +60,14 @@ class SamplerSettings(Section):
     timeout: PositiveFloat = 600.0
     """Seconds that a server may take to start, or to answer."""
 
+    @property
+    def starts_servers(self) -> bool:
+        return self.engine == "vllm" and not self.servers
+
     def shares_gpu(self, processes: int) -> bool:
         if self.sleep is not None:
             return self.sleep
-        return self.engine == "vllm" and not self.servers and min(self.gpus) < processes
+        return self.starts_servers and min(self.gpus) < processes
 
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:

@@ -87,7 +87,7 @@ class Checkup:
     def _check_devices(self) -> str:
         settings = self._settings
         needed = max(settings.sft.processes, settings.rl.processes)
-        if settings.sampler.engine == "vllm" and not settings.sampler.servers:
+        if settings.sampler.starts_servers:
             needed = max(needed, max(settings.sampler.gpus) + 1)
         if self.gpu_bytes:
             return f"these settings take {needed} of a machine's GPUs"

@@ -24,7 +24,7 @@ def run(context: Context) -> None:
     if model.name != SCRATCH:
         locate_model(model.name, workspace.state, model.revision)
     fingerprints = check_data(context)
-    if sampler.engine == "vllm" and not sampler.servers:
+    if sampler.starts_servers:
         server_command(sampler)
     for stage, fingerprint in fingerprints.items():
         write_json(workspace.state / "fingerprints" / f"{stage}.json", fingerprint)
