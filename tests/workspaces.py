@@ -153,6 +153,11 @@ def kill_alone(process):
     wait_for(lambda: all(is_gone(child.pid) for child in children), seconds=20)
 
 
+def stage_at_work(folder):
+    """By its lock: whether a shell stands between DVC and the stage depends on $SHELL."""
+    return psutil.Process(int((folder / ".trimtab/stage.lock").read_text()))
+
+
 def wait_for_checkpoint(process, folder, stage, step):
     def saved():
         assert process.poll() is None, (folder.parent / "log.txt").read_text()

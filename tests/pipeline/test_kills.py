@@ -19,6 +19,7 @@ from workspaces import (
     read,
     refusal,
     runs_of,
+    stage_at_work,
     started,
     wait_for,
     wait_for_checkpoint,
@@ -46,7 +47,7 @@ def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(trained, tmp_path):
         kill_alone(run)
     with started(folder, "trimtab", "run") as run:
         wait_for_checkpoint(run, folder, "rl", 21)
-        (stage,) = [child for child in run.children() if "stage" in child.cmdline()]
+        stage = stage_at_work(folder)
         stage.suspend()
         for command in (["run"], ["stage", "tasks"]):
             assert f"busy: process {run.pid}" in refusal(folder, "trimtab", *command)
