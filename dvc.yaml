@@ -32,7 +32,7 @@ stages:
 
   validate_demos:
     cmd: trimtab stage validate_demos
-    params: [prompt, rollout, collect, validate_demos]
+    params: [model, prompt, rollout, collect, validate_demos]
     deps:
       - .trimtab/fingerprints/validate_demos.json
       - data/demos/episodes.parquet

@@ -16,9 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from lake_run import PROMPT, LakeRun, validations
 from transformers import AutoModelForCausalLM, Qwen3Config
 
+from lake_run import PROMPT, LakeRun, validations
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.episodes import Row
 from trimtab.policy import scratch

@@ -71,9 +71,14 @@ def refusal(folder, *command, **variables):
     return done.output
 
 
+def changes_for(**sections):
+    return [f"--set={key}={json.dumps(value)}" for key, value in (SMALL | sections).items()]
+
+
 def make_workspace(folder, **sections):
-    changes = [f"--set={key}={json.dumps(value)}" for key, value in (SMALL | sections).items()]
-    call(folder.parent, "trimtab", "init", folder.name, "--recipe", "tiny", *changes)
+    call(
+        folder.parent, "trimtab", "init", folder.name, "--recipe", "tiny", *changes_for(**sections)
+    )
     return folder
 
 
@@ -119,17 +124,19 @@ def prefect_tasks(folder):
         return database.execute(query).fetchall()
 
 
-def wait_for(condition, seconds=300):
+def wait_for(condition, seconds=300, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 @contextmanager
-def started(folder, *command):
+def started(folder, *command, **variables):
     with (folder.parent / "log.txt").open("a") as log:
-        process = psutil.Popen(command, cwd=folder, env=environment(), stdout=log, stderr=log)
+        process = psutil.Popen(
+            command, cwd=folder, env=environment(**variables), stdout=log, stderr=log
+        )
     try:
         yield process
     finally:
@@ -166,3 +173,7 @@ def wait_for_checkpoint(process, folder, stage, step):
             return any(int(path.name.strip("step-+")) >= step for path in found)
 
     wait_for(saved)
+
+
+def champion_of(client):
+    return int(client.get_model_version_by_alias(NAME, "champion").version)

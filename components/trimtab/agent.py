@@ -1,6 +1,8 @@
 """A trained model, ready to play."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Self
@@ -8,16 +10,18 @@ from typing import Self
 from trimtab.datasets.task_sources import tasks_of
 from trimtab.endpoints.settings import Endpoint
 from trimtab.envs.registry import EnvFactory
-from trimtab.episodes import Episode, Task
+from trimtab.episodes import Episode, Message, Task
 from trimtab.errors import DataError, TrimtabError
-from trimtab.policy.card import CARD_NAME, ModelCard
+from trimtab.policy.card import ModelCard
 from trimtab.policy.model import Policy
 from trimtab.policy.settings import ComputeSettings
+from trimtab.policy.tool_calls import off_the_wire
+from trimtab.rollout.actor import Cue, Reply
 from trimtab.rollout.local import local_actor
 from trimtab.rollout.loop import Rollouts
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.settings import load_settings
-from trimtab.tracking.sources import locate_model
+from trimtab.tracking.sources import locate_trained
 from trimtab.workspace import Workspace
 
 
@@ -33,11 +37,9 @@ class Agent:
     """Plays the environment that it was trained in, with the prompts that it was trained on."""
 
     def __init__(self, folder: Path) -> None:
-        card = ModelCard.read(folder)
-        self._policy = Policy.load(folder, card.prompt, ComputeSettings())
-        self._make_env = EnvFactory(card.settings["env"], _endpoints_here())
-        limits = RolloutSettings(**card.settings["rollout"])
-        self._rollouts = Rollouts(self._make_env, card.prompt, limits)
+        self._card = ModelCard.read(folder)
+        self._policy = Policy.load(folder, self._card.prompt, ComputeSettings())
+        self._limits = RolloutSettings(**self._card.settings["rollout"])
 
     @classmethod
     def load(cls, source: str | PathLike[str]) -> Self:
@@ -45,13 +47,38 @@ class Agent:
 
         The registry is the one at MLFLOW_TRACKING_URI, or else the current workspace's.
         """
-        folder = locate_model(str(source), Workspace(Path.cwd()).state)
-        if not isinstance(folder, Path):
-            raise DataError(f"{source} has no {CARD_NAME}: Trimtab did not train it.")
-        return cls(folder)
+        return cls(locate_trained(str(source), Workspace(Path.cwd()).state))
 
     def play(self, task: Task | None = None, *, seed: int = 0, temperature: float = 0.0) -> Episode:
         """Plays one episode, of the environment's first task unless another is given."""
         task = task or next(iter(tasks_of(self._make_env())))
-        actor = local_actor(self._policy, self._rollouts.limits, temperature)
+        actor = local_actor(self._policy, self._limits, temperature)
         return self._rollouts.play_one(actor, task, seed)
+
+    def reply(
+        self, chat: str | Sequence[Message], *, seed: int = 0, temperature: float = 0.0
+    ) -> str:
+        """Answers an observation or a list of messages, with no environment.
+
+        It is given the tools that it was trained with, and the system message unless there is one.
+        """
+        messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
+        if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
+            raise DataError("A chat should be a list of messages, each with a role and content.")
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._card.system})
+        actor = local_actor(self._policy, self._limits, temperature)
+        (reply,) = actor([Cue(tuple(map(off_the_wire, messages)), self._card.tools, None, seed)])
+        if isinstance(reply, Exception):
+            raise reply
+        if not isinstance(reply, Reply):
+            raise DataError(f"The chat is longer than {self._limits.max_prompt_tokens} tokens.")
+        return reply.text
+
+    @cached_property
+    def _make_env(self) -> EnvFactory:
+        return EnvFactory(self._card.settings["env"], _endpoints_here())
+
+    @cached_property
+    def _rollouts(self) -> Rollouts:
+        return Rollouts(self._make_env, self._card.prompt, self._limits)

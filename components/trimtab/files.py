@@ -1,5 +1,6 @@
 """Files that are whole or absent after a crash, and that say which format they are in."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,27 +9,47 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trimtab.errors import DataError
+from trimtab.errors import DataError, TrimtabError
 
 FORMAT_VERSION = 1
+_NO_ROOM_BYTES = 1 << 20
 
 
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
     """Yields a path to build a file or folder at, and gives it `target`'s name once it is whole."""
-    target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.partial")
-    remove(draft)
     try:
-        yield draft
-        for path in (draft, *draft.rglob("*")):
-            _flush(path)
-        if target.is_dir():
-            remove(target)
-        draft.replace(target)
-        _flush(target.parent)
+        with needing_room(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            remove(draft)
+            yield draft
+            for path in (draft, *draft.rglob("*")):
+                _flush(path)
+            if target.is_dir():
+                remove(target)
+            draft.replace(target)
+            _flush(target.parent)
     finally:
         remove(draft)
+
+
+@contextmanager
+def needing_room(target: Path) -> Iterator[None]:
+    """PyTorch and safetensors report a full disk in words of their own, or in none."""
+    try:
+        yield
+    except TrimtabError:
+        raise
+    except Exception as error:
+        existing = next(filter(Path.exists, target.absolute().parents))
+        said = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+        if not said and shutil.disk_usage(existing).free > _NO_ROOM_BYTES:
+            raise
+        raise DataError(
+            f"The disk is full: cannot write {target}. All that was written before is intact. "
+            "Make room, and the same command goes on from there."
+        ) from error
 
 
 def remove(path: Path) -> None:
@@ -75,7 +96,7 @@ def write_jsonl(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 
 def append_jsonl(path: Path, record: Mapping[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with needing_room(path), path.open("a", encoding="utf-8") as file:
         file.write(_encode(record))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from trimtab.errors import TrimtabError
-from trimtab.files import atomically
+from trimtab.files import atomically, needing_room
 
 Value = TypeVar("Value")
 
@@ -54,7 +54,8 @@ class Ranks:
                 (draft := publishing.enter_context(atomically(folder))).mkdir()
                 return draft
 
-            yield self.lead(begin)
+            with needing_room(folder):
+                yield self.lead(begin)
             self.gather(None)
             self.lead(publishing.close)
 

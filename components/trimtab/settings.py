@@ -1,5 +1,6 @@
 """`params.yaml`, composed of the sections that each part declares beside its own code."""
 
+import io
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -22,7 +23,7 @@ from trimtab.endpoints.settings import Endpoint
 from trimtab.envs.contract import EnvSettings
 from trimtab.envs.registry import find_environment, read_env_settings
 from trimtab.errors import SettingsError
-from trimtab.evaluation.settings import EvaluationSettings
+from trimtab.evaluation.settings import EvaluationSettings, PromotionSettings
 from trimtab.files import read_text
 from trimtab.policy.settings import ComputeSettings, ModelSettings, PromptSettings
 from trimtab.rewards.settings import RewardSettings
@@ -33,7 +34,12 @@ from trimtab.rollout.settings import (
     WorkerSettings,
 )
 from trimtab.section import Section, suggest
-from trimtab.tracking.settings import RegistrySettings, is_movable_version
+from trimtab.tracking.settings import (
+    RegistrySettings,
+    RetentionSettings,
+    TrackingSettings,
+    is_movable_version,
+)
 from trimtab.training.settings import CheckpointSettings, LaunchSettings, RlSettings, SftSettings
 
 AnySection = TypeVar("AnySection", bound=Section)
@@ -55,12 +61,20 @@ class Settings(Section):
     rl: RlSettings = RlSettings()
     evaluate: EvaluationSettings = EvaluationSettings()
     registry: RegistrySettings = RegistrySettings()
+    promotion: PromotionSettings = PromotionSettings()
+    retention: RetentionSettings = RetentionSettings()
+    tracking: TrackingSettings = TrackingSettings()
     compute: ComputeSettings = ComputeSettings()
     sampler: SamplerSettings = SamplerSettings()
     launch: LaunchSettings = LaunchSettings()
     workers: WorkerSettings = WorkerSettings()
     endpoints: dict[str, Endpoint] = Field(default={})
     checkpoints: CheckpointSettings = CheckpointSettings()
+
+    @property
+    def cloning(self) -> CollectSettings:
+        """`collect`, unless a given warm start makes demonstrations needless."""
+        return CollectSettings(source="none") if self.model.warm_start else self.collect
 
     @field_validator("env", mode="before")
     @classmethod
@@ -98,6 +112,12 @@ class Settings(Section):
                     f"rewards.{name} has no function or judge, and is not among the environment's "
                     f"reward_names. {suggest(name, [*paid])}"
                 )
+        known = [*dict.fromkeys([*paid, *self.rewards])]
+        for name in self.promotion.min_rewards:
+            if name not in known:
+                raise ValueError(
+                    f"promotion.min_rewards: no reward '{name}'. {suggest(name, known)}"
+                )
         return self
 
     @model_validator(mode="after")
@@ -131,11 +151,12 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _pin_the_starting_model(self) -> Self:
-        if is_movable_version(self.model.name):
-            raise ValueError(
-                f"model.name '{self.model.name}' can move, so a run from it could not be "
-                "reproduced. Name a version: models:/NAME/3."
-            )
+        for key, name in self.model.sources.items():
+            if is_movable_version(name):
+                raise ValueError(
+                    f"model.{key} '{name}' can move, so a run from it could not be "
+                    "reproduced. Name a version: models:/NAME/3."
+                )
         return self
 
 
@@ -156,6 +177,14 @@ def parse_yaml(text: str, where: str, kind: str = "safe") -> Any:
         raise SettingsError(f"{where}{line}: {problem}.") from error
     except (ValueError, TypeError, RecursionError) as error:
         raise SettingsError(f"{where} is not valid YAML: {error}.") from error
+
+
+def dump_yaml(document: Any) -> str:
+    """With its comments, if it was parsed as `rt`."""
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 1000
+    yaml.dump(document, text)
+    return text.getvalue()
 
 
 def check_settings(given: Any, where: str) -> Settings:

@@ -3,9 +3,12 @@
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from http.client import HTTPException
 from typing import IO
+from urllib.request import ProxyHandler, build_opener
 
 GRACE_SECONDS = 10
 # The shell becomes the command, and leaves a watcher that waits for the owner's pipe to close.
@@ -30,6 +33,18 @@ class Tethered:
     @property
     def exit_code(self) -> int | None:
         return self._process.poll()
+
+    def comes_up(self, health: str, seconds: float) -> bool:
+        """Waits until a server answers at this address, or has ended."""
+        deadline = time.monotonic() + seconds
+        while self.exit_code is None and time.monotonic() < deadline:
+            with (
+                suppress(OSError, HTTPException),
+                build_opener(ProxyHandler({})).open(health, None, 5),
+            ):
+                return True
+            time.sleep(0.2)
+        return False
 
     def close(self) -> None:
         self._signal(signal.SIGTERM)

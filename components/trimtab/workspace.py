@@ -32,6 +32,11 @@ class Workspace:
         return self.root / ".trimtab"
 
     @property
+    def open_flow_run(self) -> Path:
+        """Names the Prefect run that is at work here, or that died here."""
+        return self.state / "open_flow_run.json"
+
+    @property
     def arena(self) -> Path:
         return self.state / "arena"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, task
+from prefect import State, flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.futures import wait
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -23,9 +23,10 @@ from trimtab.hashing import digest
 from trimtab.settings import load_settings
 from trimtab.stability.events import events_of
 from trimtab.stages.context import Context
-from trimtab.tracking.runs import running
+from trimtab.tracking.runs import running, settle_runs
 from trimtab.tracking.store import Store, open_store
 from trimtab.workspace import Workspace
+from trimtab_flows.flow_runs import result_of, watched
 from trimtab_flows.pipeline import stage
 from trimtab_flows.standings import show_standings
 from trimtab_flows.trials import Launcher
@@ -73,14 +74,17 @@ def run_arena(
     workspace: Workspace, name: str, roster: Roster, stages: list[str], jobs: int
 ) -> None:
     @flow(name="trimtab-arena", task_runner=ThreadPoolTaskRunner[Any](max_workers=jobs))
-    def arena(root: Path, name: str) -> None:
-        for each in stages:
-            stage(root, each)
-        print(f"==> arena {name}: {roster.budget} a run, {jobs} at once", file=sys.stderr)
-        with open_store(workspace.state) as store, closing(Launcher(jobs)) as launcher:
-            _hold(Contest(store, launcher), workspace, name, roster)
+    def arena(root: Path, name: str) -> State[None] | None:
+        with watched(workspace) as watch:
+            for each in stages:
+                stage(root, each)
+            print(f"==> arena {name}: {roster.budget} a run, {jobs} at once", file=sys.stderr)
+            with open_store(workspace.state) as store, closing(Launcher(jobs)) as launcher:
+                settle_runs(store)
+                _hold(Contest(store, launcher), workspace, name, roster)
+        return watch.state
 
-    arena(workspace.root, name)
+    result_of(arena(workspace.root, name, return_state=True))
 
 
 def _hold(contest: Contest, workspace: Workspace, name: str, roster: Roster) -> None:

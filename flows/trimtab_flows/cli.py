@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,8 @@ from trimtab.recipes import arena_names, recipe_names
 INTERRUPTED = 130
 _MODULES = {"check-env": "check_env", "import": "import_logs", "data": "fetch"}
 _MODEL = "a folder, a Hugging Face name, models:/NAME/VERSION or models:/NAME@ALIAS"
+_VERSION = "its number or alias"
+_FROM_CHAMPION = "when all is up to date, train the champion further on fresh tasks"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -40,8 +43,12 @@ def build_parser() -> argparse.ArgumentParser:
         help="change a setting, as in rl.learning_rate=1e-5 (repeatable)",
     )
 
-    run = command("run", "run the stages that are out of date, then register the model")
-    run.add_argument("--until", metavar="STAGE", help="stop after this stage, registering nothing")
+    run = command("run", "run the stages that are out of date, then register and judge the model")
+    how = run.add_mutually_exclusive_group()
+    how.add_argument("--until", metavar="STAGE", help="stop after this stage, registering nothing")
+    how.add_argument("--from-champion", action="store_true", help=_FROM_CHAMPION)
+
+    _add_operations(command)
 
     doctor = command("doctor", "check settings, data, devices, memory and services before a run")
     doctor.add_argument(
@@ -56,6 +63,17 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("evaluate", "measure a model on this workspace's test tasks")
     evaluate.add_argument("model", metavar="MODEL", help=_MODEL)
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+    evaluate.add_argument(
+        "--endpoint", metavar="NAME", help="MODEL is hosted at this entry of `endpoints`"
+    )
+    evaluate.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        dest="options",
+        metavar="KEY=VALUE",
+        help="a field of each request to the endpoint (repeatable)",
+    )
 
     play = command("play", "play this workspace's environment by hand, or watch a model play")
     play.add_argument("--model", help=_MODEL)
@@ -86,6 +104,45 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_operations(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+    schedule = command("schedule", "serve a Prefect deployment that runs the pipeline")
+    schedule.add_argument("--cron", required=True, help="when, as in '0 2 * * *'")
+    schedule.add_argument("--timezone", default="UTC", metavar="NAME", help="by default, UTC")
+    schedule.add_argument("--name", help="of the deployment: by default, registry.name")
+    schedule.add_argument("--from-champion", action="store_true", help=_FROM_CHAMPION)
+
+    promote = command("promote", "make a version champion, if it passes the gate")
+    promote.add_argument(
+        "version", nargs="?", default="challenger", metavar="VERSION", help=_VERSION
+    )
+    promote.add_argument("--force", action="store_true", help="skip the gate")
+    promote.add_argument("--reason", metavar="TEXT", help="why it is forced; kept on the version")
+
+    rollback = command("rollback", "make the previous champion champion again")
+    rollback.add_argument("--reason", default="Rolled back by hand.", metavar="TEXT", help="why")
+
+    restore = command("restore", "make a workspace with the data and settings behind a version")
+    restore.add_argument("version", metavar="VERSION", help=_VERSION)
+    restore.add_argument("folder", type=Path, metavar="DIR")
+
+    serve = command("serve", "put the champion behind vLLM's OpenAI API")
+    serve.epilog = "Flags after -- go to vLLM."
+    serve.add_argument("model", nargs="?", metavar="MODEL", help="another version, or a folder")
+    serve.add_argument("--host", default="127.0.0.1", help="by default, loopback")
+    serve.add_argument("--port", type=int, default=8000, help="by default, 8000")
+    serve.add_argument(
+        "--follow", type=float, metavar="SECONDS", help="check this often for a new champion"
+    )
+    serve.add_argument("--vllm", metavar="COMMAND", help="by default, sampler.command")
+
+    ui = command("ui", "open MLflow and Prefect on this workspace")
+    for name, port in (("mlflow", 5000), ("prefect", 4200)):
+        ui.add_argument(
+            f"--{name}-port", type=int, default=port, metavar="N", help=f"by default, {port}"
+        )
+    ui.add_argument("--no-browser", action="store_false", dest="browser", help="only print them")
+
+
 def _add_arena(arena: argparse.ArgumentParser) -> None:
     shipped = ", ".join(arena_names())
     arena.add_argument("source", nargs="?", metavar="FILE", help=f"an arena file, or {shipped}")
@@ -105,8 +162,11 @@ def _add_arena(arena: argparse.ArgumentParser) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = vars(build_parser().parse_args(argv))
-    name = arguments.pop("command")
+    words = sys.argv[1:] if argv is None else argv
+    cut = words.index("--") if words[:1] == ["serve"] and "--" in words else len(words)
+    arguments = vars(build_parser().parse_args(words[:cut]))
+    if (name := arguments.pop("command")) == "serve":
+        arguments["rest"] = words[cut + 1 :]
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may say what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,4 +1,4 @@
-"""The Prefect flow: one task per DVC stage, then registration."""
+"""The Prefect flow: one task per DVC stage, then the push, registration, the gate and pruning."""
 
 import sys
 from functools import partial
@@ -6,15 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from prefect import State, flow, task
+from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import TaskRun
 from prefect.states import Completed
 
 from trimtab.errors import TransientError
-from trimtab.settings import load_settings
+from trimtab.operations.lineage import publish
+from trimtab.operations.pruning import prune_folders, prune_versions
+from trimtab.settings import Settings, load_settings
+from trimtab.stages.context import Context
+from trimtab.stages.runner import use_huge_pages
+from trimtab.tracking.store import open_store
 from trimtab.workspace import Workspace
-from trimtab_flows.publishing import publish
+from trimtab_flows import versioning
+from trimtab_flows.backlog import awaits_gate
+from trimtab_flows.flow_runs import watched
 from trimtab_flows.repro import reproduce
+from trimtab_flows.terminal import TerminalReporter
 
 RETRY_DELAYS: list[float] = [2, 20]
 
@@ -47,16 +56,57 @@ def stage(root: Path, name: str) -> State[None]:
     return Completed(name="UpToDate")
 
 
+@_retrying_task(task_run_name="push")
+def push(workspace: Workspace) -> None:
+    print("==> push", file=sys.stderr)
+    print(f"Sent {versioning.push(workspace)} files to the DVC remote.", file=sys.stderr)
+
+
 @_retrying_task(task_run_name="register")
-def register_model(root: Path) -> str:
+def register(workspace: Workspace, settings: Settings) -> str:
     print("==> register", file=sys.stderr)
-    workspace = Workspace(root)
-    return publish(workspace, load_settings(workspace.params))
+    return publish(workspace, settings)
+
+
+@_retrying_task(task_run_name="gate")
+def gate(workspace: Workspace, settings: Settings, version: str) -> State[None]:
+    print("==> gate", file=sys.stderr)
+    use_huge_pages()
+    from trimtab.operations.challenge import challenge
+
+    with open_store(workspace.state) as store, TerminalReporter() as reporter:
+        decision = challenge(Context("evaluate", workspace, settings, reporter), store, version)
+    print(decision, file=sys.stderr)
+    create_markdown_artifact(str(decision).replace("\n", "\n\n", 1), key="trimtab-gate")
+    return Completed(name="Promoted" if decision.promoted else "Refused", message=str(decision))
+
+
+@_retrying_task(task_run_name="prune")
+def prune(workspace: Workspace, settings: Settings) -> None:
+    with open_store(workspace.state) as store:
+        if gone := prune_versions(store, settings, partial(versioning.uncache, workspace)):
+            print(f"Pruned the refused versions {', '.join(gone)}.", file=sys.stderr)
+
+
+def carry_out(workspace: Workspace, stages: list[str], registers: bool) -> str | State[None] | None:
+    """Gives the number of the registered version. For a flow that owns the workspace."""
+    settings, version = load_settings(workspace.params), None
+    with watched(workspace) as watch:
+        try:
+            for name in stages:
+                stage(workspace.root, name)
+            if versioning.awaits_push(workspace):
+                push(workspace)  # First, so that whatever is registered can be restored.
+            if registers:
+                version = register(workspace, settings)
+                if awaits_gate(workspace, settings, version):
+                    gate(workspace, settings, version)
+                prune(workspace, settings)
+        finally:
+            prune_folders(workspace, settings.retention)
+    return watch.state or version
 
 
 @flow(name="trimtab")
-def pipeline(root: Path, stages: list[str], registers: bool = True) -> str | None:
-    """Gives the number of the registered version."""
-    for name in stages:
-        stage(root, name)
-    return register_model(root) if registers else None
+def pipeline(root: Path, stages: list[str], registers: bool = True) -> str | State[None] | None:
+    return carry_out(Workspace(root), stages, registers)

@@ -7,17 +7,21 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException
+from typing import Literal
 
-from trimtab.errors import TransientError, TrimtabError
+from trimtab.caches import cache_folder
+from trimtab.errors import SettingsError, TransientError, TrimtabError
 from trimtab.locks import opening_database
 from trimtab.workspace import Workspace
-from trimtab_flows.processes import die_with_owner
+from trimtab_flows.processes import die_with
 
 _START_SECONDS = 200
 
+Purpose = Literal["run", "schedule", "ui"]
+
 
 @contextmanager
-def prefect_api(workspace: Workspace) -> Iterator[None]:
+def prefect_api(workspace: Workspace, purpose: Purpose = "run") -> Iterator[None]:
     """Points Prefect at the server at PREFECT_API_URL, or else at one that lasts for the block."""
     # Failures reach the terminal as one message; their tracebacks go to Prefect's own log.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
@@ -27,8 +31,8 @@ def prefect_api(workspace: Workspace) -> Iterator[None]:
         return
     home = workspace.state / "prefect"
     os.environ["PREFECT_HOME"] = str(home)
-    with _embedded(workspace) as port:
-        os.environ["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
+    with embedded_server(workspace, purpose) as address:
+        os.environ["PREFECT_API_URL"] = f"{address}/api"
         os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
         try:
             yield
@@ -53,25 +57,40 @@ def _flush() -> None:
     APILogWorker.drain_all(timeout=10)
 
 
+def listen(port: int, flag: str = "") -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except (OSError, OverflowError) as error:
+        raise SettingsError(f"Cannot listen on port {port}: {error}. Set {flag}.") from error
+
+
 @contextmanager
-def _embedded(workspace: Workspace) -> Iterator[int]:
+def embedded_server(workspace: Workspace, purpose: Purpose, port: int = 0) -> Iterator[str]:
+    """Gives its address. Several may share the workspace's database."""
     home, server = workspace.state / "prefect", None
-    log = home / "server.log"
+    log = home / f"{purpose}.log"
     try:
         with opening_database(home / "prefect.db"):
             # Bound here and handed over, so that nothing can take the port in between.
-            with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as output:
+            with listen(port, "--prefect-port") as listener, log.open("w") as output:
                 port, descriptor = listener.getsockname()[1], listener.fileno()
+                variables = {
+                    "PREFECT_HOME": str(home),
+                    "PREFECT_UI_ENABLED": str(purpose == "ui"),
+                    "PREFECT_UI_API_URL": "/api",
+                    "PREFECT_UI_STATIC_DIRECTORY": str(cache_folder("prefect-ui")),
+                }
                 server = subprocess.Popen(
-                    [sys.executable, "-m", __name__, str(descriptor)],
+                    [sys.executable, "-m", __name__, purpose, str(descriptor), str(os.getpid())],
                     pass_fds=[descriptor],
+                    env=os.environ | variables,
                     stdout=output,
                     stderr=output,
                     start_new_session=True,  # Ctrl-C must leave it up to record the end.
                 )
             if not _answers(port):
                 raise TrimtabError(f"The embedded Prefect server did not start. See {log}.")
-        yield port
+        yield f"http://127.0.0.1:{port}"
     finally:
         if server:
             _stop(server)
@@ -97,14 +116,16 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
         server.wait()
 
 
-def _serve(descriptor: int) -> None:
-    die_with_owner()
+def _serve(purpose: str, descriptor: int, owner: int) -> None:
+    die_with(owner)
     import uvicorn
     from prefect.server.api.server import create_app
 
-    config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
+    # Only a schedule needs the background services, of which the scheduler is one.
+    app = create_app(ephemeral=purpose == "run", webserver_only=purpose == "ui", final=True)
+    config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=3)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(sys.argv[1], *map(int, sys.argv[2:]))

@@ -14,6 +14,7 @@ from trimtab.workspace import Workspace
 from trimtab_flows.failures import noting_failure
 
 _OWNER = "TRIMTAB_OWNER_PID"
+_SCHEDULE = "TRIMTAB_SCHEDULE_PID"
 
 
 @contextmanager
@@ -37,15 +38,25 @@ def join_or_own(workspace: Workspace) -> AbstractContextManager[None]:
         die_with_owner()
         return noting_failure(workspace)
     if "DVC_STAGE" in os.environ:
-        _die_with(os.getppid())
+        die_with(os.getppid())
     return own(workspace)
 
 
+def lead_schedule() -> None:
+    os.environ[_SCHEDULE] = str(os.getpid())
+
+
+def die_with_schedule() -> None:
+    """A tick that a work pool started has none."""
+    if _SCHEDULE in os.environ:
+        die_with(int(os.environ[_SCHEDULE]))
+
+
 def die_with_owner() -> None:
-    _die_with(int(os.environ[_OWNER]))
+    die_with(int(os.environ[_OWNER]))
 
 
-def _die_with(ancestor: int) -> None:
+def die_with(ancestor: int) -> None:
     """Even after `kill -9` of the ancestor alone, so that its rerun finds the workspace free."""
 
     def is_orphan() -> bool:

@@ -24,7 +24,7 @@ _SECONDS_TO_CLOSE = 3
 
 
 @contextmanager
-def _open(workspace: Workspace) -> Iterator[Repo]:
+def open_repo(workspace: Workspace) -> Iterator[Repo]:
     logging.getLogger("dvc").setLevel(logging.ERROR)
     # DVC rewrites this file in place, and would refuse to start on what a kill left of it.
     locks = workspace.root / ".dvc/tmp/rwlock"
@@ -40,18 +40,18 @@ def _open(workspace: Workspace) -> Iterator[Repo]:
 
 def stage_order(workspace: Workspace) -> list[str]:
     """The stages of the workspace's own `dvc.yaml`, each after those that it depends on."""
-    with _open(workspace) as repo:
+    with open_repo(workspace) as repo:
         plan = plan_repro(repo.index.graph, list(repo.stage.collect("dvc.yaml")))
         return [stage.addressing for stage in plan if stage.addressing != FINGERPRINT]
 
 
 def stale_stages(workspace: Workspace) -> set[str]:
-    with _open(workspace) as repo:
+    with open_repo(workspace) as repo:
         return set(repo.status())
 
 
 def track(workspace: Workspace, folder: Path) -> None:
-    with _open(workspace) as repo:
+    with open_repo(workspace) as repo:
         repo.add(str(folder))
 
 
@@ -80,7 +80,7 @@ def _reproduce(workspace: Workspace, stage: str) -> bool:
     # `dvc.yaml` calls `trimtab`, and must get this one even if its environment is not active.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     forget_failure(workspace)
-    with _open(workspace) as repo:
+    with open_repo(workspace) as repo:
         try:
             return bool(repo.reproduce(stage, single_item=True, run_env={"PATH": path}))
         except DvcException as error:

@@ -1,7 +1,6 @@
 """What the user sees: progress while work goes on, and the results after it."""
 
 import math
-import os
 import shlex
 import shutil
 import sys
@@ -92,22 +91,17 @@ def show_results(results: Mapping[str, Mapping[str, Any]]) -> None:
     Console().print(table)
 
 
-def show_run(workspace: Workspace, settings: Settings, version: str) -> None:
+def show_run(workspace: Workspace, settings: Settings, version: str, standing: str) -> None:
     evaluation = read_json(workspace.reports / "evaluation.json")
     show_results({name: evaluation[name] for name in ("base", "sft", "rl")})
     gain, low, high = (100 * evaluation["rl_vs_sft"][key] for key in ("difference", "low", "high"))
     print(f"RL over SFT: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f}).")
     for iteration, event in events_of(read_jsonl(workspace.reports / "rl.jsonl")):
         print(f"Iteration {iteration}: {event.text}")
-    database = shlex.quote(f"sqlite:///{workspace.state / 'mlflow.db'}")
-    embedded = (
-        f"MLFLOW_DISABLE_TELEMETRY=true {_program('mlflow')} ui --backend-store-uri {database}"
-    )
-    curves = "your MLflow server" if os.environ.get("MLFLOW_TRACKING_URI") else embedded
-    print(f"\nRegistered  models:/{settings.registry.name}/{version}")
+    print(f"\nRegistered  models:/{settings.registry.name}/{version}, {standing}")
     print(f"Report      {workspace.reports / 'index.html'}")
     print(f"Watch it    {_program('trimtab')} play --model models/rl")
-    print(f"All curves  {curves}")
+    print(f"All curves  {_program('trimtab')} ui")
 
 
 def _program(name: str) -> str:

@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import mlflow
+import pandas as pd
 import pytest
 from ruamel.yaml import YAML
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -34,7 +36,7 @@ def test_the_model_learned(trained):
 def test_the_terminal_ends_with_results_and_where_to_look(trained):
     output = (trained.parent / "output.txt").read_text()
     assert f"{read(trained / 'reports/evaluation.json')['rl']['success']:.1%}" in output
-    assert f"models:/{NAME}/1" in output
+    assert f"models:/{NAME}/1, the champion" in output
     assert "reports/index.html" in output
     assert "Warning" not in output
     assert "Traceback" not in output
@@ -65,7 +67,30 @@ def test_mlflow_has_the_curves_the_lineage_and_episodes_to_read(trained):
 
 
 def test_prefect_ran_each_stage_as_a_task(trained):
-    assert prefect_tasks(trained) == [(name, "Completed", 1) for name in [*STAGES, "register"]]
+    done = [(name, "Completed", 1) for name in [*STAGES, "register"]]
+    assert prefect_tasks(trained) == [*done, ("gate", "Promoted", 1), ("prune", "Completed", 1)]
+
+
+def test_the_first_version_is_champion_and_carries_its_lineage_and_verdict(trained):
+    tags = mlflow_of(trained).get_model_version_by_alias(NAME, "champion").tags
+    for stage in YAML().load(trained / "dvc.lock")["stages"].values():
+        assert all(tags[f"dvc.{out['path']}"] == out["md5"] for out in stage["outs"])
+    assert {"version.code", "version.torch", "env.version", "warm_start"} <= tags.keys()
+    assert (tags["gate.verdict"], tags["gate.against"]) == ("promoted", "none")
+    assert "meets its floor" in tags["gate.reasons"]
+
+
+def test_the_champion_loads_with_pyfunc_and_replies_as_the_agent_does(trained, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{trained / '.trimtab/mlflow.db'}")
+    model = mlflow.pyfunc.load_model(f"models:/{NAME}@champion")
+    turn = trimtab.Agent.load(trained / "models/rl").play().turns[0]
+    chat = {"messages": list(turn.messages)}
+    assert model.predict([turn.observation, chat]) == [turn.reply] * 2
+    assert model.predict(pd.DataFrame([chat])) == model.predict(chat) == [turn.reply]
+    heated = [model.predict(chat, {"temperature": 9.0, "seed": seed}) for seed in (1, 1, 2)]
+    assert heated[0] == heated[1] != heated[2]
+    with pytest.raises(trimtab.TrimtabError, match="should be text"):
+        model.predict([3])
 
 
 def test_dvc_shows_the_metrics_and_plots(trained):
@@ -94,7 +119,7 @@ def test_the_registered_model_scores_what_the_report_says(trained):
     printed = call(trained, "trimtab", "evaluate", f"models:/{NAME}@challenger", "--json").stdout
     report = read(trained / "reports/evaluation.json")
     assert json.loads(printed) == report["rl"] | {"env": report["env"], "judges": {}}
-    assert "version=7" in refusal(trained, "trimtab", "evaluate", f"models:/{NAME}/7")
+    assert "challenger is 1" in refusal(trained, "trimtab", "evaluate", f"models:/{NAME}/7")
 
 
 def test_an_agent_plays_from_a_folder_or_the_registry_with_its_own_prompt(trained, monkeypatch):

@@ -14,6 +14,7 @@ from trimtab.envs.tools import Toolbox
 from trimtab.errors import SettingsError
 from trimtab.policy.codec import ChatCodec
 from trimtab.policy.formats import ToolFormat
+from trimtab.policy.served_template import served_template, tool_parser
 from trimtab.policy.settings import PromptSettings
 from trimtab.policy.tool_calls import read_calls, write_calls
 
@@ -86,6 +87,40 @@ def test_a_template_without_tools_gets_them_spelt_out(episode):
     assert '"name": "settle"' in shown.partition("<|user|>")[0]
     assert str(LOOK) in shown
     assert shown.count("<tool_response>") == 2
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("reply_format", ["tools", "tags"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        *(codec_with(syntax).tokenizer.chat_template for syntax in (None, *SYNTAXES.values())),
+        "\n{% for m in messages %}{{ m.content }}\n{% endfor %}<think>\n{{ '' }}\n",
+        "{% macro say(m) %}{{ m.role }}: {{ m.content }}{% endmacro %}{% for m in messages %}"
+        "{{ raise_exception('No.') if m.role == 'system' else say(m) }}{% endfor %}",
+    ],
+    ids=["no-tools", *SYNTAXES, "opens-think", "no-system"],
+)
+def test_a_server_renders_the_prompts_that_training_saw(episode, template, reply_format, thinking):
+    tokenizer, uses_tools = make_tokenizer(), reply_format == "tools"
+    tokenizer.chat_template = template
+    codec = ChatCodec(tokenizer, PromptSettings(format=reply_format, thinking=thinking))
+    served = served_template(codec, uses_tools)
+    for turn in episode.turns if uses_tools else episode.turns[:2]:
+        tools = turn.tools if uses_tools else ()
+        text = tokenizer.apply_chat_template(
+            list(turn.messages),
+            list(tools) or None,
+            chat_template=served,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        assert codec.encode(text) == codec.encode_prompt(turn.messages, tools)
+
+
+def test_each_syntax_gets_its_parser_in_vllm():
+    parsers = [tool_parser(codec_with(syntax)) for syntax in (None, *SYNTAXES.values())]
+    assert parsers == ["hermes", "hermes", "qwen3_coder", "llama3_json", "mistral", "mistral"]
 
 
 def test_a_syntax_that_cannot_be_read_is_refused(episode):

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shlex
 from contextlib import closing
 
 import psutil
@@ -11,6 +10,7 @@ import torch
 
 from helpers import PROMPT, ROOT, is_gone, lake_tasks, make_rollouts
 from qwen import write_small_qwen
+from services import VLLM, VLLM_FLAGS, VLLM_PYTHON, needs_vllm
 from trimtab.episodes import Row, StopReason, episodes_of, turns_of
 from trimtab.errors import DivergedError, TrimtabError
 from trimtab.policy.model import Policy
@@ -35,19 +35,11 @@ from workspaces import (
     wait_for,
 )
 
-PYTHON = ROOT / ".venv/vllm/bin/python"
 LONGEST = 256
-STARTED = {
-    "engine": "vllm",
-    # This build has no `vllm serve`.
-    "command": "env PYTHONDONTWRITEBYTECODE= VLLM_CPU_OMP_THREADS_BIND=nobind "
-    "VLLM_ENABLE_V1_MULTIPROCESSING=0 "
-    f"OMP_NUM_THREADS=1 {shlex.quote(str(PYTHON))} -m vllm.entrypoints.openai.api_server --model",
-    "arguments": ["--enforce-eager", "--kv-cache-memory-bytes=64M"],
-}
+STARTED = {"engine": "vllm", "command": VLLM, "arguments": VLLM_FLAGS}
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not PYTHON.exists(), reason="vLLM is not installed: make extras"),
+    needs_vllm,
 ]
 
 
@@ -163,7 +155,7 @@ def test_vllm_accepts_our_description_of_a_transfer(policy):
     meta = {name: tensor.to("meta") for name, tensor in parts[0].items()}
     switches = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1", "VLLM_NO_USAGE_STATS": "1"}
     typed = json.dumps(describe(meta, "card"))
-    assert call(ROOT, PYTHON, "-c", check, typed=typed, **switches).returncode == 0
+    assert call(ROOT, VLLM_PYTHON, "-c", check, typed=typed, **switches).returncode == 0
 
 
 def workspace_for(qwen, folder, sampler, **rl):
@@ -209,7 +201,7 @@ def test_a_server_that_dies_is_restarted_and_no_iteration_is_lost(qwen, tmp_path
     with started(folder, "trimtab", "run", "--until", "rl") as run:
         wait_for(lambda: journal.exists() and journal.read_text().count("\n") >= 3)
         before, first = read(journal), servers()
-        next(each for each in first if each.cmdline()[0] == str(PYTHON)).kill()
+        next(each for each in first if each.cmdline()[0] == str(VLLM_PYTHON)).kill()
         wait_for(lambda: all(is_gone(each.pid) for each in first), seconds=60)
         wait_for(servers)
         second = servers()

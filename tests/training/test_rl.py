@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from collections import Counter
 from itertools import accumulate
 
 import pytest
@@ -48,20 +49,33 @@ def test_a_run_interrupted_again_and_again_equals_an_unbroken_one(make_loop, eng
     assert torch.equal(
         weights_of(resumed.learner.engine.scorer), weights_of(unbroken.learner.engine.scorer)
     )
-    kept = sorted(path.name for path in resumed.checkpoints.folder.iterdir())
-    assert kept == [
-        f"anchor-{expected.guard.anchor}",
-        f"best-{expected.best.iteration}",
-        "step-00000005",
-    ]
+    kept = Counter(path.name.partition("-")[0] for path in resumed.checkpoints.folder.iterdir())
+    assert kept.keys() == {"anchor", "best", "step"}
+    assert max(kept.values()) == kept["step"] == 2
 
 
 @pytest.mark.parametrize("engine", ["torch", "deepspeed"])
-def test_a_damaged_checkpoint_is_reported_and_never_passed_over(make_loop, engine):
+@pytest.mark.parametrize("cut", ["step-*4/**/*.pt", "step-*4/sizes.json", "step-*/state.json"])
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(make_loop, engine, cut):
+    settings = {"engine": engine, "iterations": 4, "validation": {"every": 1}}
+    expected = finish(loop := make_loop(**settings))
+    for file in loop.checkpoints.folder.glob(cut):
+        file.write_bytes(file.read_bytes()[:20])
+    resumed = make_loop(**settings)
+    state = resumed.checkpoints.restore(resumed.learner, RlState)
+    assert state.iteration == (0 if "state" in cut else 3)
+    needed = [f"best-{state.best.iteration}", f"anchor-{state.guard.anchor}"]
+    assert not state.iteration or all((loop.checkpoints.folder / each).exists() for each in needed)
+    assert untimed(finish(resumed)) == untimed(expected)
+    assert (loop.checkpoints.folder / "damaged").exists()
+
+
+@pytest.mark.parametrize("engine", ["torch", "deepspeed"])
+def test_a_checkpoint_that_is_whole_but_will_not_load_is_never_passed_over(make_loop, engine):
     loop = make_loop(engine=engine, iterations=1)
     finish(loop)
     for file in loop.checkpoints.folder.rglob("*.pt"):
-        file.write_bytes(file.read_bytes()[:1000])
+        file.write_bytes(bytes(file.stat().st_size))
     with pytest.raises(DataError, match="Cannot resume from"):
         finish(make_loop(engine=engine, iterations=1))
 

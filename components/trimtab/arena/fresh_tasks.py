@@ -13,7 +13,7 @@ def draw_fresh_tasks(context: Context, count: int) -> Path:
     path = context.workspace.arena / f"tasks-{digest([context.key, count])}.jsonl"
     if not path.exists():
         listed = context.tasks("validation")
-        sizes = {"train": 1, "validation": len(listed) + count, "test": 1}
+        sizes = {"train": 1, "draw": 0, "validation": len(listed) + count, "test": 1}
         with inspecting(context.make_env) as env:
             drawn = split_tasks(env, context.settings.tasks.model_copy(update=sizes))["validation"]
         taken = {task.id for task in listed}

@@ -35,7 +35,7 @@ class Trial:
 
     @property
     def is_cloned(self) -> bool:
-        return self.context.settings.collect.source != "none"
+        return self.context.settings.cloning.source != "none"
 
     @cached_property
     def key(self) -> str:

@@ -30,7 +30,7 @@ class DemoSuite:
     format: ReplyFormat
     held_out: Set[str]
 
-    def check(self, path: Path, folder: Path) -> dict[str, Finding]:
+    def check(self, path: Path, folder: Path, quotes: bool = True) -> dict[str, Finding]:
         table = read_table(path)
         schema = gxe.ExpectTableColumnsToMatchSet(
             column_set=SCHEMA.names, exact_match=False, description="Every column is there."
@@ -41,7 +41,7 @@ class DemoSuite:
             derived = pd.DataFrame(map(self._derive, table.to_pylist()), columns=_DERIVED)
             frame = frame.assign(**derived, duplicate=_duplicates(frame))
             suite |= self._shape() | self._content()
-        return run_suite(frame, suite, folder, _SHOWN)
+        return run_suite(frame, suite, folder, _SHOWN, quotes)
 
     def _derive(self, row: dict[str, Any]) -> tuple[Any, ...]:
         values = [row["score"], *(reward["value"] for reward in row["rewards"] or ())]

@@ -17,6 +17,7 @@ from trimtab.files import atomically
 
 Suite = dict[str, Expectation]
 
+_EPISODE_TEXT = ("reply", "error")
 _EXAMPLES = 3
 _EXAMPLE_WIDTH = 80
 
@@ -29,9 +30,10 @@ def expect_flag(column: str, value: bool, description: str, mostly: float = 1.0)
 
 
 def run_suite(
-    frame: pd.DataFrame, suite: Suite, folder: Path, shown: Sequence[str]
+    frame: pd.DataFrame, suite: Suite, folder: Path, shown: Sequence[str], quotes: bool
 ) -> dict[str, Finding]:
     """The findings by name, with the `shown` columns of a few offending rows."""
+    shown = [column for column in shown if quotes or column not in _EPISODE_TEXT]
     for name, expectation in suite.items():
         expectation.meta = {"name": name}  # Results come back in any order.
     with TemporaryDirectory() as project:

@@ -17,7 +17,7 @@ _FLAGS = ("valid", "reply_cut", "prompt_too_long", "failed", "has_contrast")
 
 
 def check_rollouts(
-    groups: Sequence[Group], thresholds: RolloutThresholds, folder: Path
+    groups: Sequence[Group], thresholds: RolloutThresholds, folder: Path, quotes: bool = True
 ) -> dict[str, Finding]:
     frame = pd.DataFrame(
         (row for group in groups for row in _rows(group)), columns=[*_SHOWN, *_FLAGS], dtype=object
@@ -56,7 +56,7 @@ def check_rollouts(
             mostly=thresholds.min_contrast,
         ),
     }
-    return run_suite(frame, suite, folder, _SHOWN)
+    return run_suite(frame, suite, folder, _SHOWN, quotes)
 
 
 def _rows(group: Group) -> Iterator[dict[str, Any]]:

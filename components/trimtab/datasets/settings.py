@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from trimtab.section import Section, Share
 
@@ -14,6 +14,8 @@ class TaskSettings(Section):
     """At most this many tasks to pick the best checkpoint on."""
     test: PositiveInt = 256
     """At most this many held-out tasks."""
+    draw: NonNegativeInt = 0
+    """Which training tasks: each draw takes the next `train`, and wraps round at the end."""
     validation_share: float = Field(default=0.1, gt=0, lt=1)
     """The share of all possible tasks that is set aside for validation."""
     test_share: float = Field(default=0.1, gt=0, lt=1)

@@ -39,6 +39,30 @@ def _draw_split(task: Task, field: str, settings: TaskSettings) -> Split:
 def split_tasks(
     env: Environment, settings: TaskSettings, reporter: Reporter = SILENT
 ) -> dict[Split, list[Task]]:
+    skipped = settings.draw * settings.train
+    lists = _first_tasks(env, settings, {"train": skipped + settings.train}, reporter)
+    return lists | {"train": _window(lists["train"], skipped, settings.train)}
+
+
+def further_tasks(
+    env: Environment, settings: TaskSettings, split: Split, draw: int, count: int
+) -> list[Task]:
+    """Tasks of a held-out side that follow its list and the earlier draws, while there are any."""
+    skipped = getattr(settings, split) + draw * count
+    sizes = dict.fromkeys(SPLITS, 1) | {split: skipped + count}
+    return _window(_first_tasks(env, settings, sizes, SILENT)[split], skipped, count)
+
+
+def _window(tasks: list[Task], start: int, count: int) -> list[Task]:
+    if len(tasks) <= count:
+        return tasks
+    return [tasks[place % len(tasks)] for place in range(start, start + count)]
+
+
+def _first_tasks(
+    env: Environment, settings: TaskSettings, sizes: dict[Split, int], reporter: Reporter
+) -> dict[Split, list[Task]]:
+    sizes = {split: getattr(settings, split) for split in SPLITS} | sizes
     lists: dict[Split, list[Task]] = {split: [] for split in SPLITS}
     seen: set[str] = set()
     repeats = 0
@@ -53,10 +77,10 @@ def split_tasks(
         repeats = repeats + 1 if task.id in seen else 0
         seen.add(task.id)
         split = assign_split(task, settings.split_by or env.split_by, settings, official)
-        if not repeats and len(lists[split]) < getattr(settings, split):
+        if not repeats and len(lists[split]) < sizes[split]:
             lists[split].append(task)
         is_exhausted = repeats > _MAX_REPEATS and not is_finite
-        if is_exhausted or all(len(lists[s]) == getattr(settings, s) for s in SPLITS):
+        if is_exhausted or all(len(lists[s]) == sizes[s] for s in SPLITS):
             break
     if empty := [split for split in SPLITS if not lists[split]]:
         raise DataError(

@@ -42,7 +42,7 @@ class Chat:
         A request is paid for once for each `draw`.
         """
         given = {name: value for name, value in options.items() if value is not None}
-        body = {"model": self.model, "messages": list(map(_on_the_wire, messages)), **given}
+        body = {"model": self.model, "messages": list(map(on_the_wire, messages)), **given}
         key = digest([body, draw])
         if (known := self.answers.get(key)) is not None:
             return read(Answer(**known))
@@ -65,7 +65,7 @@ class Chat:
             raise EpisodeError(f"endpoints.{self.client.name} sent no chat completion") from None
 
 
-def _on_the_wire(message: Message) -> Message:
+def on_the_wire(message: Message) -> Message:
     """Chat templates take a call's arguments as an object, and endpoints as JSON text."""
     calls = [
         call | {"function": function | {"arguments": json.dumps(function["arguments"])}}

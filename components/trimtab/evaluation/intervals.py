@@ -22,8 +22,8 @@ def success_interval(shares: Sequence[float]) -> Interval:
     return Interval(mean, max(0.0, min(mean, centre - reach)), min(1.0, max(mean, centre + reach)))
 
 
-def paired_interval(differences: Sequence[float]) -> Interval:
+def paired_interval(differences: Sequence[float], error: float = 0.05) -> Interval:
     """Bonett and Price's interval: an imagined win for each side keeps small samples honest."""
-    padded = [*differences, 1.0, -1.0]
-    centre, reach = fmean(padded), _Z * math.sqrt(pvariance(padded) / len(padded))
+    padded, z = [*differences, 1.0, -1.0], NormalDist().inv_cdf(1 - error / 2)
+    centre, reach = fmean(padded), z * math.sqrt(pvariance(padded) / len(padded))
     return Interval(fmean(differences), max(-1.0, centre - reach), min(1.0, centre + reach))

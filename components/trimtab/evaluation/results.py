@@ -36,6 +36,11 @@ class Results:
         }
 
     @property
+    def types(self) -> dict[str, str]:
+        kinds = {group.task.id: group.task.data.get("type") for group in self.groups}
+        return {task: str(kind) for task, kind in kinds.items() if kind is not None}
+
+    @property
     def success(self) -> float:
         return fmean(self.by_task.values())
 
@@ -64,9 +69,9 @@ class Results:
 
     def _by_type(self) -> dict[str, dict[str, float]]:
         by_task, shares = self.by_task, defaultdict[str, list[float]](list)
-        for task in (group.task for group in self.groups):
-            if task.id in by_task and task.data.get("type") is not None:
-                shares[str(task.data["type"])].append(by_task[task.id])
+        for task, kind in self.types.items():
+            if task in by_task:
+                shares[kind].append(by_task[task])
         return {name: _success_of(shares[name]) for name in sorted(shares)}
 
     def gain_over(self, other: "Results") -> dict[str, float]:

@@ -16,6 +16,9 @@ class ModelCard(BaseModel):
     """It holds no time and no run id, so that equal runs write equal folders."""
 
     prompt: PromptSettings
+    system: str = ""
+    tools: tuple[dict[str, Any], ...] = ()
+    """The system message and the tools' schemas, as its prompts had them."""
     stage: str
     key: str
     """A hash of the stage's code, settings and inputs. Its MLflow run is tagged with it."""

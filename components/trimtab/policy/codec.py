@@ -33,7 +33,7 @@ class ChatCodec:
         self.stop_ids = frozenset({self.end_id, *stop_ids})
         self._format, self._thinking = prompt.format, prompt.thinking
         ends = {self._decode([each]) for each in self.stop_ids} - {""}
-        self._template = ChatTemplate(tokenizer, prompt.thinking, ends)
+        self.template = ChatTemplate(tokenizer, prompt.thinking, ends)
         # The episodes of a group ask for the same prompts over and over.
         self._encode_json = lru_cache(maxsize=1024)(self._encode_chat)
 
@@ -53,7 +53,7 @@ class ChatCodec:
 
     def encode_reply(self, text: str) -> Ids:
         if self._format == "tools" and (parsed := ToolFormat().parse(text)).calls:
-            text = self._template.write_calls(parsed.said, parsed.calls)
+            text = self.template.write_calls(parsed.said, parsed.calls)
         if self._prefill:
             reasoning, rest = split_reasoning(text)
             reasoning = reasoning.lstrip().removeprefix("<think>").lstrip("\n")
@@ -86,13 +86,19 @@ class ChatCodec:
     @property
     def _prefill(self) -> str:
         """What the prompt says of the reply. In tags, the model samples all of it itself."""
-        return self._template.prefill if self._format == "tools" and self._thinking else ""
+        return self.template.prefill if self._format == "tools" and self._thinking else ""
+
+    @property
+    def prompt_ending(self) -> tuple[str, str]:
+        """What is cut from the end of the template's prompt, and what is added."""
+        prefill = self.template.prefill
+        if not prefill or (self._thinking and self._format != "tags"):
+            return "", ""
+        return (prefill, "") if self._thinking else ("", "\n</think>\n\n")
 
     def _render(self, messages: list[Message], tools: Tools) -> str:
-        prompt, prefill = self._template.render(messages, tools), self._template.prefill
-        if not prefill or (self._thinking and self._format != "tags"):
-            return prompt
-        return prompt.removesuffix(prefill) if self._thinking else f"{prompt}\n</think>\n\n"
+        cut, added = self.prompt_ending
+        return self.template.render(messages, tools).removesuffix(cut) + added
 
     def _decode(self, ids: Sequence[int]) -> str:
         # Special tokens stay: some models count their think tags among them.

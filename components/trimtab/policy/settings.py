@@ -34,6 +34,14 @@ class ModelSettings(Section):
     revision: str | None = None
     """The commit or tag of a Hugging Face model."""
     scratch: Architecture = Architecture()
+    warm_start: str | None = Field(default=None, min_length=1)
+    """A folder or `models:/NAME/VERSION` that RL starts from. Nothing is collected or cloned."""
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """What must be loaded, by its key."""
+        given = {"name": None if self.name == SCRATCH else self.name, "warm_start": self.warm_start}
+        return {key: name for key, name in given.items() if name}
 
     @model_validator(mode="after")
     def _architecture_is_for_scratch(self) -> Self:

@@ -19,7 +19,7 @@ _PLAIN_CHAT = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-_HOW_TO_CALL = write_calls("To use a tool, reply:", [ToolCall("NAME", {"ARGUMENT": "VALUE"})])
+HOW_TO_CALL = write_calls("To use a tool, reply:", [ToolCall("NAME", {"ARGUMENT": "VALUE"})])
 _PROBE = ToolCall("probe_tool", {"word": "ice"})
 _PROBE_TOOL = {
     "type": "function",
@@ -40,7 +40,7 @@ _MARK = "§"
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, thinking: bool, ends: set[str]) -> None:
         tokenizer.chat_template = tokenizer.chat_template or _PLAIN_CHAT
-        self._tokenizer, self._thinking, self._ends = tokenizer, thinking, ends
+        self._tokenizer, self.thinking, self._ends = tokenizer, thinking, ends
 
     @cached_property
     def knows_tools(self) -> bool:
@@ -51,6 +51,12 @@ class ChatTemplate:
             if read_calls(written)[1] == (_PROBE,):
                 return True
         raise SettingsError(f"Trimtab cannot read this model's tool calls, which go: {written!r}")
+
+    @cached_property
+    def takes_system(self) -> bool:
+        with suppress(TemplateError):
+            return bool(self._apply([{"role": "system", "content": "."}, _QUESTION], (), True))
+        return False
 
     @cached_property
     def prefill(self) -> str:
@@ -102,7 +108,7 @@ class ChatTemplate:
                 tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=prompting,
-                enable_thinking=self._thinking,
+                enable_thinking=self.thinking,
             )
         )
 
@@ -122,6 +128,6 @@ def _spell_out(messages: list[Message], tools: Tools) -> list[Message]:
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        content = "\n\n".join([*system, f"Tools:\n{listed}", _HOW_TO_CALL])
+        content = "\n\n".join([*system, f"Tools:\n{listed}", HOW_TO_CALL])
         plain.insert(0, {"role": "system", "content": content})
     return plain

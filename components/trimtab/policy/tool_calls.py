@@ -89,6 +89,18 @@ def calls_message(said: str, calls: Sequence[ToolCall], place: int) -> Message:
     return {"role": "assistant", "content": said} | ({"tool_calls": listed} if listed else {})
 
 
+def off_the_wire(message: Message) -> Message:
+    """OpenAI's API has a call's arguments as JSON text, and chat templates as an object."""
+    calls = [
+        call | {"function": vars(as_call(call["function"]))}
+        for call in message.get("tool_calls") or ()
+    ]
+    plain = {key: value for key, value in message.items() if key != "tool_calls"}
+    return (
+        plain | {"content": message.get("content") or ""} | ({"tool_calls": calls} if calls else {})
+    )
+
+
 def result_message(call: dict[str, Any], result: str) -> Message:
     name = call["function"]["name"]
     return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}

@@ -41,7 +41,7 @@ class Checkup:
     """Plans for GPUs of this size, in place of this machine's devices."""
 
     def checks(self) -> dict[str, Callable[[], str]]:
-        stages: list[Stage] = ["rl"] if self._settings.collect.source == "none" else ["sft", "rl"]
+        stages: list[Stage] = ["rl"] if self._settings.cloning.source == "none" else ["sft", "rl"]
         return {
             "settings": self._check_settings,
             "data": self._check_data,

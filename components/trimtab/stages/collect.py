@@ -1,6 +1,6 @@
 """Gathers the episodes that are worth cloning: by playing training tasks, or from logs."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from diskcache import Index
 
@@ -13,6 +13,7 @@ from trimtab.policy.grammar import Grammars
 from trimtab.policy.model import Policy
 from trimtab.rollout.actor import Actor
 from trimtab.rollout.demonstrations import Demonstrations, collect_demonstrations
+from trimtab.rollout.hosted import HostedActor
 from trimtab.rollout.local import local_actor
 from trimtab.rollout.loop import Rollouts
 from trimtab.rollout.players import ExpertActor
@@ -27,6 +28,8 @@ from trimtab.stages.sampling import Sampling
 def run(context: Context) -> None:
     with Sampling(context) as sampling:
         found, rejections = _gather(context, sampling)
+    if not context.settings.tracking.episode_text:
+        rejections = [replace(each, details="") for each in rejections]
     write_episodes(context.workspace.demos, found.kept)
     write_jsonl(context.workspace.reports / "rejected_logs.jsonl", map(asdict, rejections))
     turns = sum(turn.train for turn in turns_of(found.kept))
@@ -40,7 +43,7 @@ def run(context: Context) -> None:
 
 
 def _gather(context: Context, sampling: Sampling) -> tuple[Demonstrations, list[Rejection]]:
-    settings = context.settings.collect
+    settings = context.settings.cloning
     if settings.source == "none":
         return Demonstrations(), []
     policy, rollouts = load_base(context), make_rollouts(context)
@@ -65,7 +68,9 @@ def _actor(context: Context, policy: Policy, rollouts: Rollouts, sampling: Sampl
         return ExpertActor(policy.codec, reply_format, rollouts.limits)
     if settings.teacher:
         chat = make_chat(context, settings.teacher.endpoint, settings.teacher.model)
-        return TeacherActor(chat, settings, policy.codec, reply_format, rollouts.limits)
+        options = {"temperature": settings.temperature} | settings.teacher.options
+        teacher = HostedActor(chat, reply_format, options, settings.replies == "react")
+        return TeacherActor(teacher, policy.codec, rollouts.limits)
     if not settings.constrained:
         return sampling.actor(policy, settings.temperature)
     # Only the local sampler follows our grammars.

@@ -1,19 +1,19 @@
 """What every stage is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from trimtab.datasets.tasks import read_tasks
 from trimtab.envs.registry import EnvFactory, reference_of
 from trimtab.episodes import Split, Task
 from trimtab.errors import SettingsError
 from trimtab.hashing import digest, digest_path
-from trimtab.policy.settings import SCRATCH
 from trimtab.ranks import ALONE, Ranks
 from trimtab.reporting import SILENT, Reporter
+from trimtab.rollout.settings import SamplerSettings
 from trimtab.settings import Settings
 from trimtab.stages.graph import inputs_of, sections_of
 from trimtab.stages.source_code import hash_code, hash_reference
@@ -21,6 +21,9 @@ from trimtab.workspace import Workspace
 
 if TYPE_CHECKING:
     from trimtab.endpoints.client import Client
+
+_QUOTING_STAGES = ("collect", "evaluate")
+"""Those that leave episode text in `reports/` when they succeed."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Context:
     @cached_property
     def make_env(self) -> EnvFactory:
         return EnvFactory(self.settings.env.model_dump(mode="json"), self.settings.endpoints)
+
+    def sampling_locally(self) -> Self:
+        local = self.settings.model_copy(update={"sampler": SamplerSettings()})
+        return replace(self, settings=local)
 
     def tasks(self, split: Split) -> list[Task]:
         return read_tasks(self.workspace.tasks(split))
@@ -62,12 +69,13 @@ class Context:
             references += settings.rl.code()
         if self.stage == "tasks":
             files += settings.env.task_files().values()
-        if self.stage == "collect" and settings.collect.logs:
-            files.append(settings.collect.logs)
-        model = Path(self.settings.model.name).expanduser()
-        if "model" in self.own_settings and self.settings.model.name != SCRATCH and model.is_dir():
-            files.append(model)
-        return {
+        if self.stage == "collect" and settings.cloning.logs:
+            files.append(settings.cloning.logs)
+        if "model" in self.own_settings:
+            models = (Path(name).expanduser() for name in settings.model.sources.values())
+            files += filter(Path.is_dir, models)
+        is_muted = self.stage in _QUOTING_STAGES and not settings.tracking.episode_text
+        return ({"episode_text": False} if is_muted else {}) | {
             "code": digest(
                 [hash_code([f"trimtab.stages.{self.stage}"]), *map(hash_reference, references)]
             ),

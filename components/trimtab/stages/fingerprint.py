@@ -8,7 +8,6 @@ from trimtab.datasets.task_sources import tasks_of
 from trimtab.envs.contract import inspecting
 from trimtab.errors import SettingsError
 from trimtab.files import write_json
-from trimtab.policy.settings import SCRATCH
 from trimtab.rollout.session import SessionFactory
 from trimtab.rollout.vllm.process import server_command
 from trimtab.settings import parse_yaml
@@ -21,8 +20,8 @@ from trimtab.tracking.sources import locate_model
 def run(context: Context) -> None:
     workspace, model, sampler = context.workspace, context.settings.model, context.settings.sampler
     check_that_dvc_can_read(context)
-    if model.name != SCRATCH:
-        locate_model(model.name, workspace.state, model.revision)
+    for key, name in model.sources.items():
+        locate_model(name, workspace.state, model.revision if key == "name" else None)
     fingerprints = check_data(context)
     if sampler.starts_servers:
         server_command(sampler)

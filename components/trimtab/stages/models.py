@@ -6,6 +6,7 @@ from trimtab.policy import scratch
 from trimtab.policy.adapters import add_adapters
 from trimtab.policy.card import CARD_NAME, ModelCard
 from trimtab.policy.model import Policy
+from trimtab.policy.prompts import PromptBuilder
 from trimtab.policy.settings import SCRATCH, LoraSettings
 from trimtab.rollout.loop import Rollouts
 from trimtab.stages.context import Context
@@ -20,11 +21,20 @@ def load_base(context: Context) -> Policy:
         return Policy.load(
             source, settings.prompt, settings.compute, context.reporter, model.revision
         )
-    prompts = Rollouts(context.make_env, settings.prompt, settings.rollout).prompts
+    prompts = _prompts(context)
     words = [prompts.system, *(context.make_env().actions or ()), *map(str, prompts.tools)]
     tokenizer = scratch.build_tokenizer(" ".join(words), model.scratch.tokens)
     built = scratch.build_model(model.scratch, tokenizer, settings.seed)
     return Policy.of(built, tokenizer, settings.prompt, settings.compute, context.reporter)
+
+
+def load_start(context: Context) -> Policy:
+    """The model that cloning begins with."""
+    settings = context.settings
+    if not settings.model.warm_start:
+        return load_base(context)
+    source = locate_model(settings.model.warm_start, context.workspace.state)
+    return Policy.load(source, settings.prompt, settings.compute, context.reporter)
 
 
 def load_model(context: Context, name: Path | str) -> Policy:
@@ -47,11 +57,18 @@ def make_trainable(context: Context, policy: Policy, lora: LoraSettings | None) 
 
 
 def make_card(context: Context, iteration: int | None = None) -> ModelCard:
+    prompts = _prompts(context)
     return ModelCard(
         prompt=context.settings.prompt,
+        system=prompts.system,
+        tools=prompts.tools,
         stage=context.stage,
         key=context.key,
         settings=context.own_settings,
         inputs=context.inputs,
         iteration=iteration,
     )
+
+
+def _prompts(context: Context) -> PromptBuilder:
+    return Rollouts(context.make_env, context.settings.prompt, context.settings.rollout).prompts

@@ -11,7 +11,8 @@ from trimtab.policy.adapters import WithoutAdapters
 from trimtab.policy.critic import Critic
 from trimtab.policy.model import Policy
 from trimtab.policy.weights import export
-from trimtab.reporting import SILENT, Reporter
+from trimtab.reporting import SILENT
+from trimtab.stability.events import events_of
 from trimtab.stages.context import Context
 from trimtab.stages.models import make_trainable
 from trimtab.stages.playing import make_rollouts
@@ -19,6 +20,7 @@ from trimtab.stages.sampling import Sampling
 from trimtab.stages.tracked import RunReporter
 from trimtab.tracking.curves import log_record
 from trimtab.tracking.runs import Run
+from trimtab.tracking.webhook import announce
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.engine import make_engine
 from trimtab.training.learner import Learner
@@ -36,16 +38,20 @@ class Trained(NamedTuple):
 class _Journal(RunReporter):
     """Also keeps `rl.jsonl`, which it first rebuilds from the checkpoint's records."""
 
-    def __init__(self, run: Run, terminal: Reporter, reports: Path, state: RlState) -> None:
-        super().__init__(run, terminal)
-        self._path = reports / "rl.jsonl"
-        write_jsonl(self._path, [])
-        for record in state.records[: state.reviewed]:
-            self.record(record["iteration"], record)
+    def __init__(self, run: Run, context: Context, reports: Path, state: RlState) -> None:
+        super().__init__(run, context)
+        self._path, self._model = reports / "rl.jsonl", context.settings.registry.name
+        self._is_arena = reports != context.workspace.reports
+        write_jsonl(self._path, earlier := state.records[: state.reviewed])
+        for record in earlier:
+            log_record(run, record)
 
     def record(self, step: int, values: Mapping[str, Any]) -> None:
         append_jsonl(self._path, values)
         log_record(self.run, values)
+        for at, event in () if self._is_arena else events_of([values]):
+            text = f"Iteration {at}: {event.text}"
+            announce("guard", self._model, text, kind=event.kind, iteration=at)
 
 
 def train(
@@ -74,7 +80,7 @@ def train(
             learner=learner,
             checkpoints=checkpoints,
             export=partial(export, policy),
-            reporter=_Journal(run, context.reporter, reports, state) if run else SILENT,
+            reporter=_Journal(run, context, reports, state) if run else SILENT,
         )
         best = loop.run(state)
         if keeps_last and state.best.iteration != state.iteration:

@@ -10,12 +10,12 @@ def run(context: Context) -> None:
     settings, workspace = context.settings, context.workspace
     suite = DemoSuite(
         thresholds=settings.validate_demos,
-        collect=settings.collect,
+        collect=settings.cloning,
         limits=settings.rollout,
         format=FORMATS[settings.prompt.format](settings.prompt),
         held_out={task.id for task in context.tasks("validation") + context.tasks("test")},
     )
     folder = workspace.validation("demos")
-    findings = suite.check(workspace.demos, folder)
+    findings = suite.check(workspace.demos, folder, settings.tracking.episode_text)
     deliver_verdict(folder, workspace.demos, findings)
     context.reporter.message(f"The demonstrations met all {len(findings)} expectations.")

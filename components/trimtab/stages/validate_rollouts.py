@@ -22,6 +22,6 @@ def run(context: Context) -> None:
             actor, tasks, thresholds.group_size, derive_seed(settings.seed, "validate_rollouts")
         )
     folder = workspace.validation("rollouts")
-    findings = check_rollouts(groups, thresholds, folder)
+    findings = check_rollouts(groups, thresholds, folder, settings.tracking.episode_text)
     deliver_verdict(folder, workspace.model("sft"), findings)
     context.reporter.message(f"The warm start's rollouts met all {len(findings)} expectations.")

@@ -1,6 +1,7 @@
 """MLflow runs that a restarted stage takes up again."""
 
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -8,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
-from mlflow.exceptions import MlflowException
 
-from trimtab.tracking.store import Store
+from trimtab.errors import TrimtabError
+from trimtab.files import read_json, read_text, remove
+from trimtab.tracking.outbox import Outbox, Tell
+from trimtab.tracking.store import Store, unless_missing
 
 KEY_TAG = "trimtab.key"
 ATTEMPT_TAG = "trimtab.attempt"
@@ -20,9 +23,9 @@ _PARAMS_PER_CALL = 100
 
 
 class Run:
-    def __init__(self, store: Store, run_id: str) -> None:
+    def __init__(self, store: Store, run_id: str, outbox: Outbox) -> None:
         self.id = run_id
-        self._client = store.client
+        self._client, self._outbox = store.client, outbox
         self._last_step = self._client.get_run(run_id).data.metrics.get(_LAST_STEP, -1)
 
     def log_step(self, step: int, values: Mapping[str, float]) -> None:
@@ -32,27 +35,26 @@ class Run:
             self._last_step = step
 
     def log_metrics(self, values: Mapping[str, float], step: int = 0) -> None:
-        now = int(time.time() * 1000)
-        metrics = [Metric(_legal(key), float(value), now, step) for key, value in values.items()]
-        self._client.log_batch(self.id, metrics=metrics)
+        as_text = {legal(key): str(float(value)) for key, value in values.items()}  # NaN too.
+        self._outbox.post({"metrics": as_text, "time": _now(), "step": step})
 
     def describe(self, params: Mapping[str, Any], tags: Mapping[str, str]) -> None:
-        listed = [Param(_legal(name), str(value)) for name, value in flatten(params).items()]
+        listed = [Param(legal(name), str(value)) for name, value in flatten(params).items()]
         for start in range(0, len(listed), _PARAMS_PER_CALL):
             self._client.log_batch(self.id, params=listed[start : start + _PARAMS_PER_CALL])
         self._client.log_batch(self.id, tags=[RunTag(*tag) for tag in tags.items()])
 
     def tag(self, name: str, value: str) -> None:
-        self._client.set_tag(self.id, name, value)
+        self._outbox.post({"tag": name, "value": value})
 
     def log_text(self, name: str, text: str) -> None:
-        self._client.log_text(self.id, text, name)
+        self._outbox.post({"file": name, "text": text})
 
     def log_file(self, path: Path) -> None:
-        self._client.log_artifact(self.id, str(path))
+        self.log_text(path.name, read_text(path))
 
 
-def _legal(name: str) -> str:
+def legal(name: str) -> str:
     """Users name rewards and task types freely, and MLflow takes few symbols."""
     return re.sub(r"[^\w./ -]|\.(?=\.)|/(?=[/.]|$)", "_", name)[:250]
 
@@ -65,34 +67,67 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _to_stderr(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
 @contextmanager
 def running(
     store: Store, experiment: str, name: str, key: str, attempt: str, parent: str | None = None
 ) -> Iterator[Run]:
     """The run of this attempt, new or reopened, which ends as the block does."""
     tags = {ATTEMPT_TAG: attempt, KEY_TAG: key} | ({_PARENT_TAG: parent} if parent else {})
-    run = Run(
-        store,
-        _find(store, experiment, ATTEMPT_TAG, attempt) or _make(store, experiment, name, tags),
-    )
-    store.client.update_run(run.id, status="RUNNING")
+    run_id = _find(store, experiment, ATTEMPT_TAG, attempt) or _make(store, experiment, name, tags)
+    (outbox := Outbox(store, run_id, _to_stderr)).open()
+    status = "FINISHED"
     try:
-        yield run
+        store.client.update_run(run_id, status="RUNNING")
+        yield Run(store, run_id, outbox)
     except BaseException as error:
-        with suppress(MlflowException):  # The first error is the one to report.
-            status = "FAILED" if isinstance(error, Exception) else "KILLED"
-            store.client.set_terminated(run.id, status)
+        status = "FAILED" if isinstance(error, Exception) else "KILLED"
         raise
-    store.client.set_terminated(run.id)
+    finally:
+        with suppress(TrimtabError):  # On a full disk, the next start closes the run.
+            outbox.post({"status": status, "time": _now()})
+            outbox.close()
 
 
-def run_that_made(store: Store, experiment: str, name: str, key: str) -> Run:
+def settle_runs(store: Store, tell: Tell = _to_stderr) -> None:
+    """Sends what is still to be sent, and closes the runs that a crash left open.
+
+    Only for the workspace's owner, before it opens a run.
+    """
+    for folder in sorted(store.state.glob("outbox/[!.]*")):
+        Outbox(store, folder.name, tell).deliver()
+        with unless_missing():
+            if store.client.get_run(folder.name).info.status == "RUNNING":
+                store.client.set_terminated(folder.name, "KILLED")
+        remove(folder)
+
+
+def run_that_made(store: Store, experiment: str, name: str, key: str) -> str:
     """The newest run with this key. A model that `dvc pull` brought may have none, and gets one."""
-    run_id = _find(store, experiment, KEY_TAG, key)
-    if run_id is None:
-        run_id = _make(store, experiment, name, {KEY_TAG: key})
-        store.client.set_terminated(run_id)
-    return Run(store, run_id)
+    return _find(store, experiment, KEY_TAG, key) or ended_run(
+        store, experiment, name, {KEY_TAG: key}
+    )
+
+
+def ended_run(store: Store, experiment: str, name: str, tags: dict[str, str]) -> str:
+    run_id = _make(store, experiment, name, tags)
+    store.client.set_terminated(run_id)
+    return run_id
+
+
+def attach_evaluation(store: Store, run_id: str, reports: Path) -> None:
+    for name in ("evaluation.json", "index.html"):
+        store.client.log_artifact(run_id, str(reports / name))
+    measured = flatten(read_json(reports / "evaluation.json"), "test.").items()
+    numbers = [(legal(key), value) for key, value in measured if isinstance(value, int | float)]
+    store.client.log_batch(run_id, metrics=[Metric(*each, _now(), 0) for each in numbers])
+
+
+def _now() -> int:
+    return int(time.time() * 1000)
 
 
 def _find(store: Store, experiment: str, tag: str, value: str) -> str | None:

@@ -1,6 +1,6 @@
 import re
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from trimtab.section import Section
 
@@ -10,6 +10,20 @@ REGISTRY_SCHEME = "models:/"
 class RegistrySettings(Section):
     name: str = Field(default="trimtab-agent", pattern=r"^\w[\w.-]*$")
     """The name of the registered model, and of the MLflow experiment."""
+
+
+class TrackingSettings(Section):
+    episode_text: bool = True
+    """False keeps observations, replies and logged conversations out of MLflow and `reports/`."""
+
+
+class RetentionSettings(Section):
+    refused_versions: NonNegativeInt | None = 3
+    """How many of the newest refused versions stay in the registry. Null keeps all."""
+    unfinished_runs: PositiveInt = 2
+    """How many of each stage's newest unfinished runs keep their checkpoints."""
+    downloads: int = Field(default=3, ge=3)
+    """How many registered versions stay downloaded."""
 
 
 def is_movable_version(name: str) -> bool:

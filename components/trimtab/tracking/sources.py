@@ -5,7 +5,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
-from trimtab.errors import SettingsError, TransientError
+from trimtab.errors import DataError, SettingsError, TransientError
+from trimtab.policy.card import CARD_NAME
 from trimtab.tracking.settings import REGISTRY_SCHEME
 
 _CONFIG = "config.json"
@@ -28,6 +29,14 @@ def locate_model(name: str, state: Path, revision: str | None = None) -> Path | 
         return folder
     _check_hub(name, revision)
     return name
+
+
+def locate_trained(name: str, state: Path) -> Path:
+    """A folder that Trimtab wrote."""
+    folder = locate_model(name, state)
+    if not isinstance(folder, Path) or not (folder / CARD_NAME).exists():
+        raise DataError(f"{name} has no {CARD_NAME}: Trimtab did not train it.")
+    return folder
 
 
 def _check_hub(name: str, revision: str | None) -> None:

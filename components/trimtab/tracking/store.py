@@ -18,12 +18,19 @@ _TRANSIENT = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEED
 logging.getLogger("mlflow").setLevel(logging.ERROR)
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+# Its own seven tries take minutes. The flow and the outbox try again in any case.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
 
 
 @dataclass(frozen=True)
 class Store:
     client: MlflowClient
     state: Path
+
+    def __str__(self) -> str:
+        """Not the address, which may hold a password."""
+        is_shared = os.environ.get("MLFLOW_TRACKING_URI")
+        return "MLFLOW_TRACKING_URI" if is_shared else str(self.state / "mlflow.db")
 
     def experiment_id(self, name: str) -> str:
         experiment = self.client.get_experiment_by_name(name)
@@ -47,6 +54,16 @@ def open_store(state: Path) -> Iterator[Store]:
     except MlflowException as error:
         kind = TransientError if error.error_code in _TRANSIENT else TrimtabError
         raise kind(f"MLflow: {error.message}") from error
+
+
+@contextmanager
+def unless_missing() -> Iterator[None]:
+    """Ends the block quietly if what it asks MLflow for does not exist."""
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
 
 
 def _connect(state: Path) -> MlflowClient:

@@ -10,9 +10,11 @@ from pydantic import BaseModel
 from trimtab.errors import DataError, SettingsError
 from trimtab.files import read_json, remove, write_json
 from trimtab.ranks import ALONE, Ranks
+from trimtab.reporting import SILENT, Reporter
 from trimtab.training.settings import CheckpointSettings
 
 State = TypeVar("State", bound=BaseModel)
+_SIZES = "sizes.json"
 
 
 class Weights(Protocol):
@@ -24,7 +26,7 @@ class Weights(Protocol):
 
 
 class Checkpoints:
-    """A checkpoint appears by one rename, and the one before it goes only then."""
+    """A checkpoint appears by one rename. The one before it stays, in case it gets damaged."""
 
     def __init__(
         self,
@@ -32,11 +34,13 @@ class Checkpoints:
         settings: CheckpointSettings,
         ranks: Ranks = ALONE,
         layout: Mapping[str, object] | None = None,
+        reporter: Reporter = SILENT,
     ) -> None:
         """`layout` has the settings that decide how a checkpoint is sharded, by their keys."""
         self.folder, self.ranks, self._layout = folder, ranks, layout or {}
         self._time_share = settings.time_share
         self._due_at = 0.0
+        self._reporter = reporter
 
     @property
     def is_due(self) -> bool:
@@ -44,17 +48,16 @@ class Checkpoints:
 
     def save(self, step: int, weights: Weights, state: BaseModel) -> None:
         started = time.monotonic()
+        self.ranks.lead(self._keep_newest)  # Now, so that there are never three.
         with self.ranks.filling(self.ranks.lead(lambda: self._free_name(step))) as draft:
             weights.save(draft)
-            if self.ranks.is_leader:
-                write_json(draft / "state.json", state.model_dump(mode="json"))
-                write_json(draft / "layout.json", self._layout)
-        self.ranks.lead(self._keep_newest)
+            self.ranks.gather(None)
+            self.ranks.lead(lambda: self._describe(draft, state))
         self._due_at = started + (time.monotonic() - started) / self._time_share
 
     def restore(self, weights: Weights, kind: type[State]) -> State:
-        """Loads the newest checkpoint's weights and gives its state, or else a new state."""
-        if not (saved := self.ranks.lead(self._saved)):
+        """Loads the newest whole checkpoint's weights and gives its state, or else a new state."""
+        if not (saved := self.ranks.lead(self._drop_damaged)):
             return kind()
         self._check_layout(read_json(saved[-1] / "layout.json"))
         try:
@@ -62,8 +65,23 @@ class Checkpoints:
             return kind.model_validate(read_json(saved[-1] / "state.json"))
         except Exception as error:  # Damaged files fail in torch and DeepSpeed in many ways.
             raise DataError(
-                f"Cannot resume from {saved[-1]}: {error}. Delete {self.folder} to start over."
+                f"Cannot resume from {saved[-1]}: {error}. Delete it to go on from before it."
             ) from error
+
+    def _describe(self, draft: Path, state: BaseModel) -> None:
+        write_json(draft / "state.json", state.model_dump(mode="json"))
+        write_json(draft / "layout.json", self._layout)
+        write_json(draft / _SIZES, _sizes(draft))
+
+    def _drop_damaged(self) -> list[Path]:
+        saved = self._saved()
+        while saved and (flaw := _flaw(saved[-1])):
+            damaged = saved.pop()
+            start = saved[-1].name if saved else "the start of the stage"
+            self._reporter.message(f"{damaged} is damaged: {flaw}. Going on from {start}.")
+            remove(self.folder / "damaged")
+            damaged.rename(self.folder / "damaged")
+        return saved
 
     def _check_layout(self, stored: Mapping[str, object]) -> None:
         if changed := [f"{k}: {was}" for k, was in stored.items() if self._layout.get(k) != was]:
@@ -85,3 +103,19 @@ class Checkpoints:
 
     def _saved(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"))
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {str(file.relative_to(folder)): file.stat().st_size for file in files}
+
+
+def _flaw(checkpoint: Path) -> str | None:
+    try:
+        expected, found = read_json(checkpoint / _SIZES), _sizes(checkpoint)
+    except DataError:
+        return f"{_SIZES} cannot be read"
+    for name, size in expected.items():
+        if found.get(name) != size:
+            return f"{name} has {found.get(name, 0)} of its {size} bytes"
+    return None

@@ -70,13 +70,15 @@ class RlLoop:
             is_judged = state.reviewed == state.iteration
             return is_judged and (bool(state.ending) or supervisor.is_budget_spent)
 
+        needed = supervisor.needed
         while not is_over():
             if state.reviewed == state.iteration:
                 self._iterate(state, supervisor, collector)
             supervisor.review()
             if self.checkpoints.is_due or is_over():
                 self.checkpoints.save(state.iteration, self.learner, state)
-                supervisor.tidy()
+                supervisor.tidy(spared=needed)
+                needed = supervisor.needed
             self._report(state)
 
     def _iterate(self, state: RlState, supervisor: Supervisor, collector: Collector) -> None:

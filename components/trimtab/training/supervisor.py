@@ -1,6 +1,6 @@
 """Between iterations: validates, keeps the best policy, and does what the guard decides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -38,6 +38,11 @@ class Supervisor:
     @property
     def anchor_folder(self) -> Path:
         return self.folder / f"anchor-{self.state.guard.anchor}"
+
+    @property
+    def needed(self) -> tuple[Path, Path]:
+        """What a checkpoint of this moment cannot be resumed without."""
+        return self.best_folder, self.anchor_folder
 
     @property
     def is_budget_spent(self) -> bool:
@@ -93,10 +98,10 @@ class Supervisor:
             record[EVENTS] = list(map(asdict, events))
         state.reviewed = state.iteration
 
-    def tidy(self) -> None:
-        """Only after a checkpoint: the one before it may name an older best or anchor."""
+    def tidy(self, spared: Collection[Path]) -> None:
+        """Only after a checkpoint. `spared` is what the one before it needs."""
         for folder in (*self.folder.glob("best-*"), *self.folder.glob("anchor-*")):
-            if self.ranks.is_leader and folder not in (self.best_folder, self.anchor_folder):
+            if self.ranks.is_leader and folder not in (*self.needed, *spared):
                 remove(folder)
 
     def _find_plateau(self) -> tuple[Event | None, bool]:

@@ -1,31 +1,43 @@
 """`trimtab evaluate`."""
 
 import json
+from typing import Any
 
-from trimtab.errors import DataError
-from trimtab.rollout.settings import SamplerSettings
-from trimtab.settings import load_settings
+from trimtab.errors import DataError, SettingsError
+from trimtab.settings import load_settings, parse_yaml
 from trimtab.stages.context import Context
 from trimtab.workspace import Workspace
 from trimtab_flows.terminal import TerminalReporter, show_results
 
 
-def main(model: str, as_json: bool) -> None:
+def main(model: str, as_json: bool, endpoint: str | None, options: list[str]) -> None:
     workspace = Workspace.current()
     settings = load_settings(workspace.params)
     if not workspace.tasks("test").exists():
         raise DataError("There are no test tasks yet. Make them: `trimtab run --until tasks`.")
-    from trimtab.stages.evaluate import play_test_tasks, versions
+    if options and not endpoint:
+        raise SettingsError("--option is for a model at an --endpoint.")
+    fields = dict(map(_read_option, options))
+    from trimtab.stages.evaluate import play_hosted, play_model, versions
     from trimtab.stages.models import load_model
     from trimtab.stages.sampling import Sampling
 
-    # A run may be using the servers, and MODEL may be of another kind than theirs.
-    settings = settings.model_copy(update={"sampler": SamplerSettings()})
     with TerminalReporter() as reporter:
-        context = Context("evaluate", workspace, settings, reporter)
-        policy = load_model(context, model)
-        summary = play_test_tasks(context, Sampling(context), policy, model).summary()
+        # A run may be using the servers, and MODEL may be of another kind than theirs.
+        context = Context("evaluate", workspace, settings, reporter).sampling_locally()
+        if endpoint:
+            results = play_hosted(context, endpoint, model, fields)
+        else:
+            policy, tasks = load_model(context, model), context.tasks("test")
+            results = play_model(context, Sampling(context), tasks, policy, model)
     if as_json:
-        print(json.dumps(summary | versions(context), indent=2))
+        print(json.dumps(results.summary() | versions(context), indent=2))
     else:
-        show_results({model: summary})
+        show_results({model: results.summary()})
+
+
+def _read_option(option: str) -> tuple[str, Any]:
+    key, equals, value = option.partition("=")
+    if not equals:
+        raise SettingsError(f"--option takes KEY=VALUE, as in max_tokens=512, not '{option}'.")
+    return key, parse_yaml(value, f"--option {key}")

@@ -1,6 +1,5 @@
 """`trimtab init`."""
 
-import io
 import logging
 import shlex
 import subprocess
@@ -9,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from dvc.repo import Repo
-from ruamel.yaml import YAML
 
 from trimtab.envs.registry import find_environment
 from trimtab.errors import SettingsError
 from trimtab.files import write_text
 from trimtab.recipes import recipe_text
-from trimtab.settings import check_settings, parse_yaml
+from trimtab.settings import check_settings, dump_yaml, parse_yaml
 from trimtab.stages.graph import pipeline_text
+from trimtab.stages.provenance import git
 
 _IGNORED = "\n# Trimtab's checkpoints, locks and embedded services\n/.trimtab/\n__pycache__/\n"
 
@@ -28,18 +27,23 @@ def main(folder: Path, recipe: str, changes: list[str]) -> None:
         if (folder / name).exists():
             raise SettingsError(f"{folder / name} already exists. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
+    make_repositories(folder)
+    write_text(folder / "dvc.yaml", pipeline_text())
+    write_text(folder / "params.yaml", params)
+    print(f"Made a workspace from the {recipe} recipe. Next:")
+    print(f"  cd {shlex.quote(str(folder))} && trimtab run")
+
+
+def make_repositories(folder: Path) -> None:
     if not (folder / ".git").exists():
         subprocess.run(["git", "init", "--quiet", "--initial-branch=main"], cwd=folder, check=True)
     if not (folder / ".dvc").exists():
         logging.getLogger("dvc").setLevel(logging.ERROR)
         with Repo.init(str(folder)) as repo, repo.config.edit() as config:
             config["core"].update(analytics=False, check_update=False)
-    with (folder / ".gitignore").open("a", encoding="utf-8") as ignored:
-        ignored.write(_IGNORED if ignored.tell() else _IGNORED.lstrip())
-    write_text(folder / "dvc.yaml", pipeline_text())
-    write_text(folder / "params.yaml", params)
-    print(f"Made a workspace from the {recipe} recipe. Next:")
-    print(f"  cd {shlex.quote(str(folder))} && trimtab run")
+    if git(folder, "check-ignore", "--quiet", ".trimtab/") is None:
+        with (folder / ".gitignore").open("a", encoding="utf-8") as ignored:
+            ignored.write(_IGNORED if ignored.tell() else _IGNORED.lstrip())
 
 
 def _check(params: Any, folder: Path, where: str) -> None:
@@ -71,10 +75,7 @@ def _customise(recipe: str, changes: list[str], folder: Path) -> str:
         _apply(document, change)
         if change.startswith("env.name="):
             _drop_prompt_of_another_format(document, folder)
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 1000
-    yaml.dump(document, text)
-    return text.getvalue()
+    return dump_yaml(document)
 
 
 def _drop_prompt_of_another_format(document: Any, folder: Path) -> None:

@@ -13,7 +13,6 @@ from trimtab.rollout.vllm.client import VllmClient
 from trimtab.tether import Tethered
 
 _ENVIRONMENT = {
-    "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -71,10 +70,14 @@ class VllmProcess:
         self._process.close()
 
 
+def server_environment() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)} | _ENVIRONMENT
+
+
 def _environment(settings: SamplerSettings, gpu: int) -> dict[str, str]:
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+    inherited = server_environment() | {"VLLM_SERVER_DEV_MODE": "1"}
     visible = [each for each in inherited.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
     own = {"CUDA_VISIBLE_DEVICES": visible[gpu] if gpu < len(visible) else str(gpu)}
     if settings.sync == "transfer":
         own["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # The handles travel pickled.
-    return inherited | _ENVIRONMENT | own
+    return inherited | own

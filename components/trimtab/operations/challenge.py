@@ -1,0 +1,72 @@
+"""Puts a version before the gate: it and the champion play the same fresh tasks."""
+
+from functools import cache, partial
+
+from trimtab.datasets.storage import read_table
+from trimtab.datasets.tasks import further_tasks
+from trimtab.envs.contract import inspecting
+from trimtab.episodes import Task
+from trimtab.evaluation.gate import Scorecard, judge
+from trimtab.hashing import digest
+from trimtab.operations.promotion import Decision, crowned, spare_from_pruning, told
+from trimtab.stages.context import Context
+from trimtab.stages.evaluate import play_model
+from trimtab.stages.models import load_model
+from trimtab.stages.sampling import Sampling
+from trimtab.tracking.registry import download, uri_of
+from trimtab.tracking.runs import legal
+from trimtab.tracking.store import Store
+from trimtab.tracking.succession import (
+    LONGEST_REASON,
+    REASONS_TAG,
+    REFUSED,
+    VERDICT_TAG,
+    Succession,
+)
+
+
+def challenge(context: Context, store: Store, version: str) -> Decision:
+    """Judges a version. If the champion changes meanwhile, it is judged against the new one."""
+    name = context.settings.registry.name
+    if (succession := Succession.read(store, name)).champion != version:
+        spare_from_pruning(store, name, version)
+    draw = cache(partial(_draw_tasks, context, int(version)))
+    play = cache(lambda number: _play(context, store, draw(), number))
+    while (champion := succession.champion) != version:
+        verdict = judge(
+            play(version), play(champion) if champion else None, context.settings.promotion
+        )
+        drawn = {"against": champion or "none", "tasks_hash": digest([task.id for task in draw()])}
+        for key, value in (verdict.measured | drawn).items():
+            store.client.set_model_version_tag(name, version, legal(f"gate.{key}"), str(value))
+        reasons = " ".join(verdict.reasons)
+        if not verdict.passed:
+            store.client.set_model_version_tag(name, version, REASONS_TAG, reasons[:LONGEST_REASON])
+            store.client.set_model_version_tag(name, version, VERDICT_TAG, REFUSED)
+            stays = f"Version {champion} stays champion." if champion else "There is no champion."
+            refusal = Decision(False, f"Version {version} is refused. {stays}", verdict.reasons)
+            return told("refusal", name, refusal, version, champion)
+        if succession.commit("promoted", version, reasons):
+            return told(
+                "promotion", name, crowned(version, champion, verdict.reasons), version, champion
+            )
+        succession = Succession.read(store, name)
+    return Decision(True, f"Version {version} is champion already.")
+
+
+def _draw_tasks(context: Context, version: int) -> list[Task]:
+    settings, demos = context.settings, context.workspace.demos
+    count = settings.promotion.tasks or settings.tasks.test
+    with inspecting(context.make_env) as env:
+        tasks = further_tasks(env, settings.tasks, "test", version - 1, count)
+    # Validation keeps only the listed test tasks out of imported demonstrations.
+    cloned = set(read_table(demos)["task_id"].to_pylist()) if demos.exists() else set()
+    return [task for task in tasks if task.id not in cloned]
+
+
+def _play(context: Context, store: Store, tasks: list[Task], version: str) -> Scorecard:
+    policy = load_model(context, download(store, uri_of(context.settings.registry.name, version)))
+    # Servers that a user runs hold one architecture, which may not be this version's.
+    own = context if context.settings.sampler.starts_servers else context.sampling_locally()
+    with Sampling(own) as sampling:
+        return Scorecard.of(play_model(own, sampling, tasks, policy, f"version {version}"))

@@ -1,0 +1,30 @@
+"""Tells a team what happened. The address is often a secret, so it is in no file or message."""
+
+import os
+import sys
+from typing import Literal
+
+import httpx
+from tenacity import Retrying, stop_after_attempt, wait_fixed
+
+from trimtab.files import FORMAT_VERSION
+
+VARIABLE = "TRIMTAB_WEBHOOK_URL"
+_TRIES = 3
+_TIMEOUT_SECONDS = 5
+
+Topic = Literal["failure", "guard", "promotion", "refusal", "rollback"]
+
+
+def announce(topic: Topic, model: str, text: str, **details: object) -> None:
+    """A webhook that fails is mentioned, and stops nothing."""
+    if not (url := os.environ.get(VARIABLE, "").strip()):
+        return
+    body = {"format_version": FORMAT_VERSION, "event": topic, "model": model, **details}
+    body["text"] = f"{model}: {text}"
+    retrying = Retrying(stop=stop_after_attempt(_TRIES), wait=wait_fixed(1), reraise=True)
+    try:
+        retrying(lambda: httpx.post(url, json=body, timeout=_TIMEOUT_SECONDS).raise_for_status())
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        cause = getattr(getattr(error, "response", None), "status_code", type(error).__name__)
+        print(f"The webhook at {VARIABLE} missed a {topic} event: {cause}.", file=sys.stderr)

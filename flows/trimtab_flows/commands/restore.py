@@ -1,0 +1,48 @@
+"""`trimtab restore`."""
+
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from trimtab.errors import DataError, SettingsError
+from trimtab.files import atomically
+from trimtab.operations.lineage import LINEAGE
+from trimtab.settings import load_settings
+from trimtab.stages.provenance import COMMIT_TAG, git
+from trimtab.tracking.registry import files_of, find_version, uri_of
+from trimtab.tracking.store import open_store
+from trimtab.workspace import Workspace
+from trimtab_flows.commands.init import make_repositories
+from trimtab_flows.versioning import fetch_into
+
+
+def main(version: str, folder: Path) -> None:
+    workspace = Workspace.current()
+    if folder.exists():
+        raise SettingsError(f"{folder} already exists. Choose another folder.")
+    uri = uri_of(load_settings(workspace.params).registry.name, version)
+    with open_store(workspace.state) as store, TemporaryDirectory() as stored:
+        found = find_version(store, uri)
+        files = files_of(store, found)
+        if not files.list_artifacts(LINEAGE):
+            raise DataError(f"{uri} has no dvc.lock with it: `trimtab run` did not register it.")
+        lineage = files.download_artifacts(LINEAGE, stored)
+        with atomically(folder.absolute()) as draft:
+            draft.mkdir()
+            code = _check_out(workspace.root, found.tags.get(COMMIT_TAG), draft)
+            make_repositories(draft)
+            shutil.copytree(lineage, draft, dirs_exist_ok=True)
+            fetch_into(Workspace(draft), workspace)
+    print(f"{folder} has the settings and data of models:/{found.name}/{found.version}. {code}")
+
+
+def _check_out(root: Path, commit: str | None, target: Path) -> str:
+    """The user's own files, as far as git has them."""
+    if commit is None:
+        return "No commit was recorded, so files of your own are not among them."
+    if git(root, "cat-file", "-e", "--end-of-options", f"{commit}^{{commit}}") is None:
+        return f"Files of your own are in the commit {commit}, which this repository lacks."
+    for step in (("clone", "--no-checkout", str(root), "."), ("checkout", "--detach", commit)):
+        if git(target, *step) is None:
+            raise DataError(f"git cannot check out {commit} from {root}.")
+    return f"Its other files are those of the commit {commit[:12]}."

@@ -1,0 +1,42 @@
+"""The flow that a schedule starts. Prefect gives each tick a process of its own."""
+
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from prefect import State, flow
+from prefect.states import Completed
+
+from trimtab.errors import BusyError, TrimtabError
+from trimtab.workspace import Workspace
+from trimtab_flows import repro
+from trimtab_flows.alerts import announcing_failure
+from trimtab_flows.backlog import nothing_to_do
+from trimtab_flows.flow_runs import close_crashed_run
+from trimtab_flows.pipeline import carry_out
+from trimtab_flows.processes import die_with_schedule, own
+
+
+@flow(name="trimtab-scheduled")
+def tick(root: Path, from_champion: bool = False) -> str | State[None] | None:
+    die_with_schedule()
+    with announcing_failure(Workspace(root)), ExitStack() as held:
+        try:
+            os.chdir(root)  # The settings name files from there.
+            held.enter_context(own(workspace := Workspace.current()))
+            close_crashed_run(workspace)
+            stages = repro.stage_order(workspace)
+            if version := nothing_to_do(workspace, stages, from_champion):
+                return _told("UpToDate", f"Nothing has changed since version {version}.")
+            return carry_out(workspace, stages, registers=True)
+        except BusyError as error:
+            return _told("Skipped", f"Skipped. {error}")
+        except (TrimtabError, OSError) as error:
+            print(f"Error: {error}", file=sys.stderr)
+            raise
+
+
+def _told(name: str, message: str) -> State[None]:
+    print(message, file=sys.stderr)
+    return Completed(name=name, message=message)

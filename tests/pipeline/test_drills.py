@@ -1,0 +1,99 @@
+"""Things that go wrong at night. Each run must end as the unbroken one did."""
+
+import re
+import subprocess
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+import services
+from servers import free_port
+from workspaces import (
+    NAME,
+    SMALL,
+    STAGES,
+    call,
+    champion_of,
+    kill_all,
+    make_workspace,
+    mlflow_of,
+    prefect_tasks,
+    runs_of,
+    stage_at_work,
+    started,
+    wait_for,
+    wait_for_checkpoint,
+)
+
+pytestmark = pytest.mark.slow
+RESULTS = ("models/rl/model.safetensors", "reports/evaluation.json")
+
+
+def assert_same_results(folder, trained):
+    for file in RESULTS:
+        assert (folder / file).read_bytes() == (trained / file).read_bytes()
+
+
+def test_kill_9_in_every_other_stage_and_in_the_gate(trained, tmp_path):
+    """`test_kills` has SFT and RL."""
+    folder, log = make_workspace(tmp_path / "killed"), tmp_path / "log.txt"
+
+    def is_in(step):
+        assert run.poll() is None, log.read_text()
+        if step not in STAGES:
+            return f"==> {step}" in log.read_text()
+        with suppress(OSError, ValueError, psutil.Error):
+            return stage_at_work(folder).cmdline()[-1:] == [step]
+
+    for step in [*(stage for stage in STAGES if stage not in ("sft", "rl")), "gate"]:
+        with started(folder, "trimtab", "run") as run:
+            wait_for(partial(is_in, step), pause=0.005)
+            time.sleep(0 if step == "tasks" else 1.5)
+            kill_all([run, *run.children(recursive=True)])
+    assert f"models:/{NAME}/1, the champion" in call(folder, "trimtab", "run").output
+    assert_same_results(folder, trained)
+    assert champion_of(mlflow_of(folder)) == 1
+    states = [state for _, state, _ in prefect_tasks(folder)]
+    assert "Crashed" in states
+    assert "Running" not in states
+
+
+def test_a_full_disk_and_then_a_truncated_checkpoint(copy, trained):
+    if subprocess.call(["unshare", "--map-root-user", "--mount", "true"]):
+        pytest.skip("this machine has no mount namespaces")
+    script = Path(__file__).with_name("full_disk.sh")
+    output = call(copy, "unshare", "--map-root-user", "--mount", "sh", script).output
+    said = ["The disk is full", "Resuming RL", "is damaged", "Resuming RL", "Exported iteration"]
+    assert re.search(".*".join(said), output, re.DOTALL), output
+    assert "Traceback" not in output
+    assert (copy / RESULTS[0]).read_bytes() == (trained / RESULTS[0]).read_bytes()
+
+
+def test_training_goes_on_without_mlflow_and_the_metrics_arrive_later(copy, trained, tmp_path):
+    port, log = free_port(), tmp_path / "log.txt"
+    server = partial(services.mlflow, tmp_path, f"sqlite:///{tmp_path}/m.db", tmp_path / "m", port)
+    with ExitStack() as stack:
+        with server() as url:
+            stage = started(copy, "trimtab", "stage", "rl", MLFLOW_TRACKING_URI=url)
+            run = stack.enter_context(stage)
+            wait_for_checkpoint(run, copy, "rl", 3)
+        assert run.wait() == 0, log.read_text()
+    assert "records wait for MLflow" in log.read_text()
+    assert (
+        "out of reach" in call(copy, "trimtab", "stage", "evaluate", MLFLOW_TRACKING_URI=url).output
+    )
+    assert_same_results(copy, trained)
+
+    with server():
+        call(copy, "dvc", "commit", "--force")
+        call(copy, "trimtab", "run", MLFLOW_TRACKING_URI=url)
+        (rl,) = runs_of(client := MlflowClient(url), "rl")
+        steps = [metric.step for metric in client.get_metric_history(rl.info.run_id, "success")]
+    assert sorted(steps) == list(range(1, SMALL["rl"]["iterations"] + 1))
+    assert rl.info.status == "FINISHED"
+    assert "test.rl.success" in rl.data.metrics
