@@ -20,7 +20,7 @@ test-slow: extras
 test-all: test test-slow
 
 bench: install .venv/trl/installed
-	$(BIN)/python benchmarks/bench.py
+	$(BIN)/python benchmarks/bench.py $(PARTS)
 
 .venv/trl/installed: .venv/installed infra/requirements-trl.txt
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/trl

@@ -1,12 +1,14 @@
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from helpers import ROOT
+from trimtab_flows.cli import build_parser
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_settings_page_is_what_make_docs_writes():
@@ -27,3 +29,18 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_every_command_in_the_docs_is_one_that_trimtab_takes():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    blocks = "".join(re.findall("```sh\n(.*?)```", text, re.DOTALL))
+    commands = re.findall(r"(?:^|&& )trimtab ([^#&\n]*)", blocks, re.MULTILINE)
+    assert len(commands) > 20
+    for command in commands:
+        build_parser().parse_args(shlex.split(command))
+
+
+def test_the_help_loads_no_heavy_library():
+    probe = "import sys, trimtab_flows.cli as cli; cli.build_parser(); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", probe], text=True).split())
+    assert not loaded & {"dvc", "httpx", "mlflow", "numpy", "pandas", "prefect", "torch"}

@@ -18,6 +18,7 @@ from trimtab.workspace import Workspace
 
 STAGES = ["tasks", "collect", "validate_demos", "sft", "validate_rollouts", "rl", "evaluate"]
 NAME = "test-agent"
+GIT = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
 # Small enough to learn in half a minute.
 SMALL = {
     "model": {"name": "scratch", "scratch": {"layers": 2, "width": 64}},

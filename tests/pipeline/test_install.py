@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from helpers import ROOT
-from workspaces import SMALL, call, changes_for
+from workspaces import GIT, SMALL, call, changes_for
 
 pytestmark = pytest.mark.slow
 BRIEF = {"collect": {"source": "expert", "tasks": 64, "attempts": 1}}
@@ -34,7 +34,10 @@ def test_init_and_run_work_once_installed(install, tmp_path, kind):
         call(ROOT, "uv", "build", "--wheel", "--out-dir", tmp_path)
         (source,) = tmp_path.glob("*.whl")
     else:
-        call(tmp_path, "git", "clone", "--bare", ROOT, "trimtab.git")
+        git = [*GIT, f"--git-dir={tmp_path}/trimtab.git", f"--work-tree={ROOT}"]
+        call(tmp_path, "git", "init", "--bare", "trimtab.git")
+        call(ROOT, *git, "add", "README.md", "pyproject.toml", "components", "flows")
+        call(ROOT, *git, "commit", "--message", "The working tree")
         source = f"git+{(tmp_path / 'trimtab.git').as_uri()}"
     trimtab = install(source)
     apart = {"PATH": os.defpath, "PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}

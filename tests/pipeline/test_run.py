@@ -133,3 +133,10 @@ def test_an_agent_plays_from_a_folder_or_the_registry_with_its_own_prompt(traine
 def test_watching_a_model_and_the_example_print_episodes(trained):
     assert "<action>" in call(trained, "trimtab", "play", "--model", "models/rl").stdout
     assert "Won " in call(trained, sys.executable, ROOT / "examples/play_agent.py").stdout
+
+
+def test_the_manuals_three_lines_play_the_champion(trained, monkeypatch, capsys):
+    monkeypatch.chdir(trained)
+    manual = (ROOT / "docs/operating.md").read_text(encoding="utf-8")
+    exec(manual.partition("```python")[2].partition("```")[0].replace("trimtab-agent", NAME))
+    assert capsys.readouterr().out in ("True\n", "False\n")

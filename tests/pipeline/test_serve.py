@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import chdir
 
 import httpx
 import pytest
@@ -12,6 +11,7 @@ from helpers import ROOT, is_gone
 from servers import free_port
 from services import VLLM, VLLM_FLAGS, needs_vllm
 from trimtab import Agent, ToolCall
+from trimtab.datasets.storage import read_episodes
 from trimtab.endpoints.chat import on_the_wire
 from trimtab.operations.promotion import force
 from trimtab.policy.card import ModelCard
@@ -46,9 +46,7 @@ def crown(folder, model):
 
 def test_the_champion_calls_tools_on_its_own_prompts_and_the_server_follows(desk, tmp_path):
     crown(desk, model := desk / "models/sft")
-    with chdir(desk):
-        episode = Agent.load(model).play()
-    assert "look_up" in episode.turns[1].reply
+    episode, agent = read_episodes(desk / "data/demos/episodes.parquet")[0], Agent.load(model)
     port, log = free_port(), tmp_path / "log.txt"
     flags = [
         f"--port={port}",
@@ -60,25 +58,28 @@ def test_the_champion_calls_tools_on_its_own_prompts_and_the_server_follows(desk
     ]
     client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
 
+    def ask(turn):
+        return client.chat.completions.create(
+            model=NAME,
+            messages=list(map(on_the_wire, turn.messages)),
+            tools=list(turn.tools),
+            temperature=0,
+            max_tokens=64,
+            extra_body={"return_token_ids": True},
+        )
+
     def has_started(times):
         assert server.poll() is None, log.read_text()
         return log.read_text().count(f"Serving '{NAME}'") == times
 
     with started(desk, "trimtab", "serve", *flags) as server:
         wait_for(lambda: has_started(1), pause=0.3)
-        for turn in episode.turns:
-            answer = client.chat.completions.create(
-                model=NAME,
-                messages=list(map(on_the_wire, turn.messages)),
-                tools=list(turn.tools),
-                temperature=0,
-                extra_body={"return_token_ids": True},
-            )
+        answers = [ask(turn) for turn in episode.turns]
+        for turn, answer in zip(episode.turns, answers, strict=True):
             assert tuple(answer.prompt_token_ids) == turn.tokens.prompt
-            made = [each.function for each in answer.choices[0].message.tool_calls or ()]
-            assert [ToolCall(each.name, json.loads(each.arguments)) for each in made] == [
-                *read_calls(turn.reply)[1]
-            ]
+        (made,) = (each.function for each in answers[1].choices[0].message.tool_calls)
+        (expected,) = read_calls(agent.reply(episode.turns[1].messages))[1]
+        assert ToolCall(made.name, json.loads(made.arguments)) == expected
         assert httpx.post(f"http://127.0.0.1:{port}/pause").status_code == 404
         first = client.models.list().data[0].root
 

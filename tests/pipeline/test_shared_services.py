@@ -10,6 +10,7 @@ from servers import free_port, serving
 from trimtab.hashing import digest_path
 from trimtab.stages.provenance import locked_hashes
 from workspaces import (
+    GIT,
     NAME,
     STAGES,
     call,
@@ -22,7 +23,6 @@ from workspaces import (
 )
 
 pytestmark = pytest.mark.slow
-GIT = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
 
 
 @pytest.fixture
@@ -58,7 +58,8 @@ def test_nights_on_shared_services_and_then_a_second_clone(shared, tmp_path):
 
     def night(**rl):
         edit(folder, "rl", **rl)
-        assert prefect.outcome(run := prefect.trigger()) == "Completed", log.read_text()
+        run = prefect.trigger()
+        assert prefect.outcome(run) == "Completed", log.read_text()
         wait_for(lambda: prefect.tasks(run).get("prune", {}).get("type") == "COMPLETED", pause=0.3)
         return prefect.tasks(run)
 
@@ -99,7 +100,9 @@ def test_nights_on_shared_services_and_then_a_second_clone(shared, tmp_path):
         edit(folder, "retention", refused_versions=0)
         assert night(iterations=60)["gate"]["name"] == "Promoted", log.read_text()
         assert (champion_of(client), versions()) == (3, {1: "promoted", 3: "promoted"})
-        assert not client.list_artifacts(refused.run_id, "model")
+        place = refused.source.partition("/artifacts/")[2]
+        assert place.startswith("model/")
+        assert all(each.is_dir for each in client.list_artifacts(refused.run_id, place))
         assert not cached.exists()
         assert cache_of(folder, "models/sft").exists()
 

@@ -48,12 +48,7 @@ class RlLoop:
 
     def run(self, state: RlState) -> Path:
         """Trains from `state` to the end, and gives the folder of the best policy."""
-        validate, folder = partial(self._validate, state), self.checkpoints.folder
-        supervisor = Supervisor(
-            self.settings, state, self.learner, folder, validate, self.export, self.rollouts.ranks
-        )
-        actor = self._actor(self.rollouts.limits.temperature)
-        collector = Collector(self.settings, self.seed, self.rollouts, self.train_tasks, actor)
+        supervisor, collector = self.staff(state)
         self._show_progress(state)
         try:
             with closing(collector):
@@ -65,6 +60,16 @@ class RlLoop:
             raise
         return supervisor.best_folder
 
+    def staff(self, state: RlState) -> tuple[Supervisor, Collector]:
+        validate, folder = partial(self._validate, state), self.checkpoints.folder
+        supervisor = Supervisor(
+            self.settings, state, self.learner, folder, validate, self.export, self.rollouts.ranks
+        )
+        actor = self._actor(self.rollouts.limits.temperature)
+        return supervisor, Collector(
+            self.settings, self.seed, self.rollouts, self.train_tasks, actor
+        )
+
     def _train(self, state: RlState, supervisor: Supervisor, collector: Collector) -> None:
         def is_over() -> bool:
             is_judged = state.reviewed == state.iteration
@@ -73,7 +78,7 @@ class RlLoop:
         needed = supervisor.needed
         while not is_over():
             if state.reviewed == state.iteration:
-                self._iterate(state, supervisor, collector)
+                self.iterate(state, supervisor, collector)
             supervisor.review()
             if self.checkpoints.is_due or is_over():
                 self.checkpoints.save(state.iteration, self.learner, state)
@@ -81,7 +86,7 @@ class RlLoop:
                 needed = supervisor.needed
             self._report(state)
 
-    def _iterate(self, state: RlState, supervisor: Supervisor, collector: Collector) -> None:
+    def iterate(self, state: RlState, supervisor: Supervisor, collector: Collector) -> None:
         settings, limits = supervisor.settings_now(), self.rollouts.limits
         record: Record = {"iteration": state.iteration + 1}
         if state.iteration == 0:

@@ -1,0 +1,154 @@
+"""`make bench`: Trimtab beside TRL, and against the machine. It writes reports/bench.json.
+
+Name parts to run only those. Nothing else should be running.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import cache, partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from speed.workloads import WORKLOADS, Workload
+from trimtab.files import write_json
+
+ROOT = Path(__file__).resolve().parents[1]
+TRL_PYTHON = ROOT / ".venv/trl/bin/python"
+ITERATIONS = 4
+"""Of which the first only warms up."""
+TRL_ROWS_PER_PASS = {"shared": 8, "multiturn": 4, "long_replies": 8}
+"""The fastest of its micro-batch sizes."""
+SMALL = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
+SMALL |= {"num_attention_heads": 3, "vocab_size": 1000, "max_position_embeddings": 8192}
+"""Small, so that the cost of packing and masks would show."""
+
+Result = dict[str, Any]
+
+
+def measured(module: str, python: Path | str = sys.executable, **arguments: Any) -> Result:
+    variables = {"PYTHONPATH": str(ROOT / "benchmarks"), "THP_MEM_ALLOC_ENABLE": "1"}
+    printed = subprocess.check_output(
+        [python, "-m", "speed", module, json.dumps(arguments)], env=os.environ | variables
+    )
+    return json.loads(printed.splitlines()[-1])
+
+
+def ours(work: Workload, iterations: int = ITERATIONS, **options: Any) -> Result:
+    found = measured("our_side", shape=asdict(work), iterations=iterations, **options)
+    assert found["tokens_sampled"] == found["tokens_trained"] == work.sampled_tokens
+    return found
+
+
+def typical(result: Result, key: str = "seconds") -> float:
+    return median(result[key][1:] or result[key])
+
+
+@cache
+def machine() -> Result:
+    return measured("machine")
+
+
+def beside_trl(name: str) -> tuple[Result, str]:
+    work, rows = WORKLOADS[name], TRL_ROWS_PER_PASS[name]
+    theirs = measured(
+        "trl_side", TRL_PYTHON, shape=asdict(work), iterations=ITERATIONS, rows_per_pass=rows
+    )
+    assert theirs["tokens_sampled"] == theirs["tokens_trained"] == work.sampled_tokens
+    own = ours(work)
+    ratio = typical(theirs) / typical(own)
+    rate = 3 * typical(own, "forward_operations") / typical(own, "seconds_update") / 1e9
+    share = rate / machine()["gflops"]
+    text = (
+        f"{ratio:.2f}x  TRL {typical(theirs):.1f} s, {theirs['peak_gb']:.2f} GB; "
+        f"Trimtab {typical(own):.1f} s, {own['peak_gb']:.2f} GB; "
+        f"{typical(own, 'tokens_distinct'):.0f} of {theirs['tokens_rows']} tokens distinct; "
+        f"update at {share:.0%} of {machine()['gflops']:.0f} GFLOP/s"
+    )
+    return {"ratio": ratio, "trl": theirs, "trimtab": own, "update_share_of_rate": share}, text
+
+
+def sampo_shape() -> tuple[Result, str]:
+    work = replace(WORKLOADS["multiturn"], history=False)
+    # The plain path takes minutes, beside which warming up is nothing.
+    tree, plain = ours(work), ours(work, 1, compute={"prefix_tree": False})
+    ratio = typical(plain) / typical(tree)
+    text = f"{ratio:.2f}x  plain {typical(plain):.1f} s, tree {typical(tree):.1f} s"
+    return {"ratio": ratio, "plain": plain, "tree": tree}, text
+
+
+def tenfold(name: str, field: str) -> tuple[Result, str]:
+    work = WORKLOADS[name]
+    larger = replace(work, **{field: 10 * getattr(work, field)})
+    one, ten = ours(work, architecture=SMALL), ours(larger, 2, architecture=SMALL)
+    growth = {
+        key: typical(ten, key) / typical(one, key)
+        for key in ("seconds", "tokens_distinct", "forward_operations")
+    }
+    text = "time {seconds:.1f}x, distinct tokens {tokens_distinct:.1f}x, ".format(**growth)
+    text += f"operations {growth['forward_operations']:.1f}x; "
+    text += f"{one['peak_gb']:.2f} to {ten['peak_gb']:.2f} GB"
+    return {"growth": growth, "once": one, "tenfold": ten}, text
+
+
+def vocabulary() -> tuple[Result, str]:
+    small, large = (
+        ours(WORKLOADS["multiturn"], 2, architecture=SMALL | {"vocab_size": size})
+        for size in (1000, 150_000)
+    )
+    # Weights, their reference copy, the gradient and AdamW's two moments.
+    weights = 5 * 4 * (large["parameters"] - small["parameters"]) / 2**30
+    beyond = large["peak_gb"] - small["peak_gb"] - weights
+    text = f"{small['peak_gb']:.2f} GB at 1k, {large['peak_gb']:.2f} GB at 150k, "
+    text += f"{beyond:+.2f} beyond the weights and their state"
+    return {"beyond_weights_gb": beyond, "small": small, "large": large}, text
+
+
+def real_prompts(name: str, turns: int) -> tuple[Result, str]:
+    data = Path(os.environ.get(f"BENCH_{name.upper()}", ROOT / "data" / name))
+    if not data.exists():
+        return {}, f"skipped: `trimtab data fetch {name}`, or set BENCH_{name.upper()}"
+    found = measured(
+        "real_prompts", recipe=name, env={"data": str(data)}, group_size=4, turns=turns
+    )
+    ratio = found["plain_seconds"] / found["tree_seconds"]
+    text = "plain {plain_seconds:.1f} s, tree {tree_seconds:.1f} s; ".format(**found)
+    text += "{tokens_distinct} of {tokens} tokens distinct, in {rows} rows".format(**found)
+    return {"ratio": ratio, **found}, f"{ratio:.2f}x  {text}"
+
+
+def overhead() -> tuple[Result, str]:
+    found = measured("overhead", changes=[])
+    text = "{share:.1%} of {seconds:.0f} s; with nothing to do, {idle_seconds:.1f} s"
+    return found, text.format(**found)
+
+
+PARTS: dict[str, Callable[[], tuple[Result, str]]] = {
+    **{name: partial(beside_trl, name) for name in WORKLOADS},
+    "sampo_shape": sampo_shape,
+    "tenfold_groups": partial(tenfold, "shared", "groups"),
+    "tenfold_turns": partial(tenfold, "multiturn", "turns"),
+    "vocabulary": vocabulary,
+    "alfworld": partial(real_prompts, "alfworld", 4),
+    "webshop": partial(real_prompts, "webshop", 3),
+    "overhead": overhead,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    names = parser.parse_args().parts or list(PARTS)
+    if unknown := set(names) - PARTS.keys():
+        parser.error(f"no part {unknown.pop()}. Choose from {', '.join(PARTS)}")
+    report, table = {"machine": machine()}, []
+    for name in names:
+        report[name], line = PARTS[name]()
+        table.append(f"{name:15} {line}")
+        print(table[-1], file=sys.stderr)
+        write_json(ROOT / "reports/bench.json", report)
+    print(f"\nOn {machine()['threads']} threads:", *table, sep="\n")

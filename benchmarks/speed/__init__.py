@@ -1,0 +1,1 @@
+"""The parts of `make bench`. Each measurement is a process of its own."""

@@ -1,0 +1,170 @@
+"""Times whole iterations of Trimtab's RL loop, with its default engine and compute settings."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from speed.workloads import CLIP, KL, LEARNING_RATE, MODEL, WEIGHT_DECAY, Workload, reward, words
+from trimtab import Environment, EnvSettings, Observation, Step, Task
+from trimtab.episodes import Ids, Message, Row, episodes_of, turns_of
+from trimtab.policy.codec import ChatCodec
+from trimtab.policy.model import Policy
+from trimtab.policy.settings import ComputeSettings, PromptSettings
+from trimtab.policy.tree import PrefixTree
+from trimtab.rollout.local import local_sampler
+from trimtab.rollout.loop import Rollouts
+from trimtab.rollout.settings import RolloutSettings
+from trimtab.training.checkpoints import Checkpoints
+from trimtab.training.engine import make_engine
+from trimtab.training.learner import Learner
+from trimtab.training.rl import RlLoop
+from trimtab.training.settings import CheckpointSettings, RlSettings
+from trimtab.training.state import RlState
+
+
+def spell(ids: Sequence[int]) -> str:
+    return " ".join(map(str, ids))
+
+
+class IdCodec(ChatCodec):
+    """Text is ids in digits, with no template and no end token, so every length is exact."""
+
+    def encode(self, text: str) -> Ids:
+        return tuple(int(word) for word in text.split() if word.isdigit())
+
+    def encode_prompt(self, messages: Sequence[Message], tools: Any = ()) -> Ids:
+        return self.encode(" ".join(message["content"] for message in messages))
+
+    def decode_reply(self, ids: Ids) -> str:
+        return f"<action> {spell(ids)} </action>"
+
+
+class Game(Environment):
+    instructions = ""
+    in_process = True
+
+    def __init__(self, work: Workload) -> None:
+        super().__init__(EnvSettings(name="game"))
+        self._work, self._turns = work, 0
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        return Observation(spell(self._work.opening(int(task.id))))
+
+    def step(self, action: str) -> Step:
+        self._turns += 1
+        is_over, reply = self._turns == self._work.turns, list(map(int, action.split()))
+        seen = Observation(spell(words(self._work.observation, reply)))
+        return Step(seen, reward(reply) * is_over, done=is_over)
+
+
+class CountingLearner(Learner):
+    def learn(self, batch: Any, *others: Any, **options: Any) -> Any:
+        tokens = [turn.tokens for turn in turns_of(episodes_of(batch.kept))]
+        LAST_ROWS[:] = [Row.of_turn(each.prompt, each.reply) for each in tokens]
+        return super().learn(batch, *others, **options)
+
+
+LAST_ROWS: list[Row] = []
+
+
+def measure(
+    shape: dict[str, Any],
+    iterations: int,
+    compute: dict[str, Any] | None = None,
+    architecture: dict[str, int] | None = None,
+) -> dict[str, Any]:
+    work = Workload(**shape)
+    prompt = PromptSettings(
+        thinking=False, history="all" if work.history else 0, system=spell(work.system())
+    )
+    load = partial(_load, prompt, ComputeSettings(device="cpu", **compute or {}), architecture)
+    policy, settings, state = load(), _settings(work), RlState(iteration=1)
+    limits = RolloutSettings(
+        max_turns=work.turns, max_prompt_tokens=8000, max_reply_tokens=work.reply
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        loop = RlLoop(
+            settings=settings,
+            seed=0,
+            rollouts=Rollouts(partial(Game, work), prompt, limits),
+            train_tasks=[Task(str(task), {}) for task in range(work.groups * iterations)],
+            validation_tasks=[],
+            codec=policy.codec,
+            sampler=local_sampler(policy),
+            learner=CountingLearner(make_engine(policy.scorer, settings), load().scorer),
+            checkpoints=Checkpoints(Path(folder), CheckpointSettings()),
+            export=lambda _: None,
+        )
+        supervisor, collector = loop.staff(state)
+        seconds, costs = [], []
+        for _ in range(iterations):
+            started = time.perf_counter()
+            loop.iterate(state, supervisor, collector)
+            seconds.append(time.perf_counter() - started)
+            costs.append(needed(policy, LAST_ROWS))
+    (sampled,), (trained,) = ({each[key] for each in state.records} for key in _COUNTS)
+    assert all(record["optimizer_steps"] == 1 for record in state.records)
+    return {
+        "seconds": seconds,
+        **{key: [each[key] for each in state.records] for key in _PHASES},
+        **{key: [each[key] for each in costs] for key in costs[0]},
+        **dict(zip(_COUNTS, (sampled, trained), strict=True)),
+        "parameters": policy.model.num_parameters(),
+    }
+
+
+_COUNTS = ("tokens_sampled", "tokens_trained")
+_PHASES = ("seconds_rollout", "seconds_scoring", "seconds_update")
+
+
+def needed(policy: Policy, rows: Sequence[Row]) -> dict[str, int]:
+    """The distinct tokens, and the operations of one forward pass over them."""
+    tree, predictors, config = PrefixTree(), set[int](), policy.model.config
+    for row in rows:
+        path = tree.add(row.ids[:-1])
+        predictors.update(path[at - 1] for at in row.trained_positions)
+    seen = sum(sum(range(each.start + 1, len(each.path) + 1)) for each in tree.take_new())
+    body = sum(each.numel() for each in policy.model.model.layers.parameters() if each.dim() == 2)
+    head = config.vocab_size * config.hidden_size
+    attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    operations = 2 * (body * len(tree) + head * len(predictors) + attention * seen)
+    return {"tokens_distinct": len(tree), "forward_operations": operations}
+
+
+def _load(
+    prompt: PromptSettings, compute: ComputeSettings, architecture: dict[str, int] | None
+) -> Policy:
+    if architecture:
+        model = LlamaForCausalLM(LlamaConfig(tie_word_embeddings=True, **architecture))
+        policy = Policy.of(model, AutoTokenizer.from_pretrained(MODEL), prompt, compute)
+    else:
+        policy = Policy.load(MODEL, prompt, compute)
+    codec = IdCodec(policy.codec.tokenizer, prompt)
+    codec.stop_ids = frozenset()
+    return replace(policy, codec=codec)
+
+
+def _settings(work: Workload) -> RlSettings:
+    """With history, TRL's GRPO. Without, SAMPO."""
+    grpo = {
+        "algorithm": "grpo",
+        "unit": "trajectory",
+        "loss": {"clip_low": CLIP, "clip_high": CLIP},
+    }
+    return RlSettings(
+        **grpo if work.history else {"algorithm": "sampo"},
+        filter={"name": "none"},
+        kl={"coef": KL},
+        entropy_coef=0,
+        groups=work.groups,
+        group_size=work.group_size,
+        minibatch_rows=work.groups * work.group_size * work.turns,
+        learning_rate=LEARNING_RATE,
+        weight_decay=WEIGHT_DECAY,
+    )

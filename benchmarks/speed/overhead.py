@@ -1,0 +1,41 @@
+"""How much of a `quickstart` run is not the work itself, and what a run with nothing to do costs."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+_WATCHED = [sys.executable, "-m", "speed.watched"]
+
+
+def measure(changes: list[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, log = Path(scratch, "quickstart"), Path(scratch, "work.jsonl")
+        variables = os.environ | {"WORK_LOG": str(log)}
+
+        def seconds(*words: str, cwd: Path = folder) -> float:
+            started = time.perf_counter()
+            subprocess.run(
+                [*_WATCHED, *words], cwd=cwd, env=variables, stdout=sys.stderr, check=True
+            )
+            return time.perf_counter() - started
+
+        seconds("init", folder.name, *(f"--set={each}" for each in changes), cwd=folder.parent)
+        graph = folder / "dvc.yaml"
+        graph.write_text(graph.read_text().replace("cmd: trimtab", f"cmd: {shlex.join(_WATCHED)}"))
+        log.unlink()
+        total = seconds("run")
+        parts = list(map(json.loads, log.read_text().splitlines()))
+        return {
+            "seconds": total,
+            "share": 1 - sum(part.get("work", 0) for part in parts) / total,
+            "parts": parts,
+            "idle_seconds": median(seconds("run") for _ in range(3)),
+            "evaluation": json.loads((folder / "reports/evaluation.json").read_text()),
+        }

@@ -1,0 +1,74 @@
+"""Forward and backward passes over one group of a real benchmark, as a tree and padded.
+
+The episodes follow the expert, and stray at random from its advice. A reply is 32 tokens of its
+own, for the reasoning, and the action.
+"""
+
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from speed.our_side import needed
+from speed.workloads import MODEL, words
+from trimtab.envs.registry import EnvFactory
+from trimtab.episodes import Row, turns_of
+from trimtab.policy.formats import ReplyFormat, write_action
+from trimtab.policy.model import Policy
+from trimtab.policy.scoring import Scorer
+from trimtab.policy.settings import ComputeSettings
+from trimtab.recipes import recipe_text
+from trimtab.rollout.actor import Cue, Reply
+from trimtab.rollout.loop import Rollouts
+from trimtab.settings import check_settings, parse_yaml
+
+_STRAYING, _REASONING = 0.3, 32
+
+
+@dataclass(frozen=True)
+class Wanderer:
+    format: ReplyFormat
+    follows_expert = True
+
+    def __call__(self, cues: Sequence[Cue]) -> list[Reply]:
+        return [Reply(write_action(self.format, self._choose(cue))) for cue in cues]
+
+    def _choose(self, cue: Cue) -> Any:
+        rng = random.Random(cue.seed)
+        others = [action for action in cue.admissible or () if not action.startswith("search[")]
+        strays = others and (cue.advice is None or rng.random() < _STRAYING)
+        return rng.choice(others) if strays else cue.advice
+
+
+def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> dict[str, Any]:
+    params = parse_yaml(recipe_text(recipe), recipe)
+    settings = check_settings(params | {"env": params["env"] | env}, recipe)
+    make_env = EnvFactory(settings.env.model_dump(mode="json"))
+    limits = settings.rollout.model_copy(update={"max_turns": turns})
+    rollouts, task = Rollouts(make_env, settings.prompt, limits), next(iter(make_env().tasks()))
+    (group,) = rollouts.play(Wanderer(rollouts.prompts.format), [task], group_size, seed=0)
+    policy = Policy.load(MODEL, settings.prompt, ComputeSettings(device="cpu"))
+    rows = [
+        Row.of_turn(
+            policy.codec.encode_prompt(turn.messages),
+            (*words(_REASONING, number), *policy.codec.encode_reply(turn.reply)),
+        )
+        for number, turn in enumerate(turns_of(group.episodes))
+    ]
+    plain = Scorer(policy.model, False, policy.compute.tokens_per_pass)
+    _seconds(policy.scorer, rows[:1])
+    return {
+        "rows": len(rows),
+        "tokens": sum(len(row.ids) for row in rows),
+        "tokens_distinct": needed(policy, rows)["tokens_distinct"],
+        "tree_seconds": _seconds(policy.scorer, rows),
+        "plain_seconds": _seconds(plain, rows),
+    }
+
+
+def _seconds(scorer: Scorer, rows: list[Row]) -> float:
+    started = time.perf_counter()
+    for batch in scorer.micro_batches(rows):
+        scorer([rows[index] for index in batch]).logp.sum().backward()
+    return time.perf_counter() - started
