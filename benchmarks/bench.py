@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -22,8 +22,10 @@ ROOT = Path(__file__).resolve().parents[1]
 TRL_PYTHON = ROOT / ".venv/trl/bin/python"
 ITERATIONS = 4
 """Of which the first only warms up."""
-TRL_ROWS_PER_PASS = {"shared": 8, "multiturn": 4, "long_replies": 8}
-"""The fastest of its micro-batch sizes."""
+TRL_ROWS_PER_PASS = 8
+"""Its default. The whole batch at once is no faster, and takes twice the memory."""
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+"""What Trimtab sets for itself. TRL gains by it too."""
 SMALL = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
 SMALL |= {"num_attention_heads": 3, "vocab_size": 1000, "max_position_embeddings": 8192}
 """Small, so that the cost of packing and masks would show."""
@@ -32,7 +34,10 @@ Result = dict[str, Any]
 
 
 def measured(module: str, python: Path | str = sys.executable, **arguments: Any) -> Result:
-    variables = {"PYTHONPATH": str(ROOT / "benchmarks"), "THP_MEM_ALLOC_ENABLE": "1"}
+    variables = {
+        "PYTHONPATH": str(ROOT / "benchmarks"),
+    }
+    variables |= ALLOCATOR if python == TRL_PYTHON else {}
     printed = subprocess.check_output(
         [python, "-m", "speed", module, json.dumps(arguments)], env=os.environ | variables
     )
@@ -49,28 +54,30 @@ def typical(result: Result, key: str = "seconds") -> float:
     return median(result[key][1:] or result[key])
 
 
-@cache
-def machine() -> Result:
-    return measured("machine")
-
-
 def beside_trl(name: str) -> tuple[Result, str]:
-    work, rows = WORKLOADS[name], TRL_ROWS_PER_PASS[name]
+    work, rows = WORKLOADS[name], TRL_ROWS_PER_PASS
     theirs = measured(
         "trl_side", TRL_PYTHON, shape=asdict(work), iterations=ITERATIONS, rows_per_pass=rows
     )
     assert theirs["tokens_sampled"] == theirs["tokens_trained"] == work.sampled_tokens
-    own = ours(work)
+    own, machine = ours(work), measured("machine")
     ratio = typical(theirs) / typical(own)
     rate = 3 * typical(own, "forward_operations") / typical(own, "seconds_update") / 1e9
-    share = rate / machine()["gflops"]
+    shares = {key: rate / machine[key] for key in ("gflops", "best_gflops")}
     text = (
         f"{ratio:.2f}x  TRL {typical(theirs):.1f} s, {theirs['peak_gb']:.2f} GB; "
         f"Trimtab {typical(own):.1f} s, {own['peak_gb']:.2f} GB; "
         f"{typical(own, 'tokens_distinct'):.0f} of {theirs['tokens_rows']} tokens distinct; "
-        f"update at {share:.0%} of {machine()['gflops']:.0f} GFLOP/s"
+        f"update at {shares['gflops']:.0%} of torch.mm's {machine['gflops']:.0f} GFLOP/s, "
+        f"{shares['best_gflops']:.0%} of the best kernel's {machine['best_gflops']:.0f}"
     )
-    return {"ratio": ratio, "trl": theirs, "trimtab": own, "update_share_of_rate": share}, text
+    return {
+        "ratio": ratio,
+        "trl": theirs,
+        "trimtab": own,
+        "machine": machine,
+        "update": shares,
+    }, text
 
 
 def sampo_shape() -> tuple[Result, str]:
@@ -145,10 +152,10 @@ if __name__ == "__main__":
     names = parser.parse_args().parts or list(PARTS)
     if unknown := set(names) - PARTS.keys():
         parser.error(f"no part {unknown.pop()}. Choose from {', '.join(PARTS)}")
-    report, table = {"machine": machine()}, []
+    report, table = {}, []
     for name in names:
         report[name], line = PARTS[name]()
         table.append(f"{name:15} {line}")
         print(table[-1], file=sys.stderr)
         write_json(ROOT / "reports/bench.json", report)
-    print(f"\nOn {machine()['threads']} threads:", *table, sep="\n")
+    print("", *table, sep="\n")

@@ -13,7 +13,7 @@ import torch
 from helpers import LIMITS, PROMPT
 from trimtab.algorithms.filters import Batch
 from trimtab.algorithms.switches import SwitchState
-from trimtab.policy import scoring
+from trimtab.policy import head
 from trimtab.policy.adapters import WithoutAdapters, add_adapters
 from trimtab.policy.critic import Critic
 from trimtab.policy.model import Policy
@@ -107,7 +107,7 @@ def run_case(folder, name, zero, ranks):
 
 
 def main(folder, names):
-    scoring.positions_per_chunk = lambda _: 16  # So that ranks project unequally many chunks.
+    head._MIN_WORDS, head._LOGITS_PER_SLICE["cpu"] = 64, 4096  # So that ranks slice unequally.
     ranks = join(torch.device("cpu"), f"file://{folder}/meeting")
     results = {(name, z): run_case(folder, name, z, ranks) for name in names for z in (1, 2, 3)}
     torch.save(results, folder / f"rank-{ranks.rank}.pt")

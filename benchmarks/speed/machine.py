@@ -1,18 +1,28 @@
-"""The machine's rate of fp32 matrix products: PyTorch's, on large square matrices."""
+"""The rate of fp32 products of large matrices: by `torch.mm`, and by the kernel that we pick."""
 
 import time
+from collections.abc import Callable
+from statistics import median
 
 import torch
+
+from trimtab.allocator import keep_freed_memory
+from trimtab.policy.products import times_transposed
 
 _SIZE, _REPEATS = 2048, 30
 
 
 def measure() -> dict[str, float]:
-    left, right, out = torch.randn(3, _SIZE, _SIZE)
+    keep_freed_memory()
+    stock, own = _gflops(torch.mm), _gflops(times_transposed)
+    return {"gflops": stock, "best_gflops": max(stock, own), "threads": torch.get_num_threads()}
+
+
+def _gflops(multiply: Callable[..., object]) -> float:
+    left, right = torch.randn(2, _SIZE, _SIZE)
     seconds = []
     for _ in range(_REPEATS):
         started = time.perf_counter()
-        torch.mm(left, right, out=out)
+        multiply(left, right)
         seconds.append(time.perf_counter() - started)
-    rate = 2 * _SIZE**3 / sorted(seconds)[_REPEATS // 2]
-    return {"gflops": rate / 1e9, "threads": torch.get_num_threads()}
+    return 2 * _SIZE**3 / median(seconds) / 1e9

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from speed.workloads import CLIP, KL, LEARNING_RATE, MODEL, WEIGHT_DECAY, Workload, reward, words
 from trimtab import Environment, EnvSettings, Observation, Step, Task
+from trimtab.allocator import keep_freed_memory
 from trimtab.episodes import Ids, Message, Row, episodes_of, turns_of
 from trimtab.policy.codec import ChatCodec
 from trimtab.policy.model import Policy
@@ -79,6 +80,7 @@ def measure(
     compute: dict[str, Any] | None = None,
     architecture: dict[str, int] | None = None,
 ) -> dict[str, Any]:
+    keep_freed_memory()  # As every stage does.
     work = Workload(**shape)
     prompt = PromptSettings(
         thinking=False, history="all" if work.history else 0, system=spell(work.system())

@@ -1,4 +1,4 @@
-"""How much of a `quickstart` run is not the work itself, and what a run with nothing to do costs."""
+"""How much of a `quickstart` run is not the work itself, and what an idle run costs."""
 
 import json
 import os

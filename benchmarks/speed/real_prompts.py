@@ -12,6 +12,7 @@ from typing import Any
 
 from speed.our_side import needed
 from speed.workloads import MODEL, words
+from trimtab.allocator import keep_freed_memory
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Row, turns_of
 from trimtab.policy.formats import ReplyFormat, write_action
@@ -42,6 +43,7 @@ class Wanderer:
 
 
 def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> dict[str, Any]:
+    keep_freed_memory()
     params = parse_yaml(recipe_text(recipe), recipe)
     settings = check_settings(params | {"env": params["env"] | env}, recipe)
     make_env = EnvFactory(settings.env.model_dump(mode="json"))

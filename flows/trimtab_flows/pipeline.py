@@ -16,7 +16,6 @@ from trimtab.operations.lineage import publish
 from trimtab.operations.pruning import prune_folders, prune_versions
 from trimtab.settings import Settings, load_settings
 from trimtab.stages.context import Context
-from trimtab.stages.runner import use_huge_pages
 from trimtab.tracking.store import open_store
 from trimtab.workspace import Workspace
 from trimtab_flows import versioning
@@ -71,7 +70,6 @@ def register(workspace: Workspace, settings: Settings) -> str:
 @_retrying_task(task_run_name="gate")
 def gate(workspace: Workspace, settings: Settings, version: str) -> State[None]:
     print("==> gate", file=sys.stderr)
-    use_huge_pages()
     from trimtab.operations.challenge import challenge
 
     with open_store(workspace.state) as store, TerminalReporter() as reporter:

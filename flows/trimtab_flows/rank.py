@@ -9,7 +9,7 @@ from typing import NoReturn
 from trimtab.errors import SettingsError
 from trimtab.reporting import SILENT
 from trimtab.settings import Settings, load_settings
-from trimtab.stages.runner import run_stage, use_huge_pages
+from trimtab.stages.runner import run_stage
 from trimtab.workspace import Workspace
 from trimtab_flows.failures import noting_failure
 from trimtab_flows.jobs import RENDEZVOUS, SUPERVISED
@@ -39,7 +39,6 @@ def _work(stage: str, workspace: Workspace) -> bool:
     """False if another rank died, which is for that one or the supervisor to explain."""
     settings = load_settings(workspace.params)
     _check_layout(stage, settings)
-    use_huge_pages()
     from trimtab.policy.model import choose_device
     from trimtab.training.distributed import Lifeline, join
 

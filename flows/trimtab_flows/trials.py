@@ -15,7 +15,6 @@ from trimtab.arena.trial import Trial
 from trimtab.errors import TrimtabError
 from trimtab.locks import hold_lock
 from trimtab.stages.context import Context
-from trimtab.stages.runner import use_huge_pages
 from trimtab.workspace import Workspace
 from trimtab_flows.processes import die_with_owner
 from trimtab_flows.terminal import TerminalReporter
@@ -25,7 +24,6 @@ class Launcher:
     """Runs `jobs` trials at once, for as many threads."""
 
     def __init__(self, jobs: int) -> None:
-        use_huge_pages()
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // jobs)))
         # PyTorch and transformers are then imported once, and not for each run.
         self._forks = multiprocessing.get_context("forkserver")

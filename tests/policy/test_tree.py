@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from helpers import PROMPT, gradient_of, make_policy, make_tokenizer
 from trimtab.episodes import Row
-from trimtab.policy import scoring
+from trimtab.policy import head, products
 from trimtab.policy.model import Policy
 from trimtab.policy.scoring import Scorer
 from trimtab.policy.settings import ComputeSettings
@@ -99,8 +99,49 @@ def test_packing_takes_each_sequence_once_within_the_budget(given_sequences, bud
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2"])
 @pytest.mark.parametrize("seed", range(2))
 def test_log_probs_entropies_and_gradients_match_the_plain_path(kind, seed, monkeypatch):
-    monkeypatch.setattr(scoring, "_LOGITS_PER_CHUNK", 1)
+    monkeypatch.setattr(head, "_MIN_WORDS", 64)
+    monkeypatch.setitem(head._LOGITS_PER_SLICE, "cpu", 1)
     assert_tree_matches_plain(policy_of(kind), branching_rows(seed))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("scale", [1, 300])
+def test_the_sliced_head_is_a_softmax_with_a_bias_and_with_extreme_logits(scale, is_frozen):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(8, 1500).requires_grad_(not is_frozen)
+    states = (scale * torch.randn(3000, 8)).requires_grad_()
+    which, targets = torch.randint(3000, [4000]), torch.randint(1500, [4000])
+    inputs = [states] if is_frozen else [states, *layer.parameters()]
+
+    def with_gradients(logp, entropy):
+        return logp, entropy, *torch.autograd.grad((logp - 2 * entropy).mean(), inputs)
+
+    logprobs = (layer(states) / 0.7).double().log_softmax(1)[which]
+    plain = logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
+    sliced = with_gradients(*head.read_head(layer, states, which, targets, 0.7))
+    torch.testing.assert_close(
+        sliced, with_gradients(*plain), atol=1e-5 * scale, rtol=1e-4, check_dtype=False
+    )
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_products_through_onednn_are_those_of_a_stock_layer(is_frozen, monkeypatch):
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this PyTorch has no oneDNN")
+    monkeypatch.setattr(products, "_prefers_onednn", lambda: True)
+    layer, rows = torch.nn.Linear(300, 250), torch.randn(2, 7, 300, requires_grad=True)
+    layer.weight.requires_grad_(not is_frozen)
+    inputs = [each for each in (rows, *layer.parameters()) if each.requires_grad]
+
+    def results():
+        with torch.inference_mode():
+            inferred = layer(rows[:, ::2])
+        return inferred, torch.autograd.grad(layer(rows).sin().sum(), inputs)
+
+    stock = results()
+    products.speed_up_linear_layers(layer)
+    assert type(layer) is not torch.nn.Linear
+    torch.testing.assert_close(results(), stock)
 
 
 def test_smollm2_matches_the_plain_path():

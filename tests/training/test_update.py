@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from helpers import LIMITS, gradient_of, lake_tasks, make_policy, make_rollouts, weights_of
+from trimtab.algorithms.presets import PRESETS
 from trimtab.episodes import episodes_of, turns_of
+from trimtab.policy.critic import Critic
 from trimtab.rollout.local import local_actor
 from trimtab.training.engine import make_engine
 from trimtab.training.experience import prepare
@@ -57,6 +59,35 @@ def test_the_gradient_is_the_same_however_the_batch_is_cut(
         {"prefix_tree": False, "tokens_per_pass": 101},
     ):
         assert (gradient(**compute) - whole).norm() < 1e-4 * whole.norm()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "changes"),
+    [
+        *((name, {}) for name in PRESETS),
+        *(
+            ("sampo", each)
+            for each in ({"minibatch_rows": 8}, {"passes": 2}, {"entropy_floor": {"nats": 1}})
+        ),
+    ],
+)
+def test_leaving_the_old_policys_pass_to_the_update_changes_nothing(warm_start, algorithm, changes):
+    settings = RlSettings(algorithm=algorithm, engine="torch", **{"minibatch_rows": 1000} | changes)
+    groups, reference = roll_out(warm_start(), 1.0), make_policy().scorer
+
+    def learn(is_on_policy):
+        scorer = warm_start(tokens_per_pass=100).scorer
+        critic = Critic(warm_start().scorer) if settings.has_critic else None
+        experience = prepare(groups, scorer, reference, settings, 1.0, critic, 0.0, is_on_policy)
+        rows, engine = list(range(len(experience.sequences))), make_engine(scorer, settings)
+        tally = accumulate(engine, experience, rows, settings, LIMITS)
+        return experience, experience.metrics() | {"loss": tally.loss}, gradient_of(scorer.model)
+
+    (lazy, measured, gradient), (_, expected, plain) = learn(True), learn(False)
+    needs_it_first = algorithm in ("empg", "starpo_ppo", "starpo_grpo")
+    assert lazy.is_old_pending == (not changes and not needs_it_first)
+    assert measured == pytest.approx(expected, abs=1e-5, rel=1e-4)
+    assert (gradient - plain).norm() < 1e-4 * plain.norm()
 
 
 @pytest.mark.parametrize(("name", "factor"), [("none", 1), ("truncate", 2), ("mask", 0)])

@@ -14,7 +14,7 @@ from trimtab.policy.model import Policy
 from trimtab.reporting import Reporter
 from trimtab.rollout.players import Resigning
 from trimtab.stability.standing import Standing
-from trimtab.stages.models import load_base
+from trimtab.stages.models import load_base, load_from
 from trimtab.stages.playing import make_rollouts
 from trimtab.stages.sampling import Sampling
 from trimtab.stages.tracked import make_checkpoints
@@ -42,8 +42,7 @@ def play(trial: Trial, reporter: Reporter) -> None:
 
 
 def _load(trial: Trial, folder: Path) -> Policy:
-    settings = trial.context.settings
-    return Policy.load(folder, settings.prompt, settings.compute)
+    return load_from(trial.context, folder, trial.context.settings.prompt)
 
 
 def _summary(trained: Trained) -> dict[str, Any]:

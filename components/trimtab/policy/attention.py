@@ -6,7 +6,7 @@ ancestors. Time and memory so grow with nodes times depth, never with the square
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +22,7 @@ from trimtab.policy.tree import Branch
 
 TREE_ATTENTION = "trimtab_tree"
 _BRANCHES_PER_BLOCK = 8
+_BLOCKS_PER_PATH = 4
 _MIN_LONG_BLOCK = 64
 _UNSUPPORTED = ("sliding_window", "softcap", "s_aux", "position_bias")
 
@@ -39,6 +40,8 @@ class _Layout:
     visible: Tensor
     """[blocks, keys]: the nodes that each block may look at."""
     store: NodeStore | None
+    masks: dict[int, Tensor] = field(default_factory=dict)
+    """The mask with each query repeated so often, which all layers share."""
 
 
 def run_tree(
@@ -65,7 +68,11 @@ def _plan(branches: Sequence[Branch], nodes: int) -> tuple[NDArray[np.int64], ND
     """The nodes visible to each block, and which query sees which: [blocks, size, keys]."""
     # Larger blocks copy shared keys less often; smaller ones waste less on other branches' keys.
     depth = max(len(branch.path) for branch in branches)
-    size = min(nodes, _BRANCHES_PER_BLOCK * nodes // len(branches), max(depth, _MIN_LONG_BLOCK))
+    size = min(
+        nodes,
+        _BRANCHES_PER_BLOCK * nodes // len(branches),
+        max(depth // _BLOCKS_PER_PATH, _MIN_LONG_BLOCK),
+    )
     blocks = list(_cut(branches, size))
     keys = [np.unique(np.concatenate([path for path, _ in block])) for block in blocks]
     visible = np.zeros((len(blocks), max(map(len, keys))), dtype=np.int64)
@@ -114,26 +121,29 @@ def _attend(
             raise NotImplementedError(f"its attention uses {option}")
     _, heads, nodes, _ = query.shape
     blocks, _, size, _ = attention_mask.shape
+    sharing = heads // key.shape[1]
 
     def gather(name: str, states: Tensor) -> Tensor:
         states = states[0].transpose(0, 1)
         if tree_layout.store is not None:
             states = tree_layout.store.extend((name, module.layer_idx), states)
-        picked: Tensor = states.index_select(0, tree_layout.visible.flatten())
-        picked = picked.unflatten(0, (blocks, -1)).transpose(1, 2)
-        # CUDA's fast kernels do not take a mask and grouped heads together.
-        return picked.repeat_interleave(heads // picked.shape[1], 1) if picked.is_cuda else picked
+        picked = states.index_select(0, tree_layout.visible.flatten())
+        return picked.view(blocks, -1, *states.shape[1:]).transpose(1, 2)
 
-    queries = pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, blocks * size - nodes))
+    # Heads that share their keys become further queries of one head, so that keys are read once.
+    if sharing not in tree_layout.masks:
+        tree_layout.masks[sharing] = attention_mask.repeat_interleave(sharing, dim=2)
+    queries = query[0].unflatten(0, (-1, sharing)).permute(2, 1, 0, 3)
+    queries = pad(queries, (0, 0, 0, 0, 0, 0, 0, blocks * size - nodes))
     attended = scaled_dot_product_attention(
-        queries.unflatten(0, (blocks, size)).transpose(1, 2),
+        queries.reshape(blocks, size * sharing, *queries.shape[2:]).transpose(1, 2),
         gather("key", key),
         gather("value", value),
-        attn_mask=attention_mask,
+        attn_mask=tree_layout.masks[sharing],
         scale=options.get("scaling"),
-        enable_gqa=not query.is_cuda,
     )
-    return attended.transpose(1, 2).flatten(0, 1)[None, :nodes], None
+    by_node = attended.unflatten(2, (size, sharing)).permute(0, 2, 1, 3, 4)
+    return by_node.reshape(1, blocks * size, heads, -1)[:, :nodes], None
 
 
 AttentionInterface.register(TREE_ATTENTION, _attend)

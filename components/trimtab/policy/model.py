@@ -16,6 +16,7 @@ from transformers.utils import logging as transformers_logging
 
 from trimtab.errors import DataError, SettingsError, TransientError
 from trimtab.policy.codec import ChatCodec
+from trimtab.policy.products import speed_up_linear_layers
 from trimtab.policy.scoring import Scorer, enable_tree
 from trimtab.policy.settings import ComputeSettings, PromptSettings
 from trimtab.reporting import SILENT, Reporter
@@ -46,6 +47,8 @@ class Policy:
         for parameter in model.parameters():  # Not the buffers: bf16 would blur the positions.
             parameter.data = parameter.data.to(_DTYPES[compute.precision])
         obstacle = enable_tree(model) if compute.prefix_tree else None
+        if compute.prefix_tree:  # The plain path stays stock, as the oracle.
+            speed_up_linear_layers(model)
         if obstacle:
             reporter.message(f"This model takes the plain padded path, because {obstacle}.")
         stops = model.generation_config.eos_token_id

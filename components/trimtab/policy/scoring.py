@@ -7,17 +7,16 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from trimtab.episodes import Row
 from trimtab.policy.attention import TREE_ATTENTION, run_tree
-from trimtab.policy.tree import PrefixTree, deal, pack_by_prefix, pack_padded
+from trimtab.policy.head import read_head
+from trimtab.policy.tree import PrefixTree, deal, pack_padded, prefix_packer
 from trimtab.ranks import ALONE
 
-_LOGITS_PER_CHUNK = 1 << 23
 IDLE_ROWS = [Row.of_turn((0,), (0,))]
 """What a rank with nothing to do runs, since under ZeRO every pass needs all ranks."""
 
@@ -32,11 +31,6 @@ class Scores(NamedTuple):
 
 class Scoring(Protocol):
     def score_all(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores: ...
-
-
-def positions_per_chunk(model: PreTrainedModel) -> int:
-    """How many positions to project to the vocabulary at once, so that its size hardly matters."""
-    return max(64, _LOGITS_PER_CHUNK // int(model.config.get_text_config().vocab_size))
 
 
 class Scorer(torch.nn.Module):
@@ -54,12 +48,11 @@ class Scorer(torch.nn.Module):
 
     def micro_batches(self, rows: Sequence[Row]) -> list[list[int]]:
         """The indices of the rows that go through this rank's model together. Some may be empty."""
-
-        def pack(budget: int) -> list[list[int]]:
-            if self.use_tree:
-                return list(pack_by_prefix([row.ids[:-1] for row in rows], budget))
-            return list(pack_padded([len(row.ids) for row in rows], budget))
-
+        pack = (
+            prefix_packer([[row.ids[:-1]] for row in rows])
+            if self.use_tree
+            else lambda budget: list(pack_padded([len(row.ids) for row in rows], budget))
+        )
         return deal(pack, self.tokens_per_pass, self.ranks.size)[self.ranks.rank]
 
     def head_parameters(self) -> list[torch.nn.Parameter]:
@@ -104,8 +97,9 @@ class Scorer(torch.nn.Module):
         logits = self.model(input_ids=ids.to(self.model.device), use_cache=False).logits
         which = [index for index, own in enumerate(positions) for _ in own]
         before = [at - 1 for own in positions for at in own]
-        each = torch.arange(len(targets), device=targets.device)
-        return _read_logits(logits[which, before], each, targets, temperature)
+        logprobs = (logits[which, before].float() / temperature).log_softmax(dim=-1)
+        entropy = -(logprobs.exp() * logprobs).sum(dim=-1)
+        return logprobs.gather(1, targets[:, None])[:, 0], entropy
 
     def _run_tree(self, rows: Sequence[Row], positions: list[list[int]]) -> tuple[Tensor, Tensor]:
         """The state of every node, and the node that predicts each trained token."""
@@ -123,31 +117,7 @@ class Scorer(torch.nn.Module):
         hidden, predictors = self._run_tree(rows, positions)
         nodes, which = predictors.unique(return_inverse=True)
         head = self.model.get_output_embeddings()
-
-        def project(states: Tensor, which: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            return _read_logits(linear(states, head.weight, head.bias), which, targets, temperature)
-
-        size = positions_per_chunk(self.model)
-        logp, entropy = hidden.new_zeros(2, len(targets), dtype=torch.float32)
-        for number, states in enumerate(hidden.index_select(0, nodes).split(size)):
-            (mine,) = torch.where(which // size == number)
-            # Recomputed in the backward pass, so that only one chunk's logits ever exist.
-            part = checkpoint(
-                project, states, which[mine] % size, targets[mine], use_reentrant=False
-            )
-            logp, entropy = logp.index_copy(0, mine, part[0]), entropy.index_copy(0, mine, part[1])
-        return logp, entropy
-
-
-def _read_logits(
-    logits: Tensor, which: Tensor, targets: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """The log-probability of each target, and the entropy, under the logits of row `which`."""
-    logprobs = (logits.float() / temperature).log_softmax(dim=-1)
-    entropy = -(logprobs.exp() * logprobs).sum(dim=-1)
-    # Unlike plain indexing, index_select sums repeated indices' gradients in a fixed order.
-    picked = logprobs.flatten().index_select(0, which * logprobs.shape[1] + targets)
-    return picked, entropy.index_select(0, which)
+        return read_head(head, hidden.index_select(0, nodes), which, targets, temperature)
 
 
 def rounding_error(model: PreTrainedModel) -> float:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 from trimtab.episodes import Ids
 
 _ROOT = -1
+
+Pack = Callable[[int], list[list[int]]]
+"""From a budget of tokens to batches of indices."""
 
 
 @dataclass(frozen=True)
@@ -54,23 +58,42 @@ class PrefixTree:
         return new
 
 
-def pack_by_prefix(sequences: Sequence[Ids], budget: int, reserve: int = 0) -> Iterator[list[int]]:
-    """Indices in batches of at most `budget` distinct tokens, with alike sequences together.
+def prefix_packer(units: Sequence[Sequence[Ids]], reserve: int = 0, shares: bool = True) -> Pack:
+    """Packs indices into batches of at most so many distinct tokens, with alike units together.
 
-    Each sequence also costs `reserve`. One that exceeds the budget gets a batch of its own.
+    A unit's sequences stay together, and each also costs `reserve`. One that exceeds the budget
+    gets a batch of its own.
     """
-    batch: list[int] = []
-    spent = 0
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        ids = sequences[index]
-        cost = reserve + len(ids) - (shared_length(sequences[batch[-1]], ids) if batch else 0)
-        if batch and spent + cost > budget:
-            yield batch
-            batch, spent, cost = [], 0, reserve + len(ids)
-        batch.append(index)
-        spent += cost
-    if batch:
-        yield batch
+
+    def saved(one: Ids, other: Ids) -> int:
+        return shared_length(one, other) if shares else 0
+
+    order = sorted(range(len(units)), key=lambda index: units[index][0])
+    alone = [
+        sum(reserve + len(ids) for ids in units[index])
+        - sum(starmap(saved, pairwise(units[index])))
+        for index in order
+    ]
+    savings = [0, *starmap(saved, pairwise(units[index][0] for index in order))]
+
+    def pack(budget: int) -> list[list[int]]:
+        batches: list[list[int]] = []
+        room = 0
+        for index, cost, saving in zip(order, alone, savings, strict=False):
+            if batches and cost - saving <= room:
+                room += saving
+            else:
+                batches.append([])
+                room = budget
+            batches[-1].append(index)
+            room -= cost
+        return batches
+
+    return pack
+
+
+def pack_by_prefix(sequences: Sequence[Ids], budget: int, reserve: int = 0) -> list[list[int]]:
+    return prefix_packer([[ids] for ids in sequences], reserve)(budget)
 
 
 def pack_padded(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -85,7 +108,7 @@ def pack_padded(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
         yield batch
 
 
-def deal(pack: Callable[[int], list[list[int]]], budget: int, ranks: int) -> list[list[list[int]]]:
+def deal(pack: Pack, budget: int, ranks: int) -> list[list[list[int]]]:
     """Each rank's batches: equally many, of which some may be empty, and the largest as small as
     it can be. `pack` cuts a sorted order, so a prefix is computed twice only where that saves time.
     """

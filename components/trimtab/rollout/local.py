@@ -11,7 +11,9 @@ from trimtab.rollout.tree_sampler import TreeSampler
 
 
 def local_sampler(policy: Policy) -> Sampler:
-    return TreeSampler(policy) if policy.scorer.use_tree else PlainSampler(policy)
+    sampler = TreeSampler(policy) if policy.scorer.use_tree else PlainSampler(policy)
+    sampler.is_exact = policy.compute.precision == "fp32"
+    return sampler
 
 
 def local_actor(

@@ -33,6 +33,8 @@ class Sampler(ABC):
     """The version of the policy that it samples from."""
     concurrency: int | None = None
     """How many threads may ask it at once. None, if it wants one batch."""
+    is_exact = False
+    """Its log-probabilities are the trainer's, to fp32's rounding."""
     measured: Mapping[str, float] = MappingProxyType({})
     """What the last sync found."""
 

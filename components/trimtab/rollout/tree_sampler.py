@@ -8,11 +8,12 @@ import torch
 from trimtab.episodes import Ids
 from trimtab.errors import DivergedError
 from trimtab.policy.model import Policy
-from trimtab.policy.scoring import positions_per_chunk
 from trimtab.policy.tree import pack_by_prefix
 from trimtab.rollout.drawing import GrowingReply, to_logprobs
 from trimtab.rollout.sampler import Request, Sample, Sampler
 from trimtab.rollout.tree_cache import TreeCache
+
+_LOGITS_AT_ONCE = 1 << 23
 
 
 class Habits:
@@ -110,7 +111,8 @@ class TreeSampler(Sampler):
         return path
 
     def _draw(self, waiting: dict[int, list[GrowingReply]], temperature: float) -> None:
-        nodes, size = list(waiting), positions_per_chunk(self._policy.model)
+        words = self._policy.model.config.get_text_config().vocab_size
+        nodes, size = list(waiting), max(64, _LOGITS_AT_ONCE // words)
         for start in range(0, len(nodes), size):
             chunk = nodes[start : start + size]
             logprobs = to_logprobs(self._cache.logits(chunk), temperature)

@@ -1,7 +1,6 @@
 """Runs one stage, alone in its workspace."""
 
 import gc
-import os
 from contextlib import ExitStack
 from importlib import import_module
 
@@ -25,7 +24,6 @@ def run_stage(
     context = Context(name, workspace, load_settings(workspace.params), reporter, ranks)
     with ExitStack() as held:
         ranks.lead(lambda: _take_workspace(context, held))
-        use_huge_pages()
         stage = import_module(f"trimtab.stages.{name}")
         gc.freeze()  # The collector need not walk through all that was just imported again.
         stage.run(context)
@@ -39,8 +37,3 @@ def _take_workspace(context: Context, held: ExitStack) -> None:
                 f"{context.stage} needs {path}. Run the stages before it: `trimtab run`."
             )
     forget_finished_attempts(context)
-
-
-def use_huge_pages() -> None:
-    """They spare PyTorch many page faults on a CPU. It reads this on import."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -27,5 +27,4 @@ def run(context: Context) -> None:
             engine = make_engine(scorer, settings.sft, settings.compute)
             cleanup.callback(engine.close)
             clone_behaviour(engine, rows, settings.sft, settings.seed, checkpoints, reporter)
-        policy.scorer.ranks = context.ranks
         export(policy, workspace.model("sft"), finish=make_card(context).write)

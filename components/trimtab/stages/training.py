@@ -98,6 +98,4 @@ def _make_learner(context: Context, policy: Policy, load_start: Callable[[], Pol
     engine = make_engine(policy.scorer, settings, compute)
     if settings.lora:
         return Learner(engine, WithoutAdapters(policy.scorer), critic)
-    reference = load_start().scorer
-    reference.ranks = context.ranks
-    return Learner(engine, reference, critic)
+    return Learner(engine, load_start().scorer, critic)

@@ -34,6 +34,8 @@ class Experience:
     values: Tensor | None = None
     targets: Tensor | None = None
     """The critic's values before the update, and what they should have been."""
+    is_old_pending: bool = False
+    """`old` is a placeholder, which the update's only pass fills in."""
 
     def metrics(self) -> dict[str, float]:
         logp, entropy, mask = self.old
@@ -63,8 +65,12 @@ def prepare(
     temperature: float,
     critic: Scoring | None = None,
     baseline: float = 0.0,
+    is_on_policy: bool = False,
 ) -> Experience | None:
-    """Made of the ids that were sampled. None if there is no turn to train on."""
+    """Made of the ids that were sampled. None if there is no turn to train on.
+
+    `is_on_policy` says that the policy itself sampled them, so that they need no correction.
+    """
     by_episode = [list(filter(_is_trained, episode.turns)) for episode in episodes_of(groups)]
     units = (
         by_episode if settings.unit == "trajectory" else [[t] for own in by_episode for t in own]
@@ -75,14 +81,19 @@ def prepare(
     sequences = Sequences(
         [[Row.of_turn(each.prompt, each.reply) for each in own] for own in tokens]
     )
-    old = sequences.score(policy.score_all, temperature)
-    reported = old.logp.new_tensor([p for own in tokens for each in own for p in each.logprobs])
-    sampler_logp = torch.zeros_like(old.logp).masked_scatter(old.mask, reported)
+    ref_logp, _, mask = sequences.score(reference.score_all, temperature)
+    reported = ref_logp.new_tensor([p for own in tokens for each in own for p in each.logprobs])
+    sampler_logp = torch.zeros_like(ref_logp).masked_scatter(mask, reported)
+    if is_old_pending := is_on_policy and _update_yields_old(settings, len(sequences)):
+        old = Scores(sampler_logp.clone(), torch.zeros_like(ref_logp), mask)
+    else:
+        old = sequences.score(policy.score_all, temperature)
     experience = Experience(
         sequences=sequences,
         advantages=torch.zeros_like(old.logp),
         old=old,
-        ref_logp=sequences.score(reference.score_all, temperature).logp,
+        is_old_pending=is_old_pending,
+        ref_logp=ref_logp,
         sampler_logp=sampler_logp,
         weights=importance_weights(old.logp - sampler_logp, settings.correction),
     )
@@ -102,6 +113,13 @@ def prepare(
         if bounds
         else experience
     )
+
+
+def _update_yields_old(settings: RlSettings, sequences: int) -> bool:
+    """One step's pass is the old policy's, which will do if nothing needs its scores before."""
+    is_one_step = settings.passes == 1 and sequences <= settings.minibatch_rows
+    needs_entropy = settings.entropy_floor or settings.advantage.name == "empg"
+    return is_one_step and not needs_entropy and settings.kl.placement != "reward"
 
 
 def _is_trained(turn: Turn) -> bool:

@@ -33,6 +33,7 @@ class Learner:
         switches: SwitchState,
         iteration: int,
         seed: int,
+        is_on_policy: bool = False,
     ) -> Record:
         record: Record = {}
         scores = episode_scores(episodes_of(batch.sampled), settings.advantage)
@@ -41,18 +42,24 @@ class Learner:
         with timed(record, "scoring"):
             policy, critic = self.engine.scorer, self.critic.scorer if self.critic else None
             experience = prepare(
-                batch.kept, policy, self.reference, settings, limits.temperature, critic, baseline
+                batch.kept,
+                policy,
+                self.reference,
+                settings,
+                limits.temperature,
+                critic,
+                baseline,
+                is_on_policy,
             )
         if experience is None:
             return record
-        record |= experience.metrics()
-        dials = _switched_dials(settings, switches, iteration, record["entropy"])
+        dials = _switched_dials(settings, switches, iteration, experience.metrics()["entropy"])
         settings = settings.model_copy(update=dials)
         with timed(record, "update"):
             record |= update(self.engine, experience, settings, limits, seed)
             if self.critic:
                 record |= update_critic(self.critic, experience, settings, limits, seed)
-        return record | dials
+        return record | experience.metrics() | dials
 
     def save(self, folder: Path) -> None:
         self.engine.save(folder)

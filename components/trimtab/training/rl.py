@@ -105,8 +105,9 @@ class RlLoop:
         with timed(record, "diagnostics"):
             record |= self._measure_reasoning(state, batch)
         shuffle = derive_seed(self.seed, "minibatches", state.iteration)
+        is_on_policy = self.sampler.is_exact and not settings.max_staleness
         record |= self.learner.learn(
-            batch, settings, limits, state.switches, state.iteration, shuffle
+            batch, settings, limits, state.switches, state.iteration, shuffle, is_on_policy
         )
         record |= account(batch, stale, settings.filter.tolerance)
         record |= echo_trap_signs([*state.records, record])

@@ -6,14 +6,13 @@ scores are then joined. Where the turns extend each other, the prefix tree compu
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from trimtab.episodes import Row
 from trimtab.policy.scoring import Scorer, Scores
-from trimtab.policy.tree import deal, shared_length
+from trimtab.policy.tree import deal, prefix_packer
 
 
 @dataclass(frozen=True)
@@ -56,32 +55,12 @@ class Sequences:
         """This rank's. No sequence is split, since a loss may take its mean."""
         if len(rows := self.rows) == len(self):
             return scorer.micro_batches(rows)
-        pack, ranks = partial(self._pack, scorer.use_tree), scorer.ranks
+        units = [[row.ids for row in own] for own in self.turns]
+        pack, ranks = prefix_packer(units, shares=scorer.use_tree), scorer.ranks
         return deal(pack, scorer.tokens_per_pass, ranks.size)[ranks.rank]
-
-    def _pack(self, use_tree: bool, budget: int) -> list[list[int]]:
-        batches: list[list[int]] = []
-        room, previous = 0, None
-        for index in sorted(range(len(self)), key=lambda index: self.turns[index][0].ids):
-            own = self.turns[index]
-            if (cost := _cost(own, previous, use_tree)) > room or not batches:
-                batches.append([])
-                room, cost = budget, _cost(own, None, use_tree)
-            batches[-1].append(index)
-            room, previous = room - cost, own[0]
-        return batches
 
     def _mask(self, device: torch.device) -> Tensor:
         counts = torch.tensor(
             [sum(sum(row.mask) for row in own) for own in self.turns], device=device
         )
         return torch.arange(int(counts.max()), device=device) < counts[:, None]
-
-
-def _cost(rows: list[Row], previous: Row | None, shares_prefixes: bool) -> int:
-    """The most tokens that these rows add to a pass."""
-    total = 0
-    for row, before in zip(rows, [previous, *rows], strict=False):
-        total += len(row.ids)
-        total -= shared_length(row.ids, before.ids) if before and shares_prefixes else 0
-    return total

@@ -12,6 +12,7 @@ from trimtab.algorithms.losses import LossInputs
 from trimtab.algorithms.objective import objective
 from trimtab.hashing import derive_seed
 from trimtab.policy.scoring import Scores
+from trimtab.ranks import Ranks
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.stability.diagnostics import mean
 from trimtab.stability.drift import Drift
@@ -81,8 +82,12 @@ def accumulate(
 ) -> Tally:
     """Leaves the mini-batch's gradient in the engine."""
     totals = _totals(experience, minibatch, settings, limits)
-    tally = Tally(totals.rows, totals.tokens)
+    tally, scored = Tally(totals.rows, totals.tokens), list[int]()
     for part, now in _micro_batches(engine, experience, minibatch, limits.temperature):
+        if experience.is_old_pending:
+            experience.old.logp[part] = now.logp.detach()
+            experience.old.entropy[part] = now.entropy.detach()
+            scored += part[0]
         inputs = LossInputs(
             now.logp, experience.old.logp[part], experience.advantages[part], now.mask
         )
@@ -94,7 +99,15 @@ def accumulate(
         tally.clipped += int(terms.clipped.sum())
         threshold = settings.diagnostics.high_entropy
         tally.drift += Drift.of(inputs, experience.ref_logp[part], now.entropy, threshold)
+    if experience.is_old_pending:
+        _share_old(experience.old, scored, engine.scorer.ranks)
     return reduce(add, engine.scorer.ranks.gather(tally))
+
+
+def _share_old(old: Scores, scored: list[int], ranks: Ranks) -> None:
+    for tensor in (old.logp, old.entropy):
+        for rows, values in ranks.gather((scored, tensor[scored].cpu())):
+            tensor[rows] = values.to(tensor.device)
 
 
 def update_critic(
