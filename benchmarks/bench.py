@@ -116,12 +116,12 @@ def vocabulary() -> tuple[Result, str]:
     return {"beyond_weights_gb": beyond, "small": small, "large": large}, text
 
 
-def real_prompts(name: str, turns: int) -> tuple[Result, str]:
+def real_prompts(name: str, turns: int, **env: str) -> tuple[Result, str]:
     data = Path(os.environ.get(f"BENCH_{name.upper()}", ROOT / "data" / name))
     if not data.exists():
         return {}, f"skipped: `trimtab data fetch {name}`, or set BENCH_{name.upper()}"
     found = measured(
-        "real_prompts", recipe=name, env={"data": str(data)}, group_size=4, turns=turns
+        "real_prompts", recipe=name, env={"data": str(data), **env}, group_size=4, turns=turns
     )
     ratio = found["plain_seconds"] / found["tree_seconds"]
     text = "plain {plain_seconds:.1f} s, tree {tree_seconds:.1f} s; ".format(**found)
@@ -142,7 +142,7 @@ PARTS: dict[str, Callable[[], tuple[Result, str]]] = {
     "tenfold_turns": partial(tenfold, "multiturn", "turns"),
     "vocabulary": vocabulary,
     "alfworld": partial(real_prompts, "alfworld", 4),
-    "webshop": partial(real_prompts, "webshop", 3),
+    "webshop": partial(real_prompts, "webshop", 3, nouns="approximate"),
     "overhead": overhead,
 }
 

@@ -33,6 +33,7 @@ from trimtab.training.update import update
 CASES = {
     "sampo": ({}, {}),
     "one rank without rows": ({"minibatch_rows": 1, "rows": 3}, {}),
+    "one step": ({"minibatch_rows": 1000}, {}),
     "padded": ({}, {"prefix_tree": False}),
     "tied": ({"model": "tied"}, {}),
     "critic": ({"algorithm": "starpo_ppo", "minibatch_rows": 9}, {}),
@@ -78,7 +79,8 @@ def run_case(folder, name, zero, ranks):
     learner, saved = Learner(engine, reference, critic), folder / f"{name}-{zero}-{ranks.size}"
 
     def learn():
-        record = learner.learn(Batch(groups, [], 1), settings, LIMITS, SwitchState(), 0, 0)
+        batch, is_lazy = Batch(groups, [], 1), bool(zero) and name == "one step"
+        record = learner.learn(batch, settings, LIMITS, SwitchState(), 0, 0, is_lazy)
         return {key: value for key, value in record.items() if not key.startswith("seconds")}
 
     if is_sft:

@@ -4,12 +4,12 @@ import argparse
 import io
 import sys
 from collections.abc import Callable
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
 from trimtab.episodes import SPLITS
 from trimtab.errors import TrimtabError
+from trimtab.imports import import_quickly
 from trimtab.recipes import arena_names, recipe_names
 
 INTERRUPTED = 130
@@ -170,7 +170,7 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may say what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        import_module(f"trimtab_flows.commands.{_MODULES.get(name, name)}").main(**arguments)
+        import_quickly(f"trimtab_flows.commands.{_MODULES.get(name, name)}").main(**arguments)
     except (TrimtabError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

@@ -12,6 +12,7 @@ from prefect.client.schemas.objects import TaskRun
 from prefect.states import Completed
 
 from trimtab.errors import TransientError
+from trimtab.imports import import_quickly
 from trimtab.operations.lineage import publish
 from trimtab.operations.pruning import prune_folders, prune_versions
 from trimtab.settings import Settings, load_settings
@@ -70,8 +71,7 @@ def register(workspace: Workspace, settings: Settings) -> str:
 @_retrying_task(task_run_name="gate")
 def gate(workspace: Workspace, settings: Settings, version: str) -> State[None]:
     print("==> gate", file=sys.stderr)
-    from trimtab.operations.challenge import challenge
-
+    challenge = import_quickly("trimtab.operations.challenge").challenge
     with open_store(workspace.state) as store, TerminalReporter() as reporter:
         decision = challenge(Context("evaluate", workspace, settings, reporter), store, version)
     print(decision, file=sys.stderr)

@@ -1,16 +1,18 @@
 """The embedded Prefect server. Prefect's own temporary one would outlive a killed run."""
 
+import gc
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException
 from typing import Literal
 
 from trimtab.caches import cache_folder
 from trimtab.errors import SettingsError, TransientError, TrimtabError
+from trimtab.imports import import_quickly
 from trimtab.locks import opening_database
 from trimtab.workspace import Workspace
 from trimtab_flows.processes import die_with
@@ -21,8 +23,13 @@ Purpose = Literal["run", "schedule", "ui"]
 
 
 @contextmanager
-def prefect_api(workspace: Workspace, purpose: Purpose = "run") -> Iterator[None]:
-    """Points Prefect at the server at PREFECT_API_URL, or else at one that lasts for the block."""
+def prefect_api(
+    workspace: Workspace, purpose: Purpose = "run", preload: Sequence[str] = ()
+) -> Iterator[None]:
+    """Points Prefect at the server at PREFECT_API_URL, or else at one that lasts for the block.
+
+    While that one starts, the modules in `preload` are imported. They must not import Prefect.
+    """
     # Failures reach the terminal as one message; their tracebacks go to Prefect's own log.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if url := os.environ.get("PREFECT_API_URL"):
@@ -31,7 +38,7 @@ def prefect_api(workspace: Workspace, purpose: Purpose = "run") -> Iterator[None
         return
     home = workspace.state / "prefect"
     os.environ["PREFECT_HOME"] = str(home)
-    with embedded_server(workspace, purpose) as address:
+    with embedded_server(workspace, purpose, preload=preload) as address:
         os.environ["PREFECT_API_URL"] = f"{address}/api"
         os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
         try:
@@ -65,7 +72,9 @@ def listen(port: int, flag: str = "") -> socket.socket:
 
 
 @contextmanager
-def embedded_server(workspace: Workspace, purpose: Purpose, port: int = 0) -> Iterator[str]:
+def embedded_server(
+    workspace: Workspace, purpose: Purpose, port: int = 0, preload: Sequence[str] = ()
+) -> Iterator[str]:
     """Gives its address. Several may share the workspace's database."""
     home, server = workspace.state / "prefect", None
     log = home / f"{purpose}.log"
@@ -88,6 +97,8 @@ def embedded_server(workspace: Workspace, purpose: Purpose, port: int = 0) -> It
                     stderr=output,
                     start_new_session=True,  # Ctrl-C must leave it up to record the end.
                 )
+            for name in preload:
+                import_quickly(name)
             if not _answers(port):
                 raise TrimtabError(f"The embedded Prefect server did not start. See {log}.")
         yield f"http://127.0.0.1:{port}"
@@ -118,6 +129,7 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
 
 def _serve(purpose: str, descriptor: int, owner: int) -> None:
     die_with(owner)
+    gc.set_threshold(100_000)  # Starting makes millions of objects, and next to no garbage.
     import uvicorn
     from prefect.server.api.server import create_app
 

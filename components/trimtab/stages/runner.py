@@ -1,10 +1,9 @@
 """Runs one stage, alone in its workspace."""
 
-import gc
 from contextlib import ExitStack
-from importlib import import_module
 
 from trimtab.errors import DataError, SettingsError
+from trimtab.imports import import_quickly
 from trimtab.locks import hold_lock
 from trimtab.ranks import ALONE, Ranks
 from trimtab.reporting import SILENT, Reporter
@@ -24,9 +23,7 @@ def run_stage(
     context = Context(name, workspace, load_settings(workspace.params), reporter, ranks)
     with ExitStack() as held:
         ranks.lead(lambda: _take_workspace(context, held))
-        stage = import_module(f"trimtab.stages.{name}")
-        gc.freeze()  # The collector need not walk through all that was just imported again.
-        stage.run(context)
+        import_quickly(f"trimtab.stages.{name}").run(context)
 
 
 def _take_workspace(context: Context, held: ExitStack) -> None:

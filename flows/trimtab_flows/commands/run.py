@@ -37,7 +37,8 @@ def _run(workspace: Workspace, until: str | None, from_champion: bool) -> str | 
     if is_done and not workspace.open_flow_run.exists():
         print("Nothing to do: every stage is up to date.")
         return version
-    with prefect_api(workspace):
+    is_gated = not until and load_settings(workspace.params).promotion.automatic
+    with prefect_api(workspace, preload=["trimtab.operations.challenge"] * is_gated):
         # Prefect reads its address when it is imported.
         from trimtab_flows.flow_runs import result_of
         from trimtab_flows.pipeline import pipeline
