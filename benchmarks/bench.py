@@ -95,10 +95,12 @@ def tenfold(name: str, field: str) -> tuple[Result, str]:
     one, ten = ours(work, architecture=SMALL), ours(larger, 2, architecture=SMALL)
     growth = {
         key: typical(ten, key) / typical(one, key)
-        for key in ("seconds", "tokens_distinct", "forward_operations")
+        for key in ("seconds", "tokens_distinct", "keys_seen", "forward_operations")
     }
     text = "time {seconds:.1f}x, distinct tokens {tokens_distinct:.1f}x, ".format(**growth)
-    text += f"operations {growth['forward_operations']:.1f}x; "
+    text += "attention {keys_seen:.1f}x, all operations {forward_operations:.1f}x; ".format(
+        **growth
+    )
     text += f"{one['peak_gb']:.2f} to {ten['peak_gb']:.2f} GB"
     return {"growth": growth, "once": one, "tenfold": ten}, text
 

@@ -136,7 +136,7 @@ def needed(policy: Policy, rows: Sequence[Row]) -> dict[str, int]:
     head = config.vocab_size * config.hidden_size
     attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     operations = 2 * (body * len(tree) + head * len(predictors) + attention * seen)
-    return {"tokens_distinct": len(tree), "forward_operations": operations}
+    return {"tokens_distinct": len(tree), "keys_seen": seen, "forward_operations": operations}
 
 
 def _load(

@@ -93,7 +93,14 @@ def test_packing_takes_each_sequence_once_within_the_budget(given_sequences, bud
         tree = PrefixTree()
         for at in batch:
             tree.add(given_sequences[at])
-        assert len(tree) <= budget or len(batch) == 1
+        assert len(tree) <= max(budget, max(map(len, given_sequences)) + budget // 4)
+
+
+def test_rows_that_are_longer_than_the_budget_still_share_their_prefix():
+    chat, prompt = tuple(range(3000)), tuple(range(1, 3001))
+    turns = [chat[:end] for end in range(100, 3001, 100)]
+    replies = [(*prompt, *[reply] * 16) for reply in range(8)]
+    assert [len(batch) for batch in pack_by_prefix(turns + replies, 2048)] == [30, 8]
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2"])

@@ -63,7 +63,7 @@ def test_two_ranks_make_the_update_of_one_process(job, name, zero):
 
 
 def dealt(rows, budget, ranks):
-    return deal(lambda size: list(pack_by_prefix(rows, size)), budget, ranks)
+    return deal(partial(pack_by_prefix, rows), budget, ranks)
 
 
 def nodes(rows, batch):
@@ -84,7 +84,8 @@ def test_every_row_is_dealt_once_and_every_rank_has_as_many_passes(rows, budget,
     assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
     assert len(hands) == ranks
     assert len(set(map(len, hands))) == 1
-    assert all(len(batch) <= 1 or nodes(rows, batch) <= budget for batch in batches)
+    limit = max(budget, max(map(len, rows)) + budget // 4)
+    assert all(nodes(rows, batch) <= limit for batch in batches)
 
 
 def test_ranks_get_equal_work_and_whole_groups():

@@ -5,8 +5,11 @@ needs to know the shape: it takes the nodes in blocks, and gives each block the 
 ancestors. Time and memory so grow with nodes times depth, never with the square of the tree.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, pairwise
+from statistics import median
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +27,8 @@ TREE_ATTENTION = "trimtab_tree"
 _BRANCHES_PER_BLOCK = 8
 _BLOCKS_PER_PATH = 4
 _MIN_LONG_BLOCK = 64
+_QUERIES_PER_COPY = 4
+"""About how many queries can look at a key in the time that it takes to copy it."""
 _UNSUPPORTED = ("sliding_window", "softcap", "s_aux", "position_bias")
 
 _Piece = tuple[NDArray[np.int64], int]
@@ -66,15 +71,9 @@ def run_tree(
 
 def _plan(branches: Sequence[Branch], nodes: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """The nodes visible to each block, and which query sees which: [blocks, size, keys]."""
-    # Larger blocks copy shared keys less often; smaller ones waste less on other branches' keys.
-    depth = max(len(branch.path) for branch in branches)
-    size = min(
-        nodes,
-        _BRANCHES_PER_BLOCK * nodes // len(branches),
-        max(depth // _BLOCKS_PER_PATH, _MIN_LONG_BLOCK),
-    )
+    size = _block_size(branches, nodes)
     blocks = list(_cut(branches, size))
-    keys = [np.unique(np.concatenate([path for path, _ in block])) for block in blocks]
+    keys = [_union([path for path, _ in block]) for block in blocks]
     visible = np.zeros((len(blocks), max(map(len, keys))), dtype=np.int64)
     allowed = np.zeros((len(blocks), size, visible.shape[1]), dtype=np.bool_)
     for index, block in enumerate(blocks):
@@ -86,6 +85,28 @@ def _plan(branches: Sequence[Branch], nodes: int) -> tuple[NDArray[np.int64], ND
             row += queries
         allowed[index, row:, 0] = True  # Padding must see something, or its softmax is NaN.
     return visible, allowed
+
+
+def _union(paths: list[NDArray[np.int64]]) -> NDArray[np.int64]:
+    """Each path is sorted already, which a stable sort makes use of and `np.unique` does not."""
+    merged = np.sort(np.concatenate(paths), kind="stable")
+    return merged[np.diff(merged, prepend=-1) > 0]
+
+
+def _block_size(branches: Sequence[Branch], nodes: int) -> int:
+    """Larger blocks copy shared keys less often; smaller ones waste less on others' keys."""
+    together, depth = _BRANCHES_PER_BLOCK, max(len(branch.path) for branch in branches)
+    if 1 < len(branches) > nodes / _BRANCHES_PER_BLOCK:  # Replies are being decoded.
+        neighbours = islice(pairwise(branch.path for branch in branches), 4)
+        ratio = median(_shared_to_own(one, other) for one, other in neighbours)
+        together = max(1, min(together, round(math.sqrt(_QUERIES_PER_COPY * ratio))))
+    long_block = max(depth // _BLOCKS_PER_PATH, _MIN_LONG_BLOCK)
+    return min(nodes, together * nodes // len(branches), long_block)
+
+
+def _shared_to_own(one: NDArray[np.int64], other: NDArray[np.int64]) -> float:
+    shared = int((one[: len(other)] == other[: len(one)]).sum())
+    return shared / (len(other) - shared)
 
 
 def _cut(branches: Sequence[Branch], size: int) -> Iterator[list[_Piece]]:

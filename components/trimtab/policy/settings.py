@@ -109,7 +109,7 @@ class ComputeSettings(Section):
     prefix_tree: bool = True
     """Compute each distinct prefix once. False takes the plain padded path."""
     tokens_per_pass: PositiveInt = 2048
-    """The size of a micro-batch. Lower it if memory runs out."""
+    """The size of a micro-batch, unless rows are about as long. Lower it if memory runs out."""
     cache_tokens: PositiveInt = 32768
     """About how many tokens' keys and values the local sampler may hold."""
 

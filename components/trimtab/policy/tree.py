@@ -58,11 +58,15 @@ class PrefixTree:
         return new
 
 
+def pass_limit(budget: int, longest: int) -> int:
+    """With room beside the longest row, or else long rows would share nothing."""
+    return max(budget, longest + budget // 4)
+
+
 def prefix_packer(units: Sequence[Sequence[Ids]], reserve: int = 0, shares: bool = True) -> Pack:
     """Packs indices into batches of at most so many distinct tokens, with alike units together.
 
-    A unit's sequences stay together, and each also costs `reserve`. One that exceeds the budget
-    gets a batch of its own.
+    A unit's sequences stay together, and each also costs `reserve`.
     """
 
     def saved(one: Ids, other: Ids) -> int:
@@ -78,13 +82,13 @@ def prefix_packer(units: Sequence[Sequence[Ids]], reserve: int = 0, shares: bool
 
     def pack(budget: int) -> list[list[int]]:
         batches: list[list[int]] = []
-        room = 0
+        room, limit = 0, pass_limit(budget, max(alone, default=0))
         for index, cost, saving in zip(order, alone, savings, strict=False):
             if batches and cost - saving <= room:
                 room += saving
             else:
                 batches.append([])
-                room = budget
+                room = limit
             batches[-1].append(index)
             room -= cost
         return batches

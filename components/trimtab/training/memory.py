@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from trimtab.policy.adapters import add_adapters
 from trimtab.policy.settings import ComputeSettings, LoraSettings
+from trimtab.policy.tree import pass_limit
 
 _FP32 = 4
 
@@ -67,7 +68,7 @@ def estimate(
 ) -> Estimate:
     """At the peak of an update."""
     size, stage = 2 if compute.precision == "bf16" else _FP32, compute.zero_stage(processes)
-    trained, tokens = trained_models * shape.trained, max(compute.tokens_per_pass, longest)
+    trained, tokens = trained_models * shape.trained, pass_limit(compute.tokens_per_pass, longest)
     weights = trained_models * shape.parameters * size / (processes if stage == 3 else 1)
     # Under ZeRO the optimiser has its own fp32 weights, and a flat copy of its gradients.
     optimiser = trained * _FP32 * (4 if stage else 2) / processes
