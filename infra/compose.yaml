@@ -3,7 +3,7 @@ name: trimtab
 
 x-image: &image
   image: trimtab:cpu
-  build: {context: .., dockerfile: infra/Dockerfile, target: cpu}
+  pull_policy: never
   init: true
   restart: unless-stopped
 
@@ -46,6 +46,7 @@ services:
 
   buckets:
     <<: *image
+    build: {context: .., dockerfile: infra/Dockerfile, target: cpu}  # For all who use the image.
     restart: "no"
     environment: *s3
     command:

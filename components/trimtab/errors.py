@@ -1,5 +1,12 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
+import re
+
+
+def without_passwords(text: str) -> str:
+    """Libraries quote a server's whole address when they cannot reach it."""
+    return re.sub(r"://[^/\s]*@", "://", text)
+
 
 class TrimtabError(Exception):
     """The root of every error that Trimtab raises on purpose."""

@@ -17,6 +17,7 @@ from trimtab.operations.lineage import publish
 from trimtab.operations.pruning import prune_folders, prune_versions
 from trimtab.settings import Settings, load_settings
 from trimtab.stages.context import Context
+from trimtab.stages.graph import FINGERPRINT
 from trimtab.tracking.store import open_store
 from trimtab.workspace import Workspace
 from trimtab_flows import versioning
@@ -73,7 +74,9 @@ def gate(workspace: Workspace, settings: Settings, version: str) -> State[None]:
     print("==> gate", file=sys.stderr)
     challenge = import_quickly("trimtab.operations.challenge").challenge
     with open_store(workspace.state) as store, TerminalReporter() as reporter:
-        decision = challenge(Context("evaluate", workspace, settings, reporter), store, version)
+        decision = challenge(
+            Context("evaluate", workspace, settings, reporter), store, version, unattended=True
+        )
     print(decision, file=sys.stderr)
     create_markdown_artifact(str(decision).replace("\n", "\n\n", 1), key="trimtab-gate")
     return Completed(name="Promoted" if decision.promoted else "Refused", message=str(decision))
@@ -86,13 +89,24 @@ def prune(workspace: Workspace, settings: Settings) -> None:
             print(f"Pruned the refused versions {', '.join(gone)}.", file=sys.stderr)
 
 
+def _run_stages(workspace: Workspace, stages: list[str]) -> Settings:
+    """Until the settings stand still, so that a version never holds others than trained it."""
+    while True:
+        settings = load_settings(workspace.params)
+        for name in stages:
+            stage(workspace.root, name)
+        if load_settings(workspace.params) == settings:
+            return settings
+        print("params.yaml changed during the run. Redoing what that touches.", file=sys.stderr)
+        reproduce(workspace, FINGERPRINT)
+
+
 def carry_out(workspace: Workspace, stages: list[str], registers: bool) -> str | State[None] | None:
     """Gives the number of the registered version. For a flow that owns the workspace."""
     settings, version = load_settings(workspace.params), None
     with watched(workspace) as watch:
         try:
-            for name in stages:
-                stage(workspace.root, name)
+            settings = _run_stages(workspace, stages)
             if versioning.awaits_push(workspace):
                 push(workspace)  # First, so that whatever is registered can be restored.
             if registers:

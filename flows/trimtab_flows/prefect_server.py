@@ -11,7 +11,7 @@ from http.client import HTTPConnection, HTTPException
 from typing import Literal
 
 from trimtab.caches import cache_folder
-from trimtab.errors import SettingsError, TransientError, TrimtabError
+from trimtab.errors import SettingsError, TransientError, TrimtabError, without_passwords
 from trimtab.imports import import_quickly
 from trimtab.locks import opening_database
 from trimtab.workspace import Workspace
@@ -52,7 +52,8 @@ def check_shared(url: str) -> None:
 
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
-            raise TransientError(f"Cannot reach Prefect at {url} (PREFECT_API_URL): {error}")
+            said = f"Cannot reach Prefect at {url} (PREFECT_API_URL): {error}"
+            raise TransientError(without_passwords(said))
 
 
 def _flush() -> None:

@@ -71,3 +71,9 @@ def test_many_equal_types_seldom_look_like_a_regression():
 
 def test_too_few_shared_tasks_replace_nobody():
     assert "min_tasks" in verdict(card(range(200)), card([], tasks=20)).reasons[0]
+
+
+def test_tasks_on_which_only_the_challenger_broke_the_environment_count_against_it():
+    champion = card([*range(100), *range(184, 200)])
+    assert verdict(card([*range(112), *range(184, 200)]), champion).passed
+    assert not verdict(card(range(112), tasks=184), champion).passed

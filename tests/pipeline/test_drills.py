@@ -13,16 +13,19 @@ from mlflow import MlflowClient
 
 import services
 from servers import free_port
+from trimtab.stages.provenance import locked_hashes
 from workspaces import (
     NAME,
     SMALL,
     STAGES,
     call,
     champion_of,
+    edit,
     kill_all,
     make_workspace,
     mlflow_of,
     prefect_tasks,
+    read,
     runs_of,
     stage_at_work,
     started,
@@ -97,3 +100,16 @@ def test_training_goes_on_without_mlflow_and_the_metrics_arrive_later(copy, trai
     assert sorted(steps) == list(range(1, SMALL["rl"]["iterations"] + 1))
     assert rl.info.status == "FINISHED"
     assert "test.rl.success" in rl.data.metrics
+
+
+def test_settings_that_change_during_a_run_are_carried_out_before_it_registers(copy, tmp_path):
+    edit(copy, "rl", iterations=8)
+    with started(copy, "trimtab", "run") as run:
+        wait_for_checkpoint(run, copy, "rl", 1)
+        edit(copy, "rl", iterations=1)
+        assert run.wait() == 0, (tmp_path / "log.txt").read_text()
+    assert len(read(copy / "reports/rl.jsonl")) == 1
+    assert (
+        mlflow_of(copy).get_model_version(NAME, "2").tags["dvc.models/rl"]
+        == locked_hashes(copy)["models/rl"]
+    )

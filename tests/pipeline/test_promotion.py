@@ -11,7 +11,8 @@ from servers import completion, serving
 from trimtab.datasets.tasks import further_tasks, split_tasks
 from trimtab.errors import DataError
 from trimtab.hashing import digest_path
-from trimtab.operations.pruning import prune_folders
+from trimtab.operations.challenge import challenge
+from trimtab.operations.pruning import prune_folders, prune_versions
 from trimtab.policy.card import ModelCard
 from trimtab.settings import load_settings
 from trimtab.stages.context import Context
@@ -35,11 +36,11 @@ def trimtab(copy, capsys):
     return run
 
 
-def register_warm_start(folder, tmp_path):
+def register_warm_start(folder, tmp_path, **tags):
     model = shutil.copytree(folder / "models/sft", tmp_path / "weaker")
     ModelCard.read(model).model_copy(update={"key": tmp_path.name}).write(model)
     with open_store(folder / ".trimtab") as store:
-        return register(store, NAME, model, {})
+        return register(store, NAME, model, tags)
 
 
 def test_refusing_forcing_rolling_back_and_winning_the_place_back(
@@ -77,6 +78,7 @@ def test_refusing_forcing_rolling_back_and_winning_the_place_back(
         (["promote", "best"], "champion is 1"),
         (["promote", "models:/other/1"], "No model 'other'"),
         (["promote", "1'2"], "is neither"),
+        (["promote", "--reason", " "], "needs a --reason"),
         (["rollback"], "no earlier champion"),
         (["restore", "1", "data"], "already exists"),
         (["serve", "models/rl", "--follow", "5"], "--follow takes"),
@@ -88,6 +90,44 @@ def test_refusing_forcing_rolling_back_and_winning_the_place_back(
 def test_bad_requests_say_what_is_wrong(trimtab, monkeypatch, words, said):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     assert said in trimtab(*words, code=1)
+
+
+def test_the_child_of_a_rolled_back_model_is_not_promoted_unattended(copy, trimtab, tmp_path):
+    weaker = register_warm_start(copy, tmp_path)
+    trimtab("promote", weaker, "--force", "--reason", "A test.")
+    trimtab("promote", "1", "--force", "--reason", "A test.")
+    ModelCard.read(model := copy / "models/rl").model_copy(update={"key": "child"}).write(model)
+    context = Context("evaluate", Workspace(copy), load_settings(copy / "params.yaml"))
+    with open_store(copy / ".trimtab") as store:
+        child = register(store, NAME, model, {"warm_start": f"models:/{NAME}/1"})
+        trimtab("rollback")
+        (reason,) = challenge(context, store, child, unattended=True).reasons
+    assert "which was rolled back" in reason
+    assert "in place of version 2" in trimtab("promote", child)
+
+
+def test_pruning_spares_what_is_or_was_in_use(copy):
+    edit(copy, "retention", refused_versions=1)
+    with open_store(copy / ".trimtab") as store:
+        for number in range(2, 8):
+            (files := copy / f"files-{number}").mkdir()
+            (files / "config.json").touch()
+            tags = {"gate.verdict": "refused", "dvc.models/rl": str(number)} if number > 2 else {}
+            store.client.create_model_version(NAME, files.as_uri(), tags=tags)
+        store.client.set_model_version_tag(NAME, "1", "gate.verdict", "refused")
+        store.client.set_registered_model_alias(NAME, "favourite", "3")
+        store.client.create_registered_model("other")
+        store.client.create_model_version(
+            "other", "file:///x", tags={"base_model": f"models:/{NAME}/4"}
+        )
+        asked = []
+        gone = prune_versions(
+            store, load_settings(copy / "params.yaml"), lambda *sets: asked.extend(sets)
+        )
+    assert gone == ["6", "5"]
+    assert sorted(path.parent.name[-1] for path in copy.glob("files-*/*")) == list("2347")
+    assert asked[0] == {"5", "6"}
+    assert asked[1] > {"3", "4", "7"}
 
 
 def test_one_command_restores_a_versions_data_and_settings(copy, trimtab, trained, tmp_path):

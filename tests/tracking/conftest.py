@@ -10,8 +10,10 @@ from trimtab.tracking.succession import create_model
 def _registry(tmp_path_factory):
     with open_store(state := tmp_path_factory.mktemp("registry")) as store:
         create_model(store, "agent")
+        (files := state / "files").mkdir()
+        (files / "config.json").touch()
         for _ in range(9):
-            store.client.create_model_version("agent", "file:///nowhere")
+            store.client.create_model_version("agent", files.as_uri())
     return state / "mlflow.db"
 
 

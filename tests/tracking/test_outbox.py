@@ -1,8 +1,12 @@
 import math
 
+import pytest
 from mlflow.exceptions import MlflowException
 
+from servers import free_port
+from trimtab.errors import TransientError
 from trimtab.tracking.runs import running, settle_runs
+from trimtab.tracking.store import open_store
 
 
 def steps_of(store, run):
@@ -37,3 +41,23 @@ def test_a_record_that_mlflow_will_never_take_holds_up_no_other(connect, capsys)
         run.log_step(1, {"loss": 1.0})
     assert "MLflow refused a record" in capsys.readouterr().err
     assert steps_of(store, run) == [1]
+
+
+def test_a_crashed_run_that_was_deleted_in_mlflow_blocks_nothing(connect):
+    store = connect()
+    run_id = store.client.create_run(store.experiment_id("agent")).info.run_id
+    (store.state / "outbox" / run_id).mkdir(parents=True)
+    store.client.delete_run(run_id)
+    settle_runs(store)
+    assert not list(store.state.glob("outbox/*"))
+
+
+def test_a_server_that_is_down_is_named_without_its_password(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with (
+        pytest.raises(TransientError, match=r"127\.0\.0\.1") as failure,
+        open_store(tmp_path) as store,
+    ):
+        store.experiment_id("agent")
+    assert "hunter2" not in str(failure.value)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from trimtab.errors import TrimtabError
-from trimtab.operations.promotion import roll_back
+from trimtab.operations.promotion import force, roll_back
 from trimtab.tracking.succession import Succession
 
 WRITES = (
@@ -86,7 +86,7 @@ def test_many_at_once_leave_the_best(connect):
 
 
 def test_rollbacks_walk_back_past_deleted_versions_and_stop_at_the_first(connect):
-    (store := connect()).client.set_registered_model_alias("agent", "challenger", "9")
+    store = connect()
     for version in (1, 2, 3, 4):
         promote(store, version)
     store.client.delete_model_version("agent", "2")
@@ -98,6 +98,28 @@ def test_rollbacks_walk_back_past_deleted_versions_and_stop_at_the_first(connect
         "gate.reasons": "It swears.",
     }
     with pytest.raises(TrimtabError, match="no earlier champion"):
+        roll_back(store, "agent", "")
+    assert alias(store) == 1
+
+
+@pytest.mark.parametrize("write", range(WRITES_PER_PROMOTION))
+def test_a_rollback_that_is_repeated_after_a_crash_goes_back_once(connect, write):
+    for version in (1, 2, 3):
+        promote(store := connect(), version)
+    with pytest.raises(SystemExit):
+        roll_back(interrupted(connect(), **{f"at_{write}": die}), "agent", "")
+    for expected in (2, 1):
+        roll_back(store, "agent", "")
+        assert alias(store) == expected
+
+
+def test_a_version_without_files_cannot_become_champion(connect, tmp_path):
+    (store := connect()).client.create_model_version("agent", (tmp_path / "gone").as_uri())
+    with pytest.raises(TrimtabError, match="lost its files"):
+        force(store, "agent", "10", "Why not.")
+    promote(store, 10)
+    force(store, "agent", "1", "It has files.")
+    with pytest.raises(TrimtabError, match="lost its files"):
         roll_back(store, "agent", "")
     assert alias(store) == 1
 

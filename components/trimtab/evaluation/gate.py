@@ -55,9 +55,10 @@ def judge(
     if champion is None:
         return Verdict(checks, measured)
     mine, theirs = challenger.by_task, champion.by_task
-    gains = {task: mine[task] - theirs[task] for task in mine if task in theirs}
-    if len(gains) < settings.min_tasks:
-        few = f"Both finished only {len(gains)} tasks; promotion.min_tasks is {settings.min_tasks}."
+    # To break the environment on a task that the other model finishes is to lose that task.
+    gains = {task: mine.get(task, 0.0) - theirs.get(task, 0.0) for task in {**mine, **theirs}}
+    if (shared := len(mine.keys() & theirs.keys())) < settings.min_tasks:
+        few = f"Both finished only {shared} tasks; promotion.min_tasks is {settings.min_tasks}."
         return Verdict([Check(False, few), *checks], measured)
     gain, low, high = paired_interval(list(gains.values()))
     is_shown = low > settings.min_gain

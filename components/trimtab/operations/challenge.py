@@ -1,13 +1,15 @@
 """Puts a version before the gate: it and the champion play the same fresh tasks."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 from trimtab.datasets.storage import read_table
 from trimtab.datasets.tasks import further_tasks
 from trimtab.envs.contract import inspecting
 from trimtab.episodes import Task
-from trimtab.evaluation.gate import Scorecard, judge
+from trimtab.evaluation.gate import Check, Scorecard, judge
 from trimtab.hashing import digest
+from trimtab.operations.lineage import WARM_START_TAG
 from trimtab.operations.promotion import Decision, crowned, spare_from_pruning, told
 from trimtab.stages.context import Context
 from trimtab.stages.evaluate import play_model
@@ -25,7 +27,7 @@ from trimtab.tracking.succession import (
 )
 
 
-def challenge(context: Context, store: Store, version: str) -> Decision:
+def challenge(context: Context, store: Store, version: str, unattended: bool = False) -> Decision:
     """Judges a version. If the champion changes meanwhile, it is judged against the new one."""
     name = context.settings.registry.name
     if (succession := Succession.read(store, name)).champion != version:
@@ -36,6 +38,9 @@ def challenge(context: Context, store: Store, version: str) -> Decision:
         verdict = judge(
             play(version), play(champion) if champion else None, context.settings.promotion
         )
+        if unattended and (start := _rolled_back_start(succession, version)):
+            tainted = f"It was trained from {start}, which was rolled back. Promote it by hand."
+            verdict = replace(verdict, checks=[Check(False, tainted), *verdict.checks])
         drawn = {"against": champion or "none", "tasks_hash": digest([task.id for task in draw()])}
         for key, value in (verdict.measured | drawn).items():
             store.client.set_model_version_tag(name, version, legal(f"gate.{key}"), str(value))
@@ -52,6 +57,16 @@ def challenge(context: Context, store: Store, version: str) -> Decision:
             )
         succession = Succession.read(store, name)
     return Decision(True, f"Version {version} is champion already.")
+
+
+def _rolled_back_start(succession: Succession, version: str) -> str | None:
+    """The gate may well be blind to whatever made somebody roll that model back."""
+    name = succession.name
+    start = succession.store.client.get_model_version(name, version).tags.get(WARM_START_TAG)
+    changes = Succession.read(succession.store, name).changes
+    undone = {each.previous for each in changes if each.kind == "rolled_back"}
+    undone -= {succession.champion, *succession.predecessors}
+    return start if start in {uri_of(name, each) for each in undone if each} else None
 
 
 def _draw_tasks(context: Context, version: int) -> list[Task]:

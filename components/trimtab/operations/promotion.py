@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trimtab.errors import TrimtabError
-from trimtab.tracking.registry import download, find_version, uri_of
+from trimtab.tracking.registry import require_files, require_model
 from trimtab.tracking.store import Store, unless_missing
 from trimtab.tracking.succession import REFUSED, VERDICT_TAG, Succession
 from trimtab.tracking.webhook import Topic, announce
@@ -24,7 +24,7 @@ def force(store: Store, name: str, version: str, reason: str) -> Decision:
     if (succession := Succession.read(store, name)).champion == version:
         return Decision(True, f"Version {version} is champion already.")
     spare_from_pruning(store, name, version)
-    download(store, uri_of(name, version))  # Force skips the gate, but the files must be there.
+    require_files(store, store.client.get_model_version(name, version))
     if not succession.commit("forced", version, reason):
         raise _overtaken(store, name)
     decision = crowned(version, succession.champion, [f"Forced: {reason}"])
@@ -32,12 +32,16 @@ def force(store: Store, name: str, version: str, reason: str) -> Decision:
 
 
 def roll_back(store: Store, name: str, reason: str) -> Decision:
-    find_version(store, uri_of(name, "challenger"))
+    require_model(store, name)
     succession = Succession.read(store, name)
+    if (done := succession.take_over_unfinished("rolled_back")) and done.champion:
+        decision = crowned(done.champion, done.previous, ["This finished an interrupted rollback."])
+        return told("rollback", name, decision, done.champion, done.previous)
     earlier = (each for each in reversed(succession.predecessors) if _exists(store, name, each))
     if (version := next(earlier, None)) is None:
         now = f"Version {succession.champion} stays" if succession.champion else "Nor is there one"
         raise TrimtabError(f"There is no earlier champion of {name} to go back to. {now}.")
+    require_files(store, store.client.get_model_version(name, version))
     if not succession.commit("rolled_back", version, reason):
         raise _overtaken(store, name)
     decision = crowned(version, succession.champion, [reason])

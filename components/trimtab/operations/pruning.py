@@ -22,6 +22,10 @@ Uncache = Callable[[set[str], set[str]], None]
 def prune_folders(workspace: Workspace, retention: RetentionSettings) -> None:
     for stage in stage_names():
         _keep_newest(workspace.state.glob(f"checkpoints/{stage}-*"), retention.unfinished_runs)
+    prune_downloads(workspace, retention)
+
+
+def prune_downloads(workspace: Workspace, retention: RetentionSettings) -> None:
     _keep_newest(workspace.state.glob("downloads/[!.]*"), retention.downloads)
 
 
@@ -32,22 +36,30 @@ def prune_versions(store: Store, settings: Settings, uncache: Uncache) -> list[s
         return []
     versions = store.client.search_model_versions(f"name = '{name}'")
     versions.sort(key=lambda each: -int(each.version))
-    spared = _in_use(store, settings, versions)
+    spared = _in_use(store, settings)
     refused = [each for each in versions if each.tags.get(VERDICT_TAG) == REFUSED]
-    doomed = [each for each in refused[keep:] if uri_of(name, str(each.version)) not in spared]
+    old = {uri_of(name, str(each.version)): each for each in refused[keep:]}
+    doomed = [
+        each for uri, each in old.items() if uri not in spared and not _is_a_start(store, uri)
+    ]
     if doomed:
         uncache(_data_of(doomed), _data_of(each for each in versions if each not in doomed))
     return [str(each.version) for each in doomed if _delete(store, each)]
 
 
-def _in_use(store: Store, settings: Settings, versions: list[ModelVersion]) -> set[str]:
-    """What has an alias, was ever champion, or is another model's start."""
+def _in_use(store: Store, settings: Settings) -> set[str]:
+    """What has an alias, was ever champion, or is this workspace's start."""
     name = settings.registry.name
     aliased = store.client.get_registered_model(name).aliases.values()
     champions = [change.champion for change in Succession.read(store, name).changes]
-    starts = (each.tags.get(tag) for each in versions for tag in ("base_model", WARM_START_TAG))
     named = (uri_of(name, str(number)) for number in (*aliased, *champions))
-    return {*named, *filter(None, starts), *settings.model.sources.values()}
+    return {*named, *settings.model.sources.values()}
+
+
+def _is_a_start(store: Store, uri: str) -> bool:
+    """Of a version of any registered model."""
+    queries = (f"tags.`{tag}` = '{uri}'" for tag in ("base_model", WARM_START_TAG))
+    return any(store.client.search_model_versions(query, max_results=1) for query in queries)
 
 
 def _data_of(versions: Iterable[ModelVersion]) -> set[str]:

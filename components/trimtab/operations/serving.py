@@ -1,9 +1,10 @@
 """Keeps a model behind vLLM's OpenAI API, and follows the alias that names it."""
 
+import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -41,7 +42,7 @@ class Service:
                 with self._serving(folder) as server:
                     is_up = True
                     self.tell(f"Serving '{self.name}' at http://{self.host}:{self.port}/v1")
-                    previous, folder = folder, self._wait(server, locate, every, {folder, *broken})
+                    previous, folder = folder, self._wait(server, locate, every, folder, broken)
                     self.tell("The alias has moved. Restarting.")
             except TrimtabError as error:
                 if is_up or previous is None:
@@ -51,7 +52,12 @@ class Service:
                 folder, previous = previous, None
 
     def _wait(
-        self, server: Tethered, locate: Callable[[], Path], every: float | None, known: set[Path]
+        self,
+        server: Tethered,
+        locate: Callable[[], Path],
+        every: float | None,
+        served: Path,
+        broken: set[Path],
     ) -> Path:
         """Gives the next folder, which is downloaded while the server still answers."""
         asked = time.monotonic()
@@ -59,7 +65,9 @@ class Service:
             time.sleep(_POLL_SECONDS)
             if every and time.monotonic() - asked > every:
                 try:
-                    if (folder := locate()) not in known:
+                    with suppress(FileNotFoundError):
+                        os.utime(served)  # So that it is not pruned: it may be needed again.
+                    if (folder := locate()) not in (served, *broken):
                         return folder
                 except (TrimtabError, OSError) as error:
                     self.tell(f"Cannot check for a new version. {error}")

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from mlflow.entities.model_registry import ModelVersion
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from trimtab.errors import SettingsError
+from trimtab.errors import DataError, SettingsError
 from trimtab.files import atomically
 from trimtab.hashing import digest, digest_path
 from trimtab.locks import hold_lock
@@ -62,17 +62,23 @@ def uri_of(name: str, given: str) -> str:
     return f"{REGISTRY_SCHEME}{name}{'/' if given.isdecimal() else '@'}{given.removeprefix('@')}"
 
 
+def require_model(store: Store, name: str) -> RegisteredModel:
+    if not (models := store.client.search_registered_models(f"name = '{name}'")):
+        raise SettingsError(f"No model '{name}' is registered at {store}. `trimtab run` does that.")
+    model: RegisteredModel = models[0]
+    return model
+
+
 def find_version(store: Store, uri: str) -> ModelVersion:
     parts = re.fullmatch(r"models:/([\w.-]+)(?:/([0-9]{1,9})|@([\w-]+))", uri)
     if parts is None:
         raise SettingsError(f"'{uri}' is neither models:/NAME/VERSION nor models:/NAME@ALIAS.")
     name, number, alias = parts.groups()
-    if not (models := store.client.search_registered_models(f"name = '{name}'")):
-        raise SettingsError(f"No model '{name}' is registered at {store}. `trimtab run` does that.")
+    model = require_model(store, name)
     with unless_missing():
-        if number := number or models[0].aliases.get(alias):
+        if number := number or model.aliases.get(alias):
             return store.client.get_model_version(name, str(int(number)))
-    aliases = ", ".join(f"{key} is {value}" for key, value in models[0].aliases.items())
+    aliases = ", ".join(f"{key} is {value}" for key, value in model.aliases.items())
     raise SettingsError(f"There is no {uri}. Of its versions, {aliases or 'none has an alias'}.")
 
 
@@ -81,12 +87,19 @@ def files_of(store: Store, version: ModelVersion) -> ArtifactRepository:
     return get_artifact_repository(source, tracking_uri=store.client.tracking_uri)
 
 
+def require_files(store: Store, version: ModelVersion) -> None:
+    """MLflow downloads a folder that is not there without a word."""
+    if not any(not each.is_dir for each in files_of(store, version).list_artifacts("")):
+        raise DataError(f"Version {version.version} of {version.name} has lost its files.")
+
+
 def download(store: Store, uri: str) -> Path:
     """The folder of `models:/NAME/VERSION` or `models:/NAME@ALIAS`, kept for the next time."""
-    files = files_of(store, find_version(store, uri))
+    files = files_of(store, version := find_version(store, uri))
     folder = store.state / "downloads" / digest(files.artifact_uri)
     with hold_lock(store.state / "downloads.lock", "The downloads folder", _DOWNLOAD_SECONDS):
         if not folder.exists():
+            require_files(store, version)
             with atomically(folder) as draft:
                 draft.mkdir()
                 files.download_artifacts("", str(draft))

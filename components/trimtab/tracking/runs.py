@@ -100,7 +100,8 @@ def settle_runs(store: Store, tell: Tell = _to_stderr) -> None:
     for folder in sorted(store.state.glob("outbox/[!.]*")):
         Outbox(store, folder.name, tell).deliver()
         with unless_missing():
-            if store.client.get_run(folder.name).info.status == "RUNNING":
+            run = store.client.get_run(folder.name).info
+            if (run.status, run.lifecycle_stage) == ("RUNNING", "active"):
                 store.client.set_terminated(folder.name, "KILLED")
         remove(folder)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from trimtab.errors import TransientError, TrimtabError
+from trimtab.errors import TransientError, TrimtabError, without_passwords
 from trimtab.locks import opening_database
 
 _TRANSIENT = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"}
@@ -27,10 +27,13 @@ class Store:
     client: MlflowClient
     state: Path
 
+    @property
+    def is_shared(self) -> bool:
+        return bool(os.environ.get("MLFLOW_TRACKING_URI"))
+
     def __str__(self) -> str:
         """Not the address, which may hold a password."""
-        is_shared = os.environ.get("MLFLOW_TRACKING_URI")
-        return "MLFLOW_TRACKING_URI" if is_shared else str(self.state / "mlflow.db")
+        return "MLFLOW_TRACKING_URI" if self.is_shared else str(self.state / "mlflow.db")
 
     def experiment_id(self, name: str) -> str:
         experiment = self.client.get_experiment_by_name(name)
@@ -53,7 +56,7 @@ def open_store(state: Path) -> Iterator[Store]:
         yield Store(_connect(state), state)
     except MlflowException as error:
         kind = TransientError if error.error_code in _TRANSIENT else TrimtabError
-        raise kind(f"MLflow: {error.message}") from error
+        raise kind(f"MLflow: {without_passwords(error.message)}") from None
 
 
 @contextmanager

@@ -70,7 +70,7 @@ class Succession:
         while True:
             found = cls._snapshot(store, name)
             if found.movers:
-                with found._moving():
+                with found._moving(time.time()):
                     return found._align()
             alias = store.client.get_registered_model(name).aliases.get(CHAMPION)
             if (alias := alias and str(alias)) == found.champion:
@@ -92,6 +92,15 @@ class Succession:
             line.append(change.champion)
         return [each for each in line[:-1] if each]
 
+    def take_over_unfinished(self, kind: Kind) -> Change | None:
+        """The last change, if it is of this kind and its maker never got to report it."""
+        last = self.changes[-1] if self.changes else None
+        if last is None or last.kind != kind:
+            return None
+        tags = [tag for tag, since in self.movers.items() if since == last.time.timestamp()]
+        self._forget(tags)
+        return last if tags else None
+
     def commit(self, kind: Kind, champion: str | None, reason: str) -> bool:
         """Says False, and changes nothing, if the ledger has grown since it was read."""
         change = Change(
@@ -101,7 +110,7 @@ class Succession:
             reason=reason[:LONGEST_REASON],
             time=datetime.now(UTC),
         )
-        with self._moving():
+        with self._moving(change.time.timestamp()):
             try:
                 number = f"{len(self.changes) + 1:06d}"
                 self.store.client.log_param(self.ledger, number, change.model_dump_json())
@@ -128,13 +137,16 @@ class Succession:
         return cls(store, name, ledger, changes, movers)
 
     @contextmanager
-    def _moving(self) -> Iterator[None]:
+    def _moving(self, now: float) -> Iterator[None]:
         """After an error the tag stays, since the work may be half done."""
-        own, now = _MOVING + uuid4().hex, time.time()
+        own = _MOVING + uuid4().hex
         self.store.client.set_tag(self.ledger, own, now)
         yield
         dead = [tag for tag, since in self.movers.items() if now - since > _DEAD_AFTER_SECONDS]
-        for tag in (*dead, own):
+        self._forget([*dead, own])
+
+    def _forget(self, tags: list[str]) -> None:
+        for tag in tags:
             with unless_missing():
                 self.store.client.delete_tag(self.ledger, tag)
 

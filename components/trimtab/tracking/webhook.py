@@ -7,6 +7,7 @@ from typing import Literal
 import httpx
 from tenacity import Retrying, stop_after_attempt, wait_fixed
 
+from trimtab.errors import without_passwords
 from trimtab.files import FORMAT_VERSION
 
 VARIABLE = "TRIMTAB_WEBHOOK_URL"
@@ -21,7 +22,7 @@ def announce(topic: Topic, model: str, text: str, **details: object) -> None:
     if not (url := os.environ.get(VARIABLE, "").strip()):
         return
     body = {"format_version": FORMAT_VERSION, "event": topic, "model": model, **details}
-    body["text"] = f"{model}: {text}"
+    body["text"] = f"{model}: {without_passwords(text)}"
     retrying = Retrying(stop=stop_after_attempt(_TRIES), wait=wait_fixed(1), reraise=True)
     try:
         retrying(lambda: httpx.post(url, json=body, timeout=_TIMEOUT_SECONDS).raise_for_status())

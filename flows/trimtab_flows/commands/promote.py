@@ -11,7 +11,7 @@ from trimtab_flows.terminal import TerminalReporter
 
 
 def main(version: str, force: bool, reason: str | None) -> None:
-    if force != bool(reason and reason.strip()):
+    if force != (reason is not None) or (reason is not None and not reason.strip()):
         raise SettingsError("--force needs a --reason, and --reason is only for --force.")
     workspace = Workspace.current()
     settings = load_settings(workspace.params)
@@ -19,7 +19,7 @@ def main(version: str, force: bool, reason: str | None) -> None:
     with open_store(workspace.state) as store:
         if (found := find_version(store, uri_of(name, version))).name != name:
             raise SettingsError(f"This workspace's model is {name}, and not {found.name}.")
-        if reason:
+        if force and reason:
             decision = promotion.force(store, name, str(found.version), reason)
         else:
             from trimtab.operations.challenge import challenge

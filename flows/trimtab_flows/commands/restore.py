@@ -1,15 +1,17 @@
 """`trimtab restore`."""
 
+import shlex
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from trimtab.errors import DataError, SettingsError
 from trimtab.files import atomically
-from trimtab.operations.lineage import LINEAGE
+from trimtab.operations.lineage import LINEAGE, WARM_START_TAG
 from trimtab.settings import load_settings
 from trimtab.stages.provenance import COMMIT_TAG, git
 from trimtab.tracking.registry import files_of, find_version, uri_of
+from trimtab.tracking.settings import REGISTRY_SCHEME
 from trimtab.tracking.store import open_store
 from trimtab.workspace import Workspace
 from trimtab_flows.commands.init import make_repositories
@@ -34,6 +36,10 @@ def main(version: str, folder: Path) -> None:
             shutil.copytree(lineage, draft, dirs_exist_ok=True)
             fetch_into(Workspace(draft), workspace)
     print(f"{folder} has the settings and data of models:/{found.name}/{found.version}. {code}")
+    starts = (found.tags.get(tag, "") for tag in ("base_model", WARM_START_TAG))
+    if any(each.startswith(REGISTRY_SCHEME) for each in starts) and not store.is_shared:
+        registry = shlex.quote(store.client.tracking_uri)
+        print(f"It starts from a registered version. To rerun it: MLFLOW_TRACKING_URI={registry}")
 
 
 def _check_out(root: Path, commit: str | None, target: Path) -> str:

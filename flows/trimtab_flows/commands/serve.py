@@ -3,11 +3,17 @@
 from pathlib import Path
 
 from trimtab.errors import SettingsError
+from trimtab.operations.pruning import prune_downloads
 from trimtab.operations.serving import Service
 from trimtab.rollout.settings import SamplerSettings
 from trimtab.rollout.vllm.process import server_command
 from trimtab.settings import check_section, load_settings
-from trimtab.tracking.settings import REGISTRY_SCHEME, is_movable_version
+from trimtab.tracking.settings import (
+    REGISTRY_SCHEME,
+    RegistrySettings,
+    RetentionSettings,
+    is_movable_version,
+)
 from trimtab.tracking.sources import locate_trained
 from trimtab.workspace import Workspace
 from trimtab_flows.processes import stop_on_signals
@@ -17,10 +23,10 @@ def main(
     model: str | None, host: str, port: int, follow: float | None, vllm: str | None, rest: list[str]
 ) -> None:
     here = Workspace(Path.cwd())
-    sampler, name = SamplerSettings(), "trimtab-agent"
+    sampler, name, retention = SamplerSettings(), RegistrySettings().name, RetentionSettings()
     if model is None or here.params.exists():
         settings = load_settings(Workspace.current().params)
-        sampler, name = settings.sampler, settings.registry.name
+        sampler, name, retention = settings.sampler, settings.registry.name, settings.retention
     source = model or f"{REGISTRY_SCHEME}{name}@champion"
     if source.startswith(REGISTRY_SCHEME):
         name = source.removeprefix(REGISTRY_SCHEME).replace("@", "/").partition("/")[0]
@@ -28,10 +34,16 @@ def main(
         raise SettingsError("--follow takes some seconds, and a model like models:/NAME@ALIAS.")
     if vllm is not None:
         sampler = check_section(SamplerSettings, {"command": vllm}, "--vllm")
+
+    def locate() -> Path:
+        folder = locate_trained(source, here.state).absolute()
+        prune_downloads(here, retention)
+        return folder
+
     stop_on_signals()
     service = Service(server_command(sampler), rest, name, host, port, sampler.timeout, _say)
     try:
-        service.run(lambda: locate_trained(source, here.state).absolute(), follow)
+        service.run(locate, follow)
     except KeyboardInterrupt:
         _say("Stopped.")
 

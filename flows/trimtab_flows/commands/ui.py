@@ -6,9 +6,8 @@ import time
 import webbrowser
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from urllib.parse import urlsplit
 
-from trimtab.errors import TrimtabError
+from trimtab.errors import TrimtabError, without_passwords
 from trimtab.tether import Tethered
 from trimtab.tracking.store import open_store
 from trimtab.workspace import Workspace
@@ -24,10 +23,10 @@ def main(mlflow_port: int, prefect_port: int, browser: bool) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as servers:
         tracking, api = os.environ.get("MLFLOW_TRACKING_URI", ""), os.environ.get("PREFECT_API_URL")
         pages = {
-            "MLflow": _without_password(tracking)
+            "MLflow": without_passwords(tracking)
             if tracking.startswith("http")
             else servers.enter_context(_mlflow(workspace, mlflow_port)),
-            "Prefect": _without_password(api).rstrip("/").removesuffix("/api")
+            "Prefect": without_passwords(api).rstrip("/").removesuffix("/api")
             if api
             else servers.enter_context(embedded_server(workspace, "ui", prefect_port)),
         }
@@ -39,11 +38,6 @@ def main(mlflow_port: int, prefect_port: int, browser: bool) -> None:
             print("Ctrl-C stops the servers.", flush=True)
             while True:
                 time.sleep(1)
-
-
-def _without_password(url: str) -> str:
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
 
 @contextmanager
