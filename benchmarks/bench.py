@@ -20,8 +20,8 @@ from trimtab.files import write_json
 
 ROOT = Path(__file__).resolve().parents[1]
 TRL_PYTHON = ROOT / ".venv/trl/bin/python"
-ITERATIONS = 4
-"""Of which the first only warms up."""
+ITERATIONS = 6
+"""Of which the first only warms up. `multiturn`, at minutes each in TRL, has 4."""
 TRL_ROWS_PER_PASS = 8
 """Its default. The whole batch at once is no faster, and takes twice the memory."""
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -44,7 +44,7 @@ def measured(module: str, python: Path | str = sys.executable, **arguments: Any)
     return json.loads(printed.splitlines()[-1])
 
 
-def ours(work: Workload, iterations: int = ITERATIONS, **options: Any) -> Result:
+def ours(work: Workload, iterations: int = 4, **options: Any) -> Result:
     found = measured("our_side", shape=asdict(work), iterations=iterations, **options)
     assert found["tokens_sampled"] == found["tokens_trained"] == work.sampled_tokens
     return found
@@ -56,11 +56,12 @@ def typical(result: Result, key: str = "seconds") -> float:
 
 def beside_trl(name: str) -> tuple[Result, str]:
     work, rows = WORKLOADS[name], TRL_ROWS_PER_PASS
+    iterations = 4 if work.turns > 1 else ITERATIONS
     theirs = measured(
-        "trl_side", TRL_PYTHON, shape=asdict(work), iterations=ITERATIONS, rows_per_pass=rows
+        "trl_side", TRL_PYTHON, shape=asdict(work), iterations=iterations, rows_per_pass=rows
     )
     assert theirs["tokens_sampled"] == theirs["tokens_trained"] == work.sampled_tokens
-    own, machine = ours(work), measured("machine")
+    own, machine = ours(work, iterations), measured("machine")
     ratio = typical(theirs) / typical(own)
     rate = 3 * typical(own, "forward_operations") / typical(own, "seconds_update") / 1e9
     shares = {key: rate / machine[key] for key in ("gflops", "best_gflops")}

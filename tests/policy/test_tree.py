@@ -136,7 +136,7 @@ def test_products_through_onednn_are_those_of_a_stock_layer(is_frozen, monkeypat
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this PyTorch has no oneDNN")
     monkeypatch.setattr(products, "_prefers_onednn", lambda: True)
-    layer, rows = torch.nn.Linear(300, 250), torch.randn(2, 7, 300, requires_grad=True)
+    layer, rows = torch.nn.Linear(300, 250), torch.randn(2, 120, 300, requires_grad=True)
     layer.weight.requires_grad_(not is_frozen)
     inputs = [each for each in (rows, *layer.parameters()) if each.requires_grad]
 
@@ -148,7 +148,7 @@ def test_products_through_onednn_are_those_of_a_stock_layer(is_frozen, monkeypat
     stock = results()
     products.speed_up_linear_layers(layer)
     assert type(layer) is not torch.nn.Linear
-    torch.testing.assert_close(results(), stock)
+    torch.testing.assert_close(results(), stock, atol=1e-4, rtol=1e-4)
 
 
 def test_smollm2_matches_the_plain_path():

@@ -70,7 +70,7 @@ class _SlicedHead(torch.autograd.Function):
             by_logits = torch.addcmul(constant, slope, logits).mul_(logits.exp_())
             by_logits.view(-1).index_add_(0, places, by_logp[own])
             by_logits = by_logits.to(states.dtype)
-            by_states += by_logits @ weight[words]
+            by_states += times_transposed(by_logits, weight[words].T)
             if by_weight is not None:
                 torch.mm(by_logits.T, states, out=by_weight[words])
             if by_bias is not None:

@@ -43,7 +43,9 @@ class _Product(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         return (
             times_transposed(by_product, weight.T) if ctx.needs_input_grad[0] else None,
-            None if rows is None else by_product.flatten(0, -2).T @ rows.flatten(0, -2),
+            None
+            if rows is None
+            else times_transposed(by_product.flatten(0, -2).T, rows.flatten(0, -2).T),
         )
 
 
