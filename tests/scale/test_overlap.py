@@ -19,9 +19,9 @@ from trimtab.training.state import RlState
 def watch(loop, before_learning):
     learn = loop.learner.learn
 
-    def watched(batch, settings, limits, switches, iteration, seed):
+    def watched(batch, settings, limits, switches, iteration, *others):
         before_learning(batch, iteration)
-        return learn(batch, settings, limits, switches, iteration, seed)
+        return learn(batch, settings, limits, switches, iteration, *others)
 
     object.__setattr__(loop.learner, "learn", watched)
 
