@@ -38,8 +38,17 @@ def join_or_own(workspace: Workspace) -> AbstractContextManager[None]:
         die_with_owner()
         return noting_failure(workspace)
     if "DVC_STAGE" in os.environ:
-        die_with(os.getppid())
+        die_with(_find_dvc())
     return own(workspace)
+
+
+def _find_dvc() -> int:
+    """Some shells stand between it and the stage. They have its variable, which it has not."""
+    ancestor = psutil.Process(os.getppid())
+    with suppress(psutil.Error):
+        while "DVC_STAGE" in ancestor.environ():
+            ancestor = psutil.Process(ancestor.ppid())
+    return int(ancestor.pid)
 
 
 def lead_schedule() -> None:

@@ -42,7 +42,7 @@ def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(trained, tmp_path):
     with started(folder, "trimtab", "run") as run:
         wait_for_checkpoint(run, folder, "rl", 5)
         kill_all([run, *run.children(recursive=True)])
-    with started(folder, "dvc", "repro") as run:
+    with started(folder, "dvc", "repro", SHELL="/bin/sh") as run:
         wait_for_checkpoint(run, folder, "rl", 12)
         kill_alone(run)
     with started(folder, "trimtab", "run") as run:
