@@ -33,7 +33,8 @@ from trimtab.training.update import update
 CASES = {
     "sampo": ({}, {}),
     "one rank without rows": ({"minibatch_rows": 1, "rows": 3}, {}),
-    "one step": ({"minibatch_rows": 1000}, {}),
+    # The second step reuses the episodes, which only the oracle's own pass would correct for.
+    "one step": ({"minibatch_rows": 1000, "correction": {"name": "none"}}, {}),
     "padded": ({}, {"prefix_tree": False}),
     "tied": ({"model": "tied"}, {}),
     "critic": ({"algorithm": "starpo_ppo", "minibatch_rows": 9}, {}),
