@@ -8,9 +8,11 @@ from servers import free_port, serving
 from services import Prefect
 from workspaces import (
     NAME,
+    SMALL,
     call,
     edit,
     kill_alone,
+    make_workspace,
     mlflow_of,
     read,
     refusal,
@@ -31,7 +33,16 @@ def assert_loopback(process):
     assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
 
 
-def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm(copy, tmp_path):
+@pytest.fixture
+def novice(tmp_path):
+    """Its champion learned so slowly that there is more to learn."""
+    slowly = SMALL["rl"] | {"learning_rate": 1e-4, "iterations": 20}
+    folder = make_workspace(tmp_path / "novice", rl=slowly, sft=SMALL["sft"] | {"epochs": 3})
+    call(folder, "trimtab", "run")
+    return folder
+
+
+def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm(novice, tmp_path):
     ports, log = [free_port(), free_port()], tmp_path / "log.txt"
     ui = [
         "trimtab",
@@ -41,7 +52,7 @@ def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm
         f"--prefect-port={ports[1]}",
     ]
     tracking, flows = (f"http://127.0.0.1:{port}" for port in ports)
-    with serving(lambda _: {}) as hook, started(copy, *ui) as pages:
+    with serving(lambda _: {}) as hook, started(novice, *ui) as pages:
         variables = {"PREFECT_RUNNER_POLL_FREQUENCY": "1", "TRIMTAB_WEBHOOK_URL": hook.url}
         wait_for(lambda: "Ctrl-C stops the servers" in log.read_text() or pages.poll(), pause=0.3)
         for page in (tracking, flows):
@@ -53,16 +64,21 @@ def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm
 
         def tick_until_rl_is_at_work(schedule):
             run = prefect.trigger()
-            wait_for(lambda: prefect.tasks(run).keys() >= {"rl"} or schedule.poll(), pause=0.3)
-            wait_for(lambda: any(copy.glob(".trimtab/outbox/*")))
-            wait_for_checkpoint(schedule, copy, "rl", 1)
-            return run, stage_at_work(copy)
 
-        with started(copy, *SCHEDULE, **variables) as schedule:
+            def has_begun():
+                assert not prefect.runs("FAILED"), log.read_text()
+                return "rl" in prefect.tasks(run) or schedule.poll()
+
+            wait_for(has_begun, pause=0.3)
+            wait_for(lambda: any(novice.glob(".trimtab/outbox/*")))
+            wait_for_checkpoint(schedule, novice, "rl", 1)
+            return run, stage_at_work(novice)
+
+        with started(novice, *SCHEDULE, **variables) as schedule:
             run, stage = tick_until_rl_is_at_work(schedule)
             stage.suspend()
             assert_loopback(schedule)
-            assert "schedule is busy" in refusal(copy, *SCHEDULE)
+            assert "schedule is busy" in refusal(novice, *SCHEDULE)
             prefect.cancel(run)
             assert prefect.outcome(run) == "Cancelled"
             stage.resume()
@@ -72,10 +88,10 @@ def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm
             kill_alone(schedule)
         assert [each["id"] for each in prefect.runs("RUNNING")] == [crashed]
 
-        with started(copy, *SCHEDULE, **variables) as schedule:
+        with started(novice, *SCHEDULE, **variables) as schedule:
             assert prefect.outcome(crashed) == "Crashed"
-            wait_for(lambda: not any(copy.glob(".trimtab/outbox/*")))
-            assert runs_of(mlflow_of(copy), "rl")[0].info.status == "KILLED"
+            wait_for(lambda: not any(novice.glob(".trimtab/outbox/*")))
+            assert runs_of(mlflow_of(novice), "rl")[0].info.status == "KILLED"
             assert prefect.tasks(crashed)["rl"]["type"] == "CRASHED"
             assert prefect.outcome(prefect.trigger()) == "Completed", log.read_text()
 
@@ -91,12 +107,12 @@ def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm
 
     assert log.read_text().count(f"Continuing from models:/{NAME}/1, on draw 1") == 1
     assert "Traceback" not in log.read_text()
-    second = mlflow_of(copy).get_model_version(NAME, "2").tags
+    second = mlflow_of(novice).get_model_version(NAME, "2").tags
     assert second["warm_start"] == f"models:/{NAME}/1"
-    first = mlflow_of(copy).get_model_version(NAME, "1").tags
+    first = mlflow_of(novice).get_model_version(NAME, "1").tags
     assert second["dvc.data/tasks/train.jsonl"] != first["dvc.data/tasks/train.jsonl"]
     assert second["dvc.data/tasks/test.jsonl"] == first["dvc.data/tasks/test.jsonl"]
-    evaluation = read(copy / "reports/evaluation.json")
+    evaluation = read(novice / "reports/evaluation.json")
     assert evaluation["sft"]["success"] == float(first["test.success"])
     assert (
         "crashed"
