@@ -37,7 +37,7 @@ def assert_loopback(process):
 def novice(tmp_path):
     """Its champion learned so slowly that there is more to learn."""
     slowly = SMALL["rl"] | {"learning_rate": 1e-4, "iterations": 20}
-    folder = make_workspace(tmp_path / "novice", rl=slowly, sft=SMALL["sft"] | {"epochs": 3})
+    folder = make_workspace(tmp_path / "novice", rl=slowly)
     call(folder, "trimtab", "run")
     return folder
 
