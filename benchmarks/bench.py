@@ -34,9 +34,7 @@ Result = dict[str, Any]
 
 
 def measured(module: str, python: Path | str = sys.executable, **arguments: Any) -> Result:
-    variables = {
-        "PYTHONPATH": str(ROOT / "benchmarks"),
-    }
+    variables = {"PYTHONPATH": str(ROOT / "benchmarks")}
     variables |= ALLOCATOR if python == TRL_PYTHON else {}
     printed = subprocess.check_output(
         [python, "-m", "speed", module, json.dumps(arguments)], env=os.environ | variables
@@ -90,10 +88,11 @@ def sampo_shape() -> tuple[Result, str]:
     return {"ratio": ratio, "plain": plain, "tree": tree}, text
 
 
-def tenfold(name: str, field: str) -> tuple[Result, str]:
+def tenfold(name: str, field: str, **compute: int) -> tuple[Result, str]:
     work = WORKLOADS[name]
     larger = replace(work, **{field: 10 * getattr(work, field)})
-    one, ten = ours(work, architecture=SMALL), ours(larger, 2, architecture=SMALL)
+    small = partial(ours, architecture=SMALL, compute=compute)
+    one, ten = small(work), small(larger, 2)
     growth = {
         key: typical(ten, key) / typical(one, key)
         for key in ("seconds", "tokens_distinct", "keys_seen", "forward_operations")
@@ -143,6 +142,7 @@ PARTS: dict[str, Callable[[], tuple[Result, str]]] = {
     "sampo_shape": sampo_shape,
     "tenfold_groups": partial(tenfold, "shared", "groups"),
     "tenfold_turns": partial(tenfold, "multiturn", "turns"),
+    "tenfold_cached": partial(tenfold, "multiturn", "turns", cache_tokens=65536),
     "vocabulary": vocabulary,
     "alfworld": partial(real_prompts, "alfworld", 4),
     "webshop": partial(real_prompts, "webshop", 3, nouns="approximate"),
