@@ -100,3 +100,25 @@ def test_diverged_weights_are_an_error_and_not_a_sample():
     policy.model.lm_head.weight.data[7] = torch.nan
     with pytest.raises(TrimtabError, match="not finite"):
         TreeSampler(policy).sample(requests(), 1.0, 3)
+
+
+def test_episodes_that_outgrow_the_cache_pay_only_for_the_part_that_does_not_fit():
+    def last_turn(cache_tokens):
+        policy, seen = make_policy(cache_tokens=cache_tokens), []
+        policy.model.get_input_embeddings().register_forward_pre_hook(
+            lambda _, inputs: seen.append(inputs[0].numel())
+        )
+        sampler = TreeSampler(policy)
+        asked = [Request((first, *range(40)), first) for first in range(8)]
+        for _ in range(4):
+            seen.clear()
+            samples = sampler.sample(asked, 1.0, 2)
+            asked = [
+                Request((*each.prompt, *sample.ids, 5), each.seed)
+                for each, sample in zip(asked, samples, strict=True)
+            ]
+        return samples, sum(seen)
+
+    (expected, all_held), (samples, one_too_many) = last_turn(1000), last_turn(370)
+    assert_same(samples, expected)
+    assert all_held < one_too_many < 2 * 50  # All eight histories are 400 tokens.

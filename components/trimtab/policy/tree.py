@@ -52,6 +52,15 @@ class PrefixTree:
             self._new.append(Branch(np.array(path), tokens[-made:]))
         return path
 
+    def find(self, tokens: Sequence[int]) -> list[int]:
+        """The path along `tokens`, as far as the tree has it."""
+        path, node = list[int](), _ROOT
+        for token in tokens:
+            if (node := self._nodes.get(node << 32 | token, _ROOT)) == _ROOT:
+                break
+            path.append(node)
+        return path
+
     def take_new(self) -> list[Branch]:
         """The nodes made since the last call, in order."""
         new, self._new = self._new, []

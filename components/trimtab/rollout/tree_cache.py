@@ -1,10 +1,12 @@
 """The model's states for every prefix that the sampler has seen under the current weights."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from trimtab.episodes import Ids
 from trimtab.policy.attention import run_tree
 from trimtab.policy.tree import Branch, PrefixTree
 
@@ -25,6 +27,19 @@ class TreeCache:
             self._computed += len(hidden)
         logits: Tensor = self._model.get_output_embeddings()(self._states["hidden"][list(nodes)])
         return logits
+
+    def keep_only(self, sequences: Iterable[Ids]) -> None:
+        """Forgets every node that is not on the way to one of these, and renumbers the rest."""
+        tree, kept = PrefixTree(), list[int]()
+        for ids in sequences:
+            path = self.tree.find(ids)
+            del path[bisect_left(path, self._computed) :]  # A guess may not have been run yet.
+            tree.add(ids[: len(path)])
+            for branch in tree.take_new():
+                kept += path[branch.start :]
+        for states in self._states.values():
+            states[: len(kept)] = states[kept]
+        self.tree, self._computed = tree, len(kept)
 
     def extend(self, name: object, values: Tensor) -> Tensor:
         end = self._computed + len(values)

@@ -63,6 +63,9 @@ class TreeSampler(Sampler):
 
     def _empty_cache(self) -> None:
         self._cache = TreeCache(self._policy.model, self._policy.compute.tokens_per_pass)
+        self._forget_nodes()
+
+    def _forget_nodes(self) -> None:
         self._prompts: dict[Ids, list[int]] = {}
         self._likeliest: dict[tuple[int, float], tuple[int, float]] = {}
 
@@ -72,9 +75,12 @@ class TreeSampler(Sampler):
     ) -> list[Sample]:
         stop_ids, budget = self._policy.codec.stop_ids, self._policy.compute.cache_tokens
         replies = [GrowingReply(request, temperature, max_tokens, stop_ids) for request in requests]
-        for wave in pack_by_prefix([request.prompt for request in requests], budget, max_tokens):
+        waves = pack_by_prefix([request.prompt for request in requests], budget, max_tokens)
+        for wave in waves:
             if len(self._cache.tree) > budget:
-                self._empty_cache()
+                # Always the first: waves that took turns would each evict what the next one needs.
+                self._cache.keep_only(requests[index].prompt for index in waves[0])
+                self._forget_nodes()
             try:
                 self._grow([replies[index] for index in wave], temperature, max_tokens)
             except DivergedError:
