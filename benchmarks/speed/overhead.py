@@ -2,33 +2,32 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-_WATCHED = [sys.executable, "-m", "speed.watched"]
+_TRIMTAB = Path(sysconfig.get_path("scripts"), "trimtab")
+_WATCHER = Path(__file__).with_name("watched")
 
 
 def measure(changes: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder, log = Path(scratch, "quickstart"), Path(scratch, "work.jsonl")
-        variables = os.environ | {"WORK_LOG": str(log)}
+        variables = os.environ | {"WORK_LOG": str(log), "PYTHONPATH": str(_WATCHER)}
 
         def seconds(*words: str, cwd: Path = folder) -> float:
             started = time.perf_counter()
             subprocess.run(
-                [*_WATCHED, *words], cwd=cwd, env=variables, stdout=sys.stderr, check=True
+                [_TRIMTAB, *words], cwd=cwd, env=variables, stdout=sys.stderr, check=True
             )
             return time.perf_counter() - started
 
         seconds("init", folder.name, *(f"--set={each}" for each in changes), cwd=folder.parent)
-        graph = folder / "dvc.yaml"
-        graph.write_text(graph.read_text().replace("cmd: trimtab", f"cmd: {shlex.join(_WATCHED)}"))
         log.unlink()
         total = seconds("run")
         parts = list(map(json.loads, log.read_text().splitlines()))

@@ -17,6 +17,7 @@ from dvc.stage.exceptions import StageCmdFailedError
 from trimtab.errors import TrimtabError
 from trimtab.stages.graph import FINGERPRINT
 from trimtab.workspace import Workspace
+from trimtab_flows import fork_server
 from trimtab_flows.failures import forget_failure, noted_failure
 
 _POLL_SECONDS = 0.2
@@ -81,8 +82,11 @@ def _reproduce(workspace: Workspace, stage: str) -> bool:
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     forget_failure(workspace)
     with open_repo(workspace) as repo:
+        # A fork would escape whatever the user has put around the command, such as `taskset`.
+        is_plain = repo.stage.get_target(stage).cmd == f"trimtab stage {stage}"
+        variables = {"PATH": path} | ({} if is_plain else {fork_server.SERVER: ""})
         try:
-            return bool(repo.reproduce(stage, single_item=True, run_env={"PATH": path}))
+            return bool(repo.reproduce(stage, single_item=True, run_env=variables))
         except DvcException as error:
             if isinstance(error.__cause__, StageCmdFailedError):
                 raise noted_failure(workspace, stage) from None

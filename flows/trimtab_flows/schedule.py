@@ -14,6 +14,7 @@ from trimtab_flows import repro
 from trimtab_flows.alerts import announcing_failure
 from trimtab_flows.backlog import nothing_to_do
 from trimtab_flows.flow_runs import close_crashed_run
+from trimtab_flows.fork_server import forking
 from trimtab_flows.pipeline import carry_out
 from trimtab_flows.processes import die_with_schedule, own
 
@@ -29,7 +30,8 @@ def tick(root: Path, from_champion: bool = False) -> str | State[None] | None:
             stages = repro.stage_order(workspace)
             if version := nothing_to_do(workspace, stages, from_champion):
                 return _told("UpToDate", f"Nothing has changed since version {version}.")
-            return carry_out(workspace, stages, registers=True)
+            with forking(stages):
+                return carry_out(workspace, stages, registers=True)
         except BusyError as error:
             return _told("Skipped", f"Skipped. {error}")
         except (TrimtabError, OSError) as error:

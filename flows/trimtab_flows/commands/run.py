@@ -7,6 +7,7 @@ from trimtab.workspace import Workspace
 from trimtab_flows import repro
 from trimtab_flows.alerts import announcing_failure
 from trimtab_flows.backlog import is_up_to_date, nothing_to_do, standing_of
+from trimtab_flows.fork_server import forking
 from trimtab_flows.prefect_server import prefect_api
 from trimtab_flows.processes import own, stop_on_signals
 from trimtab_flows.terminal import show_run
@@ -38,7 +39,8 @@ def _run(workspace: Workspace, until: str | None, from_champion: bool) -> str | 
         print("Nothing to do: every stage is up to date.")
         return version
     is_gated = not until and load_settings(workspace.params).promotion.automatic
-    with prefect_api(workspace, preload=["trimtab.operations.challenge"] * is_gated):
+    preload = ["trimtab.operations.challenge"] * is_gated
+    with forking(stages), prefect_api(workspace, preload=preload):
         # Prefect reads its address when it is imported.
         from trimtab_flows.flow_runs import result_of
         from trimtab_flows.pipeline import pipeline

@@ -4,11 +4,13 @@ from trimtab.settings import load_settings
 from trimtab.stages.runner import run_stage
 from trimtab.workspace import Workspace
 from trimtab_flows import jobs
+from trimtab_flows.fork_server import hand_over
 from trimtab_flows.processes import join_or_own
 from trimtab_flows.terminal import TerminalReporter
 
 
 def main(name: str) -> None:
+    hand_over(name)
     workspace = Workspace.current()
     if jobs.is_rank(name):
         from trimtab_flows.rank import take_part

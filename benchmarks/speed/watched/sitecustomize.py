@@ -1,9 +1,10 @@
-"""`trimtab`, with a thread that notes how long the main one spends on the work itself.
+"""Gives each process of `trimtab` a thread that notes how long it spends on the work itself.
 
 That is the time in the library's core, less any import and any call into MLflow. It goes to the
 file at WORK_LOG, by stage.
 """
 
+import atexit
 import json
 import os
 import re
@@ -12,8 +13,6 @@ import threading
 import time
 from collections import Counter
 from traceback import walk_stack
-
-from trimtab_flows.cli import main
 
 _WORK = re.compile("/trimtab/(algorithms|envs|evaluation|policy|rollout|training)/")
 _OTHER = {
@@ -35,8 +34,17 @@ def watch(thread: int) -> None:
         before = now
 
 
-threading.Thread(target=watch, args=[threading.get_ident()], daemon=True).start()
-code = main()
-with open(os.environ["WORK_LOG"], "a") as log:  # noqa: PTH123
-    print(json.dumps({"command": sys.argv[-1], **spent}), file=log)
-sys.exit(code)
+def start() -> None:
+    spent.clear()
+    threading.Thread(target=watch, args=[threading.get_ident()], daemon=True).start()
+
+
+def report() -> None:
+    with open(os.environ["WORK_LOG"], "a") as log:  # noqa: PTH123
+        print(json.dumps({"command": os.environ.get("DVC_STAGE", "run"), **spent}), file=log)
+
+
+if any(word.endswith(("/bin/trimtab", ".fork_server")) for word in sys.orig_argv):
+    start()
+    os.register_at_fork(after_in_child=start)
+    atexit.register(report)
