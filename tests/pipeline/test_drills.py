@@ -48,10 +48,10 @@ def test_kill_9_in_every_other_stage_and_in_the_gate(trained, tmp_path):
 
     def is_in(step):
         assert run.poll() is None, log.read_text()
-        if step not in STAGES:
-            return f"==> {step}" in log.read_text()
+        if re.findall(r"==> (\w+)", log.read_text())[-1:] != [step]:
+            return False
         with suppress(OSError, ValueError, psutil.Error):
-            return stage_at_work(folder).cmdline()[-1:] == [step]
+            return step not in STAGES or run in stage_at_work(folder).parents()
 
     for step in [*(stage for stage in STAGES if stage not in ("sft", "rl")), "gate"]:
         with started(folder, "trimtab", "run") as run:
