@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 PINS := infra/requirements.txt
 COMPILE := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-annotate --no-header
 # uv does not read pip's settings. A folder of wheels, such as a CPU build of PyTorch, is passed on.

@@ -19,6 +19,17 @@ for name in (
 ):
     os.environ.pop(name, None)
 
+# Otherwise each of the many processes that the tests start compiles Trimtab again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a fixture go to one worker, so that it is made once."""
+    for item in items:
+        group = "trained" if "trained" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):

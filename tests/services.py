@@ -19,7 +19,7 @@ from workspaces import environment, wait_for
 VLLM_PYTHON = ROOT / ".venv/vllm/bin/python"
 # This build has no `vllm serve`.
 VLLM = (
-    "env PYTHONDONTWRITEBYTECODE= VLLM_CPU_OMP_THREADS_BIND=nobind "
+    "env VLLM_CPU_OMP_THREADS_BIND=nobind "
     "VLLM_ENABLE_V1_MULTIPROCESSING=0 OMP_NUM_THREADS=1 "
     f"{shlex.quote(str(VLLM_PYTHON))} -m vllm.entrypoints.openai.api_server --model"
 )

@@ -18,7 +18,7 @@ pytestmark = [
 
 
 def test_a_fork_ends_with_its_command_and_with_its_server_and_the_run_goes_on(copy):
-    edit(copy, "rl", learning_rate=2e-4)
+    edit(copy, "rl", iterations=16)
     with started(copy, "trimtab", "run", "--until", "rl") as run:
         wait_for_checkpoint(run, copy, "rl", 2)
         first = stage_at_work(copy)
@@ -27,7 +27,7 @@ def test_a_fork_ends_with_its_command_and_with_its_server_and_the_run_goes_on(co
         command.kill()
         wait_for(lambda: is_gone(first.pid), seconds=2)
 
-        wait_for_checkpoint(run, copy, "rl", 15)
+        wait_for_checkpoint(run, copy, "rl", 8)
         assert stage_at_work(copy).parent() == server
         server.kill()
         assert run.wait() == 0
