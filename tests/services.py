@@ -118,10 +118,13 @@ class Prefect:
     """What a user sees and does on Prefect's pages."""
 
     def __init__(self, api):
-        self._http = httpx.Client(base_url=api, timeout=60)
+        from prefect.client.base import PrefectHttpxSyncClient
+
+        # It tries again when the server answers that its database is busy.
+        self._http = PrefectHttpxSyncClient(base_url=api, timeout=60)
 
     def post(self, path, **body):
-        return self._http.post(path, json=body).raise_for_status().json()
+        return self._http.post(path, json=body).json()
 
     def deployment(self):
         wait_for(lambda: self.post("/deployments/filter"), pause=0.5)
@@ -131,7 +134,7 @@ class Prefect:
         deployment = self.deployment()
         for schedule in deployment["schedules"]:
             path = f"/deployments/{deployment['id']}/schedules/{schedule['id']}"
-            self._http.delete(path).raise_for_status()
+            self._http.delete(path)
 
     def runs(self, *types):
         return self.post("/flow_runs/filter", flow_runs={"state": {"type": {"any_": types}}})
