@@ -32,5 +32,6 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_folders(tmp_path_factory):
     os.environ["TRIMTAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
