@@ -28,12 +28,8 @@ def install(tmp_path_factory):
     return install
 
 
-@pytest.mark.parametrize(
-    ("kind", "flags", "said"),
-    [("wheel", [], "/1, the champion"), ("git", ["--until=tasks"], "Stopped after tasks")],
-    ids=["wheel", "git"],
-)
-def test_init_and_run_work_once_installed(install, tmp_path, kind, flags, said):
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_init_and_run_work_once_installed(install, tmp_path, kind):
     if kind == "wheel":
         call(ROOT, "uv", "build", "--wheel", "--out-dir", tmp_path)
         (source,) = tmp_path.glob("*.whl")
@@ -46,4 +42,4 @@ def test_init_and_run_work_once_installed(install, tmp_path, kind, flags, said):
     trimtab = install(source)
     apart = {"PATH": os.defpath, "PYTHONPATH": ""}
     call(tmp_path, trimtab, "init", "my agent", "--recipe", "tiny", *changes_for(**BRIEF), **apart)
-    assert said in call(tmp_path / "my agent", trimtab, "run", *flags, **apart).output
+    assert "/1, the champion" in call(tmp_path / "my agent", trimtab, "run", **apart).output
