@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sqlite3
 import subprocess
 import sysconfig
@@ -159,6 +160,11 @@ def kill_alone(process):
     process.kill()
     process.wait()
     wait_for(lambda: all(is_gone(child.pid) for child in children), seconds=20)
+
+
+def last_step(log):
+    steps = re.findall(r"==> (\w+)", log.read_text())
+    return steps[-1] if steps else None
 
 
 def stage_at_work(folder):

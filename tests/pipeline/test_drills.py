@@ -22,6 +22,7 @@ from workspaces import (
     champion_of,
     edit,
     kill_all,
+    last_step,
     make_workspace,
     mlflow_of,
     prefect_tasks,
@@ -48,7 +49,7 @@ def test_kill_9_in_every_other_stage_and_in_the_gate(trained, tmp_path):
 
     def is_in(step):
         assert run.poll() is None, log.read_text()
-        if re.findall(r"==> (\w+)", log.read_text())[-1:] != [step]:
+        if last_step(log) != step:
             return False
         with suppress(OSError, ValueError, psutil.Error):
             return step not in STAGES or run in stage_at_work(folder).parents()

@@ -12,6 +12,7 @@ from workspaces import (
     call,
     edit,
     kill_alone,
+    last_step,
     make_workspace,
     mlflow_of,
     read,
@@ -96,7 +97,7 @@ def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm
             assert prefect.outcome(prefect.trigger()) == "Completed", log.read_text()
 
             prefect.trigger()
-            wait_for(lambda: "on draw 2" in log.read_text() and "collect" in stage_line(log))
+            wait_for(lambda: "on draw 2" in log.read_text() and last_step(log) == "collect")
             family = schedule.children(recursive=True)
             schedule.terminate()
             assert schedule.wait(60) == 0
@@ -118,10 +119,6 @@ def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm
         "crashed"
         in next(each.body for each in hook.requests if each.body["event"] == "failure")["text"]
     )
-
-
-def stage_line(log):
-    return log.read_text().rpartition("==> ")[2]
 
 
 def test_a_failure_and_the_guards_events_reach_the_webhook(copy):
