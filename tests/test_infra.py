@@ -52,7 +52,7 @@ def test_the_manifests_fit_the_schemas_of_kubernetes():
         kubernetes_validate.validate(manifest, "1.33", strict=True)
 
 
-def test_prefect_reads_the_deployment_and_finds_its_flow(tmp_path):
+def test_prefect_reads_the_deployment_and_finds_its_flow():
     check = """
 import sys, yaml
 from prefect.cli.deploy._models import PrefectYamlModel
@@ -61,5 +61,5 @@ from prefect.flows import load_flow_from_entrypoint
 flow = load_flow_from_entrypoint(deployment.entrypoint, use_placeholder_flow=False)
 print(flow.name, sorted(flow.validate_parameters(deployment.parameters)))
 """
-    found = call(INFRA, "python", "-c", check, PREFECT_HOME=str(tmp_path)).stdout
+    found = call(INFRA, "python", "-c", check).stdout
     assert found.strip() == "trimtab-scheduled ['from_champion', 'root']"

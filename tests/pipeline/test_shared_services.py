@@ -39,7 +39,6 @@ def shared(tmp_path):
         yield store | {
             "MLFLOW_TRACKING_URI": start(tracking),
             "PREFECT_API_URL": start(flows),
-            "PREFECT_HOME": str(tmp_path / "client"),
             "PREFECT_RUNNER_POLL_FREQUENCY": "1",
         }
 
@@ -137,5 +136,4 @@ def cache_of(folder, output):
 
 def test_a_server_that_is_not_there_is_named(tmp_path):
     folder, nowhere = make_workspace(tmp_path / "alone"), f"http://127.0.0.1:{free_port()}/api"
-    variables = {"PREFECT_API_URL": nowhere, "PREFECT_HOME": str(tmp_path)}
-    assert "Cannot reach Prefect" in refusal(folder, "trimtab", "run", **variables)
+    assert "Cannot reach Prefect" in refusal(folder, "trimtab", "run", PREFECT_API_URL=nowhere)
