@@ -16,7 +16,7 @@ from statistics import median
 from typing import Any
 
 from speed.workloads import WORKLOADS, Workload
-from trimtab.files import write_json
+from trimtab.utils.files import write_json
 
 ROOT = Path(__file__).resolve().parents[1]
 TRL_PYTHON = ROOT / ".venv/trl/bin/python"

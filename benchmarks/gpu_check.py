@@ -21,17 +21,17 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from lake_run import PROMPT, LakeRun, validations
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.episodes import Row
-from trimtab.policy import scratch
-from trimtab.policy.model import Policy, choose_device
-from trimtab.policy.scoring import Scorer
-from trimtab.policy.settings import ComputeSettings
-from trimtab.ranks import Ranks
-from trimtab.rollout.local import local_sampler
-from trimtab.rollout.sampler import Request
-from trimtab.training.distributed import join
-from trimtab.training.engine import make_engine
-from trimtab.training.settings import SftSettings
+from trimtab.inference.base import Request
+from trimtab.inference.local import local_sampler
+from trimtab.models import scratch
+from trimtab.models.logprobs import LogprobModel
+from trimtab.models.policy import Policy, choose_device
+from trimtab.models.settings import ComputeSettings
+from trimtab.training.engines.base import make_engine
+from trimtab.training.engines.process_group import join
+from trimtab.training.settings import SFTSettings
 from trimtab.training.sft import accumulate
+from trimtab.utils.distributed import Ranks
 
 HAS_GPU = torch.cuda.is_available()
 # Qwen3-0.6B's shape, and a toy's.
@@ -55,7 +55,7 @@ def make_qwen(compute: ComputeSettings, ranks: Ranks) -> Policy:
     with choose_device(compute):
         model = AutoModelForCausalLM.from_config(config)
     policy = Policy.of(model, scratch.build_tokenizer(""), PROMPT, compute)
-    policy.scorer.ranks = ranks
+    policy.logprob_model.ranks = ranks
     return policy
 
 
@@ -74,13 +74,13 @@ def tree_against_plain(ranks: Ranks, _: Path) -> Verdict:
     for precision, limit in (("fp32", 1e-3), ("bf16", 0.2)):
         policy, found = make_qwen(ComputeSettings(precision=precision), ranks), []
         for use_tree in (True, False):
-            logp = Scorer(policy.model, use_tree, 0)(make_rows(1, 4)).logp
+            logp = LogprobModel(policy.model, use_tree, 0)(make_rows(1, 4)).logp
             slopes = torch.autograd.grad(logp.mean(), list(policy.model.parameters()))
             found.append((logp.detach(), torch.cat([each.flatten().float() for each in slopes])))
         (tree, tree_slope), (plain, plain_slope) = found
         gap = (tree - plain).abs().max().item()
         error = ((tree_slope - plain_slope).norm() / plain_slope.norm()).item()
-        passed &= policy.scorer.use_tree and max(gap, error) < limit
+        passed &= policy.logprob_model.use_tree and max(gap, error) < limit
         notes.append(f"{precision} log-probs within {gap:.1e} and gradients within {error:.1e}")
     return passed, "; ".join(notes)
 
@@ -91,7 +91,10 @@ def bf16_training(ranks: Ranks, _: Path) -> Verdict:
         compute = ComputeSettings(
             precision="bf16", zero=zero, offload=offload, activation_checkpointing=True
         )
-        engine, losses = make_engine(make_qwen(compute, ranks).scorer, SftSettings(), compute), []
+        engine, losses = (
+            make_engine(make_qwen(compute, ranks).logprob_model, SFTSettings(), compute),
+            [],
+        )
         for _ in range(4):
             losses.append(accumulate(engine, rows))
             engine.step(1e-4, 1.0)
@@ -118,7 +121,10 @@ def throughput(ranks: Ranks, _: Path) -> Verdict:
 
 
 def _reply_tokens_a_second(policy: Policy, rows: list[Row]) -> tuple[float, float]:
-    engine, ranks = make_engine(policy.scorer, SftSettings(), policy.compute), policy.scorer.ranks
+    engine, ranks = (
+        make_engine(policy.logprob_model, SFTSettings(), policy.compute),
+        policy.logprob_model.ranks,
+    )
     own = rows[: len(rows) // ranks.size]
 
     def train() -> int:
@@ -149,7 +155,7 @@ def run_rank(rank: int, size: int, folder: str) -> None:
         started, name = time.perf_counter(), check.__name__.replace("_", " ")
         passed, note = check(ranks, Path(folder))
         failures += not passed
-        if ranks.is_leader:
+        if ranks.is_main_process:
             took = f"({time.perf_counter() - started:.0f} s)"
             print(f"{'ok' if passed else 'FAILED':7}{name}: {note} {took}", flush=True)
     ranks.gather(None)

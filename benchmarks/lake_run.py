@@ -8,26 +8,26 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trimtab.chat.settings import PromptSettings
 from trimtab.envs.contract import Step
 from trimtab.envs.frozenlake import FrozenLake, FrozenLakeSettings
 from trimtab.episodes import Task, episodes_of, turns_of
-from trimtab.policy import scratch
-from trimtab.policy.model import Policy
-from trimtab.policy.settings import Architecture, ComputeSettings, PromptSettings
-from trimtab.policy.weights import export, is_sharded
-from trimtab.ranks import ALONE, Ranks
-from trimtab.rollout.copy_sampler import CopySampler
-from trimtab.rollout.local import local_sampler
-from trimtab.rollout.loop import Rollouts
-from trimtab.rollout.players import ExpertActor
+from trimtab.inference.local import CopySampler, local_sampler
+from trimtab.models import scratch
+from trimtab.models.policy import Policy
+from trimtab.models.settings import Architecture, ComputeSettings
+from trimtab.models.weights import export, is_sharded
+from trimtab.rollout.actors import ExpertActor
+from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import RolloutSettings, WorkerSettings
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.engine import make_engine
+from trimtab.training.engines.base import make_engine
 from trimtab.training.learner import Learner
-from trimtab.training.rl import RlLoop
-from trimtab.training.settings import CheckpointSettings, RlSettings, SftSettings
-from trimtab.training.sft import clone_behaviour
-from trimtab.training.state import RlState
+from trimtab.training.rl import RLTrainer
+from trimtab.training.settings import CheckpointSettings, RLSettings, SFTSettings
+from trimtab.training.sft import train_sft
+from trimtab.training.state import RLState
+from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
 
 PROMPT = PromptSettings(history=0, system="Lake")
 LIMITS = RolloutSettings(max_turns=6, max_reply_tokens=8)
@@ -55,32 +55,36 @@ class SlowLake(FrozenLake):
 class LakeRun:
     folder: Path
     compute: ComputeSettings
-    ranks: Ranks = ALONE
+    ranks: Ranks = SINGLE_PROCESS
 
     def clone(self) -> None:
         """Writes a warm start, from the expert's way across 400 lakes."""
         tokenizer = scratch.build_tokenizer("Lake left down right up")
         model = scratch.build_model(Architecture(layers=2, width=64), tokenizer, 0)
         policy, rollouts = Policy.of(model, tokenizer, PROMPT, self.compute), self._rollouts()
-        policy.scorer.ranks = self.ranks
+        policy.logprob_model.ranks = self.ranks
         expert = ExpertActor(policy.codec, rollouts.prompts.format, LIMITS)
-        demos = episodes_of(rollouts.play(expert, _tasks()[-400:], 1, 0))
-        settings = SftSettings(learning_rate=2e-3, epochs=5, batch_rows=32)
-        engine = make_engine(policy.scorer, settings, self.compute)
+        demos = episodes_of(rollouts.rollout(expert, _tasks()[-400:], 1, 0))
+        settings = SFTSettings(learning_rate=2e-3, epochs=5, batch_rows=32)
+        engine = make_engine(policy.logprob_model, settings, self.compute)
         rows = list(map(policy.codec.row, turns_of(demos)))
-        clone_behaviour(engine, rows, settings, 0, self._checkpoints("sft"))
+        train_sft(engine, rows, settings, 0, self._checkpoints("sft"))
         export(policy, self.folder / "start")
         engine.close()
 
-    def reinforce(self, seed: int, env: Callable[..., FrozenLake], **changes: Any) -> RlState:
-        settings, policy, tasks = RlSettings(**RL | changes), self._load(), _tasks()
-        policy.scorer.ranks = self.ranks
-        learner = Learner(make_engine(policy.scorer, settings, self.compute), self._load().scorer)
+    def reinforce(self, seed: int, env: Callable[..., FrozenLake], **changes: Any) -> RLState:
+        settings, policy, tasks = RLSettings(**RL | changes), self._load(), _tasks()
+        policy.logprob_model.ranks = self.ranks
+        learner = Learner(
+            make_engine(policy.logprob_model, settings, self.compute), self._load().logprob_model
+        )
         needs_copy = settings.max_staleness or is_sharded(policy.model)
-        RlLoop(
+        RLTrainer(
             settings=settings,
             seed=seed,
-            rollouts=self._rollouts(env),
+            limits=LIMITS,
+            source=self._rollouts(env),
+            state=(state := RLState()),
             train_tasks=tasks[VALIDATION_TASKS:],
             validation_tasks=tasks[:VALIDATION_TASKS],
             codec=policy.codec,
@@ -88,7 +92,7 @@ class LakeRun:
             learner=learner,
             checkpoints=self._checkpoints(f"rl-{seed}-{settings.max_staleness}"),
             export=partial(export, policy),
-        ).run(state := RlState())
+        ).train()
         learner.close()
         return state
 
@@ -103,7 +107,7 @@ class LakeRun:
         return Rollouts(partial(env, LAKE), PROMPT, LIMITS, workers, ranks=self.ranks)
 
 
-def validations(state: RlState) -> tuple[float, float]:
+def validations(state: RLState) -> tuple[float, float]:
     """The success of the warm start and of the last policy."""
     return state.records[0]["validation_success"], state.records[-1]["validation_success"]
 

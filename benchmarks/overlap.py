@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from lake_run import LakeRun, SlowLake, validations
-from trimtab.policy.settings import ComputeSettings
+from trimtab.models.settings import ComputeSettings
 
 _PHASES = ("sync", "rollout", "diagnostics", "scoring", "update")
 

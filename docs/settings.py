@@ -7,8 +7,8 @@ from typing import Literal, get_args, get_origin
 
 from trimtab.envs.contract import EnvSettings
 from trimtab.envs.registry import BUILT_IN, find_environment
-from trimtab.section import Section
 from trimtab.settings import Settings
+from trimtab.utils.settings import Section
 
 INTRODUCTION = """# Settings
 

@@ -14,16 +14,17 @@ import psutil
 import pytest
 import torch
 
-from trimtab.caches import cache_folder
+from trimtab.chat.settings import PromptSettings
 from trimtab.envs.frozenlake import FrozenLake, FrozenLakeSettings
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Episode, Group, StopReason, Task, Turn
-from trimtab.policy import scratch
-from trimtab.policy.model import Policy
-from trimtab.policy.settings import Architecture, ComputeSettings, PromptSettings
-from trimtab.rollout.actor import Reply
-from trimtab.rollout.loop import Rollouts
+from trimtab.models import scratch
+from trimtab.models.policy import Policy
+from trimtab.models.settings import Architecture, ComputeSettings
+from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import RolloutSettings, WorkerSettings
+from trimtab.rollout.source import Reply
+from trimtab.utils.files import cache_folder
 
 ROOT = Path(__file__).parents[1]
 PROMPT = PromptSettings(history=0, system="Lake")

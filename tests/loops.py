@@ -1,20 +1,20 @@
 """Drives the RL loop in this process."""
 
 from helpers import PROMPT, weights_of
-from trimtab.policy.model import Policy
-from trimtab.policy.settings import ComputeSettings
-from trimtab.reporting import Reporter
-from trimtab.training.state import RlState
+from trimtab.callbacks import Callback
+from trimtab.models.policy import Policy
+from trimtab.models.settings import ComputeSettings
 
 
 def finish(loop):
-    state = loop.checkpoints.restore(loop.learner, RlState)
-    loop.run(state)
-    return state
+    loop.train()
+    return loop.state
 
 
-def exported_weights(loop, state):
-    return weights_of(Policy.load(loop.run(state), PROMPT, ComputeSettings(device="cpu")).model)
+def exported_weights(loop):
+    return weights_of(
+        Policy.load(loop.guard.best_folder, PROMPT, ComputeSettings(device="cpu")).model
+    )
 
 
 def untimed(state):
@@ -22,15 +22,15 @@ def untimed(state):
     return state.model_copy(update={"records": records})
 
 
-class Crash(Reporter):
+class Crash(Callback):
     """Raises at the nth thing that it is told."""
 
     def __init__(self, patience):
         self.patience = patience
 
-    def record(self, *_):
+    def on_log(self, *_):
         self.patience -= 1
         if not self.patience:
             raise KeyboardInterrupt
 
-    episodes = record
+    on_episodes = on_log

@@ -13,7 +13,7 @@ import pytest
 
 from helpers import ROOT
 from servers import free_port
-from trimtab.tether import Tethered
+from trimtab.utils.processes import ManagedProcess
 from workspaces import environment, wait_for
 
 VLLM_PYTHON = ROOT / ".venv/vllm/bin/python"
@@ -37,7 +37,9 @@ def running(folder, command, is_up, **variables):
     log = folder / f"server-{secrets.token_hex(2)}.log"
     with (
         log.open("wb") as output,
-        closing(Tethered(list(map(str, command)), environment(**variables), output)) as server,
+        closing(
+            ManagedProcess(list(map(str, command)), environment(**variables), output)
+        ) as server,
     ):
 
         def has_started():

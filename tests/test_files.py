@@ -1,13 +1,13 @@
 import pytest
 
 from trimtab.errors import BusyError
-from trimtab.files import atomically, write_text
-from trimtab.hashing import digest_path
-from trimtab.locks import hold_lock, opening_database
+from trimtab.utils.files import atomic_write, write_text
+from trimtab.utils.hashing import digest_path
+from trimtab.utils.locks import hold_lock, opening_database
 
 
 def crash_while_writing(target):
-    with atomically(target) as draft:
+    with atomic_write(target) as draft:
         write_text(draft / "weights", "half")
         raise OSError("disk full")
 
@@ -23,7 +23,7 @@ def test_a_failed_write_leaves_the_old_folder_and_no_litter(tmp_path):
 def test_what_a_killed_write_left_does_not_reach_the_next(tmp_path):
     write_text(tmp_path / ".model.partial/stale", "")
     write_text(tmp_path / "model/old", "")
-    with atomically(tmp_path / "model") as draft:
+    with atomic_write(tmp_path / "model") as draft:
         write_text(draft / "new", "")
     assert [path.name for path in tmp_path.rglob("*")] == ["model", "new"]
 

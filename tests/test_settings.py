@@ -6,7 +6,7 @@ from helpers import ROOT
 from trimtab.errors import TrimtabError
 from trimtab.recipes import recipe_names, recipe_text
 from trimtab.settings import load_settings
-from trimtab.stages.graph import pipeline_text, sections_of, stage_names
+from trimtab.stages.context import pipeline_text, sections_of, stage_names
 
 BASE = "model: {name: scratch}\nenv:\n  name: sokoban\n"
 

@@ -12,22 +12,21 @@ import torch
 
 from helpers import LIMITS, PROMPT
 from trimtab.algorithms.filters import Batch
-from trimtab.algorithms.switches import SwitchState
-from trimtab.policy import head
-from trimtab.policy.adapters import WithoutAdapters, add_adapters
-from trimtab.policy.critic import Critic
-from trimtab.policy.model import Policy
-from trimtab.policy.settings import ComputeSettings
-from trimtab.policy.weights import whole_tensors
-from trimtab.ranks import ALONE
+from trimtab.algorithms.schedules import ScheduleState
+from trimtab.models.critic import Critic
+from trimtab.models.kernels import chunked_logprobs
+from trimtab.models.lora import AdaptersDisabled, add_adapters
+from trimtab.models.policy import Policy
+from trimtab.models.settings import ComputeSettings
+from trimtab.models.weights import full_tensors
+from trimtab.training.batch import prepare
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.distributed import join
-from trimtab.training.engine import make_engine
-from trimtab.training.experience import prepare
-from trimtab.training.learner import Learner
-from trimtab.training.settings import CheckpointSettings, RlSettings, SftSettings
-from trimtab.training.sft import clone_behaviour
-from trimtab.training.update import update
+from trimtab.training.engines.base import make_engine
+from trimtab.training.engines.process_group import join
+from trimtab.training.learner import Learner, update
+from trimtab.training.settings import CheckpointSettings, RLSettings, SFTSettings
+from trimtab.training.sft import train_sft
+from trimtab.utils.distributed import SINGLE_PROCESS
 
 # By name: changes to `rl`, and to `compute`.
 CASES = {
@@ -47,7 +46,7 @@ CASES = {
 
 
 def flat(model):
-    return torch.cat([tensor.flatten().float().clone() for _, tensor in whole_tensors(model)])
+    return torch.cat([tensor.flatten().float().clone() for _, tensor in full_tensors(model)])
 
 
 def run_case(folder, name, zero, ranks):
@@ -60,11 +59,11 @@ def run_case(folder, name, zero, ranks):
     source, rows, is_sft = changes.pop("model", "start"), changes.pop("rows", None), name == "sft"
     changes.pop("sft", None)
     common = {"engine": "deepspeed" if zero else "torch", "learning_rate": 1e-3}
-    settings = RlSettings(**common | {"minibatch_rows": 32, "max_grad_norm": 0.1} | changes)
+    settings = RLSettings(**common | {"minibatch_rows": 32, "max_grad_norm": 0.1} | changes)
 
     def load(trained=True):
         policy = Policy.load(folder / source, PROMPT, compute)
-        policy.scorer.ranks = ranks
+        policy.logprob_model.ranks = ranks
         if trained and settings.lora:
             add_adapters(policy.model, settings.lora, 0)
         return policy
@@ -74,31 +73,37 @@ def run_case(folder, name, zero, ranks):
         episodes = [replace(each, turns=each.turns[:1]) for each in groups[0].episodes[:rows]]
         groups = [replace(groups[0], episodes=tuple(episodes))]
     start = flat(policy.model)
-    critic = make_engine(Critic(load().scorer), settings, compute) if settings.has_critic else None
-    engine = make_engine(policy.scorer, settings, compute)
-    reference = WithoutAdapters(policy.scorer) if settings.lora else load(False).scorer
+    critic = (
+        make_engine(Critic(load().logprob_model), settings, compute)
+        if settings.has_critic
+        else None
+    )
+    engine = make_engine(policy.logprob_model, settings, compute)
+    reference = (
+        AdaptersDisabled(policy.logprob_model) if settings.lora else load(False).logprob_model
+    )
     learner, saved = Learner(engine, reference, critic), folder / f"{name}-{zero}-{ranks.size}"
 
     def learn():
         batch, is_lazy = Batch(groups, [], 1), bool(zero) and name == "one step"
-        record = learner.learn(batch, settings, LIMITS, SwitchState(), 0, 0, is_lazy)
+        record = learner.learn(batch, settings, LIMITS, ScheduleState(), 0, 0, is_lazy)
         return {key: value for key, value in record.items() if not key.startswith("seconds")}
 
     if is_sft:
         demos = [policy.codec.row(t) for g in groups for e in g.episodes for t in e.turns][:33]
         checkpoints = Checkpoints(saved, CheckpointSettings(), ranks)
-        clone_behaviour(engine, demos, SftSettings(**common, epochs=1), 0, checkpoints)
+        train_sft(engine, demos, SFTSettings(**common, epochs=1), 0, checkpoints)
         return {"moved": flat(policy.model) - start, "records": [], "replays": []}
 
     records, replays = [], []
     for step in ("first", "second"):  # Before the optimiser has a state, and after.
-        with ranks.filling(saved / step) as draft:
+        with ranks.atomic_dir(saved / step) as draft:
             learner.save(draft)
         records.append(learn())
         expected = flat(policy.model)
         learner.load(saved / step)
         experience = prepare(
-            groups, policy.scorer, reference, settings, 1.0, critic and critic.scorer
+            groups, policy.logprob_model, reference, settings, 1.0, critic and critic.logprob_model
         )
         poisoned = replace(experience, advantages=experience.advantages * math.nan)
         whole = settings.model_copy(update={"minibatch_rows": 1000})
@@ -110,7 +115,10 @@ def run_case(folder, name, zero, ranks):
 
 
 def main(folder, names):
-    head._MIN_WORDS, head._LOGITS_PER_SLICE["cpu"] = 64, 4096  # So that ranks slice unequally.
+    chunked_logprobs._MIN_WORDS, chunked_logprobs._LOGITS_PER_SLICE["cpu"] = (
+        64,
+        4096,
+    )  # So that ranks slice unequally.
     ranks = join(torch.device("cpu"), f"file://{folder}/meeting")
     results = {(name, z): run_case(folder, name, z, ranks) for name in names for z in (1, 2, 3)}
     torch.save(results, folder / f"rank-{ranks.rank}.pt")
@@ -118,7 +126,7 @@ def main(folder, names):
 
 
 def alone(folder, name):
-    return run_case(folder, name, 0, ALONE)
+    return run_case(folder, name, 0, SINGLE_PROCESS)
 
 
 if __name__ == "__main__":

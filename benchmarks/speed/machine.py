@@ -6,15 +6,15 @@ from statistics import median
 
 import torch
 
-from trimtab.allocator import keep_freed_memory
-from trimtab.policy.products import times_transposed
+from trimtab.models.kernels.onednn_linear import linear
+from trimtab.utils.processes import keep_freed_memory
 
 _SIZE, _REPEATS = 2048, 30
 
 
 def measure() -> dict[str, float]:
     keep_freed_memory()
-    stock, own = _gflops(torch.mm), _gflops(times_transposed)
+    stock, own = _gflops(torch.mm), _gflops(linear)
     return {"gflops": stock, "best_gflops": max(stock, own), "threads": torch.get_num_threads()}
 
 

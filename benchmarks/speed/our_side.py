@@ -12,28 +12,29 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from speed.workloads import CLIP, KL, LEARNING_RATE, MODEL, WEIGHT_DECAY, Workload, reward, words
 from trimtab import Environment, EnvSettings, Observation, Step, Task
-from trimtab.allocator import keep_freed_memory
+from trimtab.chat.settings import PromptSettings
+from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import Ids, Message, Row, episodes_of, turns_of
-from trimtab.policy.codec import ChatCodec
-from trimtab.policy.model import Policy
-from trimtab.policy.settings import ComputeSettings, PromptSettings
-from trimtab.policy.tree import PrefixTree
-from trimtab.rollout.local import local_sampler
-from trimtab.rollout.loop import Rollouts
+from trimtab.inference.local import local_sampler
+from trimtab.models.policy import Policy
+from trimtab.models.prefix_tree import PrefixTree
+from trimtab.models.settings import ComputeSettings
+from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.engine import make_engine
+from trimtab.training.engines.base import make_engine
 from trimtab.training.learner import Learner
-from trimtab.training.rl import RlLoop
-from trimtab.training.settings import CheckpointSettings, RlSettings
-from trimtab.training.state import RlState
+from trimtab.training.rl import RLTrainer
+from trimtab.training.settings import CheckpointSettings, RLSettings
+from trimtab.training.state import RLState
+from trimtab.utils.processes import keep_freed_memory
 
 
 def spell(ids: Sequence[int]) -> str:
     return " ".join(map(str, ids))
 
 
-class IdCodec(ChatCodec):
+class IdCodec(ChatTokenizer):
     """Text is ids in digits, with no template and no end token, so every length is exact."""
 
     def encode(self, text: str) -> Ids:
@@ -86,28 +87,31 @@ def measure(
         thinking=False, history="all" if work.history else 0, system=spell(work.system())
     )
     load = partial(_load, prompt, ComputeSettings(device="cpu", **compute or {}), architecture)
-    policy, settings, state = load(), _settings(work), RlState(iteration=1)
+    policy, settings, state = load(), _settings(work), RLState(iteration=1)
     limits = RolloutSettings(
         max_turns=work.turns, max_prompt_tokens=8000, max_reply_tokens=work.reply
     )
     with tempfile.TemporaryDirectory() as folder:
-        loop = RlLoop(
+        loop = RLTrainer(
             settings=settings,
             seed=0,
-            rollouts=Rollouts(partial(Game, work), prompt, limits),
+            limits=limits,
+            state=state,
+            source=Rollouts(partial(Game, work), prompt, limits),
             train_tasks=[Task(str(task), {}) for task in range(work.groups * iterations)],
             validation_tasks=[],
             codec=policy.codec,
             sampler=local_sampler(policy),
-            learner=CountingLearner(make_engine(policy.scorer, settings), load().scorer),
+            learner=CountingLearner(
+                make_engine(policy.logprob_model, settings), load().logprob_model
+            ),
             checkpoints=Checkpoints(Path(folder), CheckpointSettings()),
             export=lambda _: None,
         )
-        supervisor, collector = loop.staff(state)
         seconds, costs = [], []
         for _ in range(iterations):
             started = time.perf_counter()
-            loop.iterate(state, supervisor, collector)
+            loop.step()
             seconds.append(time.perf_counter() - started)
             costs.append(needed(policy, LAST_ROWS))
     (sampled,), (trained,) = ({each[key] for each in state.records} for key in _COUNTS)
@@ -152,14 +156,14 @@ def _load(
     return replace(policy, codec=codec)
 
 
-def _settings(work: Workload) -> RlSettings:
+def _settings(work: Workload) -> RLSettings:
     """With history, TRL's GRPO. Without, SAMPO."""
     grpo = {
         "algorithm": "grpo",
         "unit": "trajectory",
         "loss": {"clip_low": CLIP, "clip_high": CLIP},
     }
-    return RlSettings(
+    return RLSettings(
         **grpo if work.history else {"algorithm": "sampo"},
         filter={"name": "none"},
         kl={"coef": KL},

@@ -12,17 +12,17 @@ from typing import Any
 
 from speed.our_side import needed
 from speed.workloads import MODEL, words
-from trimtab.allocator import keep_freed_memory
+from trimtab.chat.formats import ReplyFormat, write_action
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Row, turns_of
-from trimtab.policy.formats import ReplyFormat, write_action
-from trimtab.policy.model import Policy
-from trimtab.policy.scoring import Scorer
-from trimtab.policy.settings import ComputeSettings
+from trimtab.models.logprobs import LogprobModel
+from trimtab.models.policy import Policy
+from trimtab.models.settings import ComputeSettings
 from trimtab.recipes import recipe_text
-from trimtab.rollout.actor import Cue, Reply
-from trimtab.rollout.loop import Rollouts
+from trimtab.rollout.scheduler import Rollouts
+from trimtab.rollout.source import ActorRequest, Reply
 from trimtab.settings import check_settings, parse_yaml
+from trimtab.utils.processes import keep_freed_memory
 
 _STRAYING, _REASONING = 0.3, 32
 
@@ -32,14 +32,14 @@ class Wanderer:
     format: ReplyFormat
     follows_expert = True
 
-    def __call__(self, cues: Sequence[Cue]) -> list[Reply]:
+    def __call__(self, cues: Sequence[ActorRequest]) -> list[Reply]:
         return [Reply(write_action(self.format, self._choose(cue))) for cue in cues]
 
-    def _choose(self, cue: Cue) -> Any:
+    def _choose(self, cue: ActorRequest) -> Any:
         rng = random.Random(cue.seed)
         others = [action for action in cue.admissible or () if not action.startswith("search[")]
-        strays = others and (cue.advice is None or rng.random() < _STRAYING)
-        return rng.choice(others) if strays else cue.advice
+        strays = others and (cue.expert_action is None or rng.random() < _STRAYING)
+        return rng.choice(others) if strays else cue.expert_action
 
 
 def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> di
     make_env = EnvFactory(settings.env.model_dump(mode="json"))
     limits = settings.rollout.model_copy(update={"max_turns": turns})
     rollouts, task = Rollouts(make_env, settings.prompt, limits), next(iter(make_env().tasks()))
-    (group,) = rollouts.play(Wanderer(rollouts.prompts.format), [task], group_size, seed=0)
+    (group,) = rollouts.rollout(Wanderer(rollouts.prompts.format), [task], group_size, seed=0)
     policy = Policy.load(MODEL, settings.prompt, ComputeSettings(device="cpu"))
     rows = [
         Row.of_turn(
@@ -58,19 +58,19 @@ def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> di
         )
         for number, turn in enumerate(turns_of(group.episodes))
     ]
-    plain = Scorer(policy.model, False, policy.compute.tokens_per_pass)
-    _seconds(policy.scorer, rows[:1])
+    plain = LogprobModel(policy.model, False, policy.compute.tokens_per_pass)
+    _seconds(policy.logprob_model, rows[:1])
     return {
         "rows": len(rows),
         "tokens": sum(len(row.ids) for row in rows),
         "tokens_distinct": needed(policy, rows)["tokens_distinct"],
-        "tree_seconds": _seconds(policy.scorer, rows),
+        "tree_seconds": _seconds(policy.logprob_model, rows),
         "plain_seconds": _seconds(plain, rows),
     }
 
 
-def _seconds(scorer: Scorer, rows: list[Row]) -> float:
+def _seconds(logprob_model: LogprobModel, rows: list[Row]) -> float:
     started = time.perf_counter()
-    for batch in scorer.micro_batches(rows):
-        scorer([rows[index] for index in batch]).logp.sum().backward()
+    for batch in logprob_model.micro_batches(rows):
+        logprob_model([rows[index] for index in batch]).logp.sum().backward()
     return time.perf_counter() - started

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from trimtab import telemetry
 from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
 from trimtab.episodes import Episode, StopReason, Task, ToolCall, Turn
 from trimtab.errors import TrimtabError
+from trimtab.utils import telemetry
 
 if TYPE_CHECKING:
     from trimtab.agent import Agent

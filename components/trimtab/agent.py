@@ -7,21 +7,21 @@ from os import PathLike
 from pathlib import Path
 from typing import Self
 
-from trimtab.datasets.task_sources import tasks_of
-from trimtab.endpoints.settings import Endpoint
+from trimtab.chat.tool_calls import from_openai_message
+from trimtab.datasets.tasks import tasks_of
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Episode, Message, Task
 from trimtab.errors import DataError, TrimtabError
-from trimtab.policy.card import ModelCard
-from trimtab.policy.model import Policy
-from trimtab.policy.settings import ComputeSettings
-from trimtab.policy.tool_calls import off_the_wire
-from trimtab.rollout.actor import Cue, Reply
-from trimtab.rollout.local import local_actor
-from trimtab.rollout.loop import Rollouts
+from trimtab.models.card import ModelCard
+from trimtab.models.policy import Policy
+from trimtab.models.settings import ComputeSettings
+from trimtab.registry.sources import locate_trained
+from trimtab.rollout.actors import local_actor
+from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import RolloutSettings
+from trimtab.rollout.source import ActorRequest, Reply
 from trimtab.settings import load_settings
-from trimtab.tracking.sources import locate_trained
+from trimtab.utils.settings import Endpoint
 from trimtab.workspace import Workspace
 
 
@@ -53,7 +53,7 @@ class Agent:
         """Plays one episode, of the environment's first task unless another is given."""
         task = task or next(iter(tasks_of(self._make_env())))
         actor = local_actor(self._policy, self._limits, temperature)
-        return self._rollouts.play_one(actor, task, seed)
+        return self._rollouts.rollout_one(actor, task, seed)
 
     def reply(
         self, chat: str | Sequence[Message], *, seed: int = 0, temperature: float = 0.0
@@ -68,7 +68,9 @@ class Agent:
         if messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._card.system})
         actor = local_actor(self._policy, self._limits, temperature)
-        (reply,) = actor([Cue(tuple(map(off_the_wire, messages)), self._card.tools, None, seed)])
+        (reply,) = actor(
+            [ActorRequest(tuple(map(from_openai_message, messages)), self._card.tools, None, seed)]
+        )
         if isinstance(reply, Exception):
             raise reply
         if not isinstance(reply, Reply):

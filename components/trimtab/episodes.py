@@ -2,16 +2,19 @@
 task; a Row is what the model is trained on."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, Self
 
-from trimtab.hashing import digest
+from trimtab.utils.hashing import digest
 
 Message = dict[str, Any]
+
 Ids = tuple[int, ...]
+
 Split = Literal["train", "validation", "test"]
+
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 
@@ -165,3 +168,19 @@ class Row:
     @property
     def trained_positions(self) -> list[int]:
         return [position for position, trained in enumerate(self.mask) if trained]
+
+
+def mean(values: Iterable[float]) -> float:
+    """0 for no values."""
+    listed = list(values)
+    return sum(listed) / len(listed) if listed else 0.0
+
+
+def valid_share(episodes: Sequence[Episode]) -> float:
+    return mean(turn.valid for turn in turns_of(episodes))
+
+
+def reward_parts(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Each named reward's mean over episodes, before its weight."""
+    names = sorted({name for episode in episodes for name in episode.reward_parts})
+    return {name: mean(each.reward_parts.get(name, 0.0) for each in episodes) for name in names}

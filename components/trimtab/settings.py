@@ -18,29 +18,29 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import YAMLError
 
+from trimtab.chat.settings import PromptSettings
 from trimtab.datasets.settings import DemoThresholds, RolloutThresholds, TaskSettings
-from trimtab.endpoints.settings import Endpoint
 from trimtab.envs.contract import EnvSettings
 from trimtab.envs.registry import find_environment, read_env_settings
 from trimtab.errors import SettingsError
 from trimtab.evaluation.settings import EvaluationSettings, PromotionSettings
-from trimtab.files import read_text
-from trimtab.policy.settings import ComputeSettings, ModelSettings, PromptSettings
-from trimtab.rewards.settings import RewardSettings
+from trimtab.inference.settings import SamplerSettings
+from trimtab.models.settings import ComputeSettings, ModelSettings
 from trimtab.rollout.settings import (
     CollectSettings,
+    RewardSettings,
     RolloutSettings,
-    SamplerSettings,
     WorkerSettings,
 )
-from trimtab.section import Section, suggest
 from trimtab.tracking.settings import (
     RegistrySettings,
     RetentionSettings,
     TrackingSettings,
     is_movable_version,
 )
-from trimtab.training.settings import CheckpointSettings, LaunchSettings, RlSettings, SftSettings
+from trimtab.training.settings import CheckpointSettings, LaunchSettings, RLSettings, SFTSettings
+from trimtab.utils.files import read_text
+from trimtab.utils.settings import Endpoint, Section, suggest
 
 AnySection = TypeVar("AnySection", bound=Section)
 
@@ -56,9 +56,9 @@ class Settings(Section):
     tasks: TaskSettings = TaskSettings()
     collect: CollectSettings = CollectSettings()
     validate_demos: DemoThresholds = DemoThresholds()
-    sft: SftSettings = SftSettings()
+    sft: SFTSettings = SFTSettings()
     validate_rollouts: RolloutThresholds = RolloutThresholds()
-    rl: RlSettings = RlSettings()
+    rl: RLSettings = RLSettings()
     evaluate: EvaluationSettings = EvaluationSettings()
     registry: RegistrySettings = RegistrySettings()
     promotion: PromotionSettings = PromotionSettings()
@@ -75,6 +75,15 @@ class Settings(Section):
     def cloning(self) -> CollectSettings:
         """`collect`, unless a given warm start makes demonstrations needless."""
         return CollectSettings(source="none") if self.model.warm_start else self.collect
+
+    def with_local_sampler(self) -> Self:
+        """Returns these settings with the default sampler, which needs no vLLM server."""
+        return self.model_copy(update={"sampler": SamplerSettings()})
+
+    def sampler_needs_copy(self, processes: int) -> bool:
+        """Says whether RL's local sampler needs its own weights, as the trainer's are in use."""
+        is_sharded = self.compute.zero_stage(processes) == 3
+        return self.sampler.engine == "local" and (is_sharded or self.rl.max_staleness > 0)
 
     @field_validator("env", mode="before")
     @classmethod

@@ -13,27 +13,25 @@ from prefect.cache_policies import NO_CACHE
 from prefect.futures import wait
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from trimtab.arena.entries import Entry, Roster
-from trimtab.arena.fresh_tasks import draw_fresh_tasks
-from trimtab.arena.report import write_report
-from trimtab.arena.standings import best_candidate, rank
-from trimtab.arena.trial import Trial
+from trimtab.arena.plan import Entry, RunMatrix
+from trimtab.arena.report import best_candidate, rank, write_report
+from trimtab.arena.runs import Trial, draw_fresh_tasks
 from trimtab.errors import TrimtabError
-from trimtab.hashing import digest
 from trimtab.settings import load_settings
-from trimtab.stability.events import events_of
 from trimtab.stages.context import Context
-from trimtab.tracking.runs import running, settle_runs
+from trimtab.tracking.runs import flush_pending_runs, running
 from trimtab.tracking.store import Store, open_store
+from trimtab.training.state import events_of
+from trimtab.utils.hashing import digest
 from trimtab.workspace import Workspace
 from trimtab_flows.flow_runs import result_of, watched
 from trimtab_flows.pipeline import stage
-from trimtab_flows.standings import show_standings
+from trimtab_flows.standings import show_leaderboard
 from trimtab_flows.trials import Launcher
 
 
 @dataclass
-class Contest:
+class Sweep:
     store: Store
     launcher: Launcher
     trials: list[Trial] = field(default_factory=list)
@@ -71,44 +69,44 @@ class Contest:
 
 
 def run_arena(
-    workspace: Workspace, name: str, roster: Roster, stages: list[str], jobs: int
+    workspace: Workspace, name: str, matrix: RunMatrix, stages: list[str], jobs: int
 ) -> None:
     @flow(name="trimtab-arena", task_runner=ThreadPoolTaskRunner[Any](max_workers=jobs))
     def arena(root: Path, name: str) -> State[None] | None:
         with watched(workspace) as watch:
             for each in stages:
                 stage(root, each)
-            print(f"==> arena {name}: {roster.budget} a run, {jobs} at once", file=sys.stderr)
+            print(f"==> arena {name}: {matrix.budget} a run, {jobs} at once", file=sys.stderr)
             with open_store(workspace.state) as store, closing(Launcher(jobs)) as launcher:
-                settle_runs(store)
-                _hold(Contest(store, launcher), workspace, name, roster)
+                flush_pending_runs(store)
+                _hold(Sweep(store, launcher), workspace, name, matrix)
         return watch.state
 
     result_of(arena(workspace.root, name, return_state=True))
 
 
-def _hold(contest: Contest, workspace: Workspace, name: str, roster: Roster) -> None:
-    settings, plan = load_settings(workspace.params), roster.plan
+def _hold(contest: Sweep, workspace: Workspace, name: str, matrix: RunMatrix) -> None:
+    settings, plan = load_settings(workspace.params), matrix.plan
     shared = Context("tasks", workspace, settings)
     fresh_tasks = draw_fresh_tasks(shared, plan.fresh_tasks)
 
     def trials_of(entries: list[Entry], parent: str) -> list[Trial]:
         return [Trial(entry, shared, fresh_tasks, parent) for entry in entries]
 
-    key = digest([name, *(trial.key for trial in trials_of(roster.every_entry(), ""))])
+    key = digest([name, *(trial.key for trial in trials_of(matrix.every_entry(), ""))])
     with running(contest.store, settings.registry.name, f"arena {name}", key, key) as parent:
         parent.log_text("arena.json", plan.model_dump_json(indent=2))
-        tuning = {each: trials_of(roster.tuning(each), parent.id) for each in plan.contestants}
+        tuning = {each: trials_of(matrix.tuning(each), parent.id) for each in plan.contestants}
         contest.play_all([trial for own in tuning.values() for trial in own])
         chosen = {each: best_candidate(own) if own else "" for each, own in tuning.items()}
-        finals = [roster.final(each, best) for each, best in chosen.items() if best is not None]
+        finals = [matrix.final(each, best) for each, best in chosen.items() if best is not None]
         # Seed by seed, so that an arena which is cut short has something on everybody.
         by_seed = [entry for own in zip(*finals, strict=True) for entry in own]
         contest.play_all(trials_of(by_seed, parent.id))
         folder = workspace.reports / "arena" / name
-        write_report(folder, roster, contest.trials, contest.failures)
+        write_report(folder, matrix, contest.trials, contest.failures)
         for path in folder.iterdir():
             parent.log_file(path)
-        show_standings(rank(contest.trials), folder / "index.html")
+        show_leaderboard(rank(contest.trials), folder / "index.html")
         if failed := [f"{run} failed. {reason}" for run, reason in contest.failures.items()]:
             raise TrimtabError("\n".join(failed))

@@ -1,11 +1,13 @@
 """Carries the reason for a stage's failure past DVC, which keeps only the fact of it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trimtab.errors import TransientError, TrimtabError
-from trimtab.files import read_json, write_json
+from trimtab.errors import BusyError, TransientError, TrimtabError
+from trimtab.settings import load_settings
+from trimtab.tracking.webhook import announce
+from trimtab.utils.files import read_json, write_json
 from trimtab.workspace import Workspace
 
 _TRANSIENT = (TransientError, ConnectionError, TimeoutError)
@@ -55,3 +57,22 @@ def _read(path: Path) -> BaseException:
     if note["interrupted"]:
         return KeyboardInterrupt()
     return (TransientError if note["transient"] else TrimtabError)(note["message"])
+
+
+@contextmanager
+def announcing_failure(workspace: Workspace) -> Iterator[None]:
+    try:
+        yield
+    except BusyError:
+        raise
+    except Exception as error:
+        kind = "" if isinstance(error, TrimtabError) else f"{type(error).__name__}: "
+        announce_failure(workspace, f"The run failed. {kind}{error}")
+        raise
+
+
+def announce_failure(workspace: Workspace, text: str) -> None:
+    name = workspace.root.name
+    with suppress(TrimtabError):  # The settings may be what failed.
+        name = load_settings(workspace.params).registry.name
+    announce("failure", name, text)

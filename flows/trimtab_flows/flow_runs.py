@@ -16,9 +16,9 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Crashed
 
-from trimtab.files import read_json, write_json
+from trimtab.utils.files import read_json, write_json
 from trimtab.workspace import Workspace
-from trimtab_flows.alerts import announce_failure
+from trimtab_flows.failures import announce_failure
 
 _POLL_SECONDS = 3
 

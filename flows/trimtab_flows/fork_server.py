@@ -18,8 +18,8 @@ from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import Any
 
-from trimtab.imports import import_quickly
-from trimtab.stages.graph import stage_names
+from trimtab.stages.context import stage_names
+from trimtab.utils.processes import import_quickly
 from trimtab_flows.processes import die_with_owner
 
 SERVER = "TRIMTAB_FORK_SERVER"
@@ -89,7 +89,7 @@ def _load(stages: list[str]) -> None:
     try:
         if import_quickly("torch").accelerator.is_available():
             sys.exit()
-        import_quickly("trimtab_flows.commands.stage")
+        import_quickly("trimtab_flows.cli.stage")
         for name in stages:
             import_quickly(f"trimtab.stages.{name}")
     except Exception:

@@ -12,19 +12,18 @@ from prefect.client.schemas.objects import TaskRun
 from prefect.states import Completed
 
 from trimtab.errors import TransientError
-from trimtab.imports import import_quickly
-from trimtab.operations.lineage import publish
-from trimtab.operations.pruning import prune_folders, prune_versions
+from trimtab.progress import ProgressCallback
+from trimtab.registry.lineage import publish
+from trimtab.registry.pruning import prune_folders, prune_versions
 from trimtab.settings import Settings, load_settings
-from trimtab.stages.context import Context
-from trimtab.stages.graph import FINGERPRINT
+from trimtab.stages.context import FINGERPRINT, Context
 from trimtab.tracking.store import open_store
+from trimtab.utils.processes import import_quickly
 from trimtab.workspace import Workspace
-from trimtab_flows import versioning
-from trimtab_flows.backlog import awaits_gate
+from trimtab_flows import dvc
+from trimtab_flows.dvc import reproduce
 from trimtab_flows.flow_runs import watched
-from trimtab_flows.repro import reproduce
-from trimtab_flows.terminal import TerminalReporter
+from trimtab_flows.status import awaits_gate
 
 RETRY_DELAYS: list[float] = [2, 20]
 
@@ -60,7 +59,7 @@ def stage(root: Path, name: str) -> State[None]:
 @_retrying_task(task_run_name="push")
 def push(workspace: Workspace) -> None:
     print("==> push", file=sys.stderr)
-    print(f"Sent {versioning.push(workspace)} files to the DVC remote.", file=sys.stderr)
+    print(f"Sent {dvc.push(workspace)} files to the DVC remote.", file=sys.stderr)
 
 
 @_retrying_task(task_run_name="register")
@@ -72,10 +71,10 @@ def register(workspace: Workspace, settings: Settings) -> str:
 @_retrying_task(task_run_name="gate")
 def gate(workspace: Workspace, settings: Settings, version: str) -> State[None]:
     print("==> gate", file=sys.stderr)
-    challenge = import_quickly("trimtab.operations.challenge").challenge
-    with open_store(workspace.state) as store, TerminalReporter() as reporter:
+    challenge = import_quickly("trimtab.registry.challenge").challenge
+    with open_store(workspace.state) as store, ProgressCallback() as callback:
         decision = challenge(
-            Context("evaluate", workspace, settings, reporter), store, version, unattended=True
+            Context("evaluate", workspace, settings, callback), store, version, unattended=True
         )
     print(decision, file=sys.stderr)
     create_markdown_artifact(str(decision).replace("\n", "\n\n", 1), key="trimtab-gate")
@@ -85,7 +84,7 @@ def gate(workspace: Workspace, settings: Settings, version: str) -> State[None]:
 @_retrying_task(task_run_name="prune")
 def prune(workspace: Workspace, settings: Settings) -> None:
     with open_store(workspace.state) as store:
-        if gone := prune_versions(store, settings, partial(versioning.uncache, workspace)):
+        if gone := prune_versions(store, settings, partial(dvc.uncache, workspace)):
             print(f"Pruned the refused versions {', '.join(gone)}.", file=sys.stderr)
 
 
@@ -101,13 +100,15 @@ def _run_stages(workspace: Workspace, stages: list[str]) -> Settings:
         reproduce(workspace, FINGERPRINT)
 
 
-def carry_out(workspace: Workspace, stages: list[str], registers: bool) -> str | State[None] | None:
+def run_pipeline(
+    workspace: Workspace, stages: list[str], registers: bool
+) -> str | State[None] | None:
     """Gives the number of the registered version. For a flow that owns the workspace."""
     settings, version = load_settings(workspace.params), None
     with watched(workspace) as watch:
         try:
             settings = _run_stages(workspace, stages)
-            if versioning.awaits_push(workspace):
+            if dvc.awaits_push(workspace):
                 push(workspace)  # First, so that whatever is registered can be restored.
             if registers:
                 version = register(workspace, settings)
@@ -121,4 +122,4 @@ def carry_out(workspace: Workspace, stages: list[str], registers: bool) -> str |
 
 @flow(name="trimtab")
 def pipeline(root: Path, stages: list[str], registers: bool = True) -> str | State[None] | None:
-    return carry_out(Workspace(root), stages, registers)
+    return run_pipeline(Workspace(root), stages, registers)

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException
 from typing import Literal
 
-from trimtab.caches import cache_folder
 from trimtab.errors import SettingsError, TransientError, TrimtabError, without_passwords
-from trimtab.imports import import_quickly
-from trimtab.locks import opening_database
+from trimtab.utils.files import cache_folder
+from trimtab.utils.locks import opening_database
+from trimtab.utils.processes import import_quickly
 from trimtab.workspace import Workspace
 from trimtab_flows.processes import die_with
 

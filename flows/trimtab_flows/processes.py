@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 import psutil
 
-from trimtab.locks import hold_lock
+from trimtab.utils.locks import hold_lock
 from trimtab.workspace import Workspace
 from trimtab_flows.failures import noting_failure
 

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from trimtab.arena.standings import Contestant
+from trimtab.arena.report import Contestant
 
 
-def show_standings(contestants: list[Contestant], page: Path) -> None:
+def show_leaderboard(contestants: list[Contestant], page: Path) -> None:
     headings = ("last policy", "95% interval", "best", "collapsed", "rollbacks")
     table = Table("", *(Column(each, justify="right") for each in headings), box=box.SIMPLE_HEAD)
     for each in contestants:

@@ -10,14 +10,14 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from queue import SimpleQueue
 
-from trimtab.arena.entries import Entry
-from trimtab.arena.trial import Trial
+from trimtab.arena.plan import Entry
+from trimtab.arena.runs import Trial
 from trimtab.errors import TrimtabError
-from trimtab.locks import hold_lock
+from trimtab.progress import ProgressCallback
 from trimtab.stages.context import Context
+from trimtab.utils.locks import hold_lock
 from trimtab.workspace import Workspace
 from trimtab_flows.processes import die_with_owner
-from trimtab_flows.terminal import TerminalReporter
 
 
 class Launcher:
@@ -27,7 +27,7 @@ class Launcher:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // jobs)))
         # PyTorch and transformers are then imported once, and not for each run.
         self._forks = multiprocessing.get_context("forkserver")
-        self._forks.set_forkserver_preload(["trimtab.arena.playing", __name__])
+        self._forks.set_forkserver_preload(["trimtab.arena.training", __name__])
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         self._free: SimpleQueue[str] = SimpleQueue()
         for job in range(jobs):
@@ -71,7 +71,7 @@ class Launcher:
 def _work(
     entry: Entry, workspace: Workspace, tasks: Path, parent: str, key: str, gpu: str, log: Path
 ) -> None:
-    from trimtab.arena.playing import play
+    from trimtab.arena.training import play
 
     os.setsid()  # Ctrl-C is for the arena, which then ends its runs.
     die_with_owner()
@@ -85,7 +85,7 @@ def _work(
         trial = Trial(entry, Context("rl", workspace, entry.settings), tasks, parent)
         if trial.key != key:
             raise TrimtabError("The code or the data changed while the arena ran. Start it again.")
-        with hold_lock(trial.folder / "run.lock", "This run"), TerminalReporter() as reporter:
-            play(trial, reporter)
+        with hold_lock(trial.folder / "run.lock", "This run"), ProgressCallback() as callback:
+            play(trial, callback)
     except (TrimtabError, OSError) as error:
         sys.exit(str(error).replace("\n", " "))

@@ -8,13 +8,11 @@ from hypothesis import strategies as st
 
 from helpers import make_episode, make_group
 from trimtab.algorithms.advantages import ESTIMATORS, group_advantages
-from trimtab.algorithms.aggregation import Totals
 from trimtab.algorithms.filters import fill_batch, is_flat, most_varied
-from trimtab.algorithms.losses import LOSSES, LossInputs
-from trimtab.algorithms.objective import objective
+from trimtab.algorithms.losses import LOSSES, LossDenominators, LossInputs, objective
 from trimtab.algorithms.presets import PRESETS
 from trimtab.algorithms.settings import AdvantageSettings, Aggregation, MethodSettings
-from trimtab.training.settings import RlSettings
+from trimtab.training.settings import RLSettings
 
 advantage_settings = st.builds(
     AdvantageSettings,
@@ -41,7 +39,7 @@ def test_advantages_are_finite_and_one_per_turn(settings, group):
 
 def test_the_format_penalty_stays_on_its_own_turn():
     episodes = [make_episode([0, 1], [1, 0], ["a", "b"]), make_episode([0, 1], [1, 1], ["a", "b"])]
-    first, invalid, other_first, valid = group_advantages(episodes, RlSettings().advantage)
+    first, invalid, other_first, valid = group_advantages(episodes, RLSettings().advantage)
     assert first == other_first
     assert invalid < 0 < valid
 
@@ -62,7 +60,9 @@ def test_the_gradient_ignores_the_cut_and_masked_values(loss, aggregation, rows,
         leaf = torch.where(mask, logp, filler).requires_grad_()
         for part in torch.arange(rows).split(size):
             inputs = LossInputs(leaf[part], old[part], advantages[part], mask[part])
-            objective(inputs, ref[part], entropy[part], method, Totals.of(mask, 8)).loss.backward()
+            objective(
+                inputs, ref[part], entropy[part], method, LossDenominators.of(mask, 8)
+            ).loss.backward()
         return leaf.grad
 
     torch.testing.assert_close(gradient(cut, torch.nan), gradient(rows, 0.0))
@@ -81,7 +81,7 @@ def test_the_filter_always_fills_the_batch_within_its_rounds(contrasts):
 
 
 def test_sampo_has_the_papers_values():
-    sampo = RlSettings(algorithm="sampo")
+    sampo = RLSettings(algorithm="sampo")
     assert (sampo.loss.name, sampo.loss.clip_low, sampo.loss.clip_high) == ("gspo", 0.003, 0.004)
     assert sampo.loss.aggregation == "seq-mean-token-mean"
     assert (sampo.advantage.name, sampo.advantage.gamma, sampo.advantage.omega) == (
@@ -95,15 +95,15 @@ def test_sampo_has_the_papers_values():
 
 
 def test_a_dial_changes_only_itself_and_another_loss_gets_its_own_bounds():
-    assert RlSettings(loss={"clip_low": 0.03}).loss.clip_high == 0.004
-    assert RlSettings(loss={"name": "ppo"}).loss.clip_high == 0.2
-    assert RlSettings(algorithm="grpo", loss={"name": "gspo"}).loss.clip_high == 0.004
+    assert RLSettings(loss={"clip_low": 0.03}).loss.clip_high == 0.004
+    assert RLSettings(loss={"name": "ppo"}).loss.clip_high == 0.2
+    assert RLSettings(algorithm="grpo", loss={"name": "gspo"}).loss.clip_high == 0.004
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_resolved_settings_read_back_the_same(name):
-    settings = RlSettings(algorithm=name)
-    assert RlSettings(**settings.model_dump()) == settings
+    settings = RLSettings(algorithm=name)
+    assert RLSettings(**settings.model_dump()) == settings
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_resolved_settings_read_back_the_same(name):
 )
 def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(given, reason):
     with pytest.raises(ValueError, match=reason):
-        RlSettings(**given)
+        RLSettings(**given)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -137,12 +137,12 @@ def test_every_variant_can_be_set_alone_on_every_preset(preset):
     for part, names in variants.items():
         for name in names:
             assert (
-                getattr(RlSettings(algorithm=preset, **{part: {"name": name}}), part).name == name
+                getattr(RLSettings(algorithm=preset, **{part: {"name": name}}), part).name == name
             )
     for placement, estimator in (("loss", "k3"), ("reward", "k1")):
-        assert RlSettings(algorithm=preset, kl={"placement": placement}).kl.estimator == estimator
+        assert RLSettings(algorithm=preset, kl={"placement": placement}).kl.estimator == estimator
 
 
 def test_ties_in_the_variance_filter_go_to_the_earlier_group():
-    settings = RlSettings(algorithm="starpo_s", filter={"value": 0.5}).filter
+    settings = RLSettings(algorithm="starpo_s", filter={"value": 0.5}).filter
     assert most_varied(np.array([1.0, 2, 1, 1]), settings) == [0, 1]

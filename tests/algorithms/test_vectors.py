@@ -12,10 +12,17 @@ import torch
 
 from helpers import ROOT, make_episode, make_group
 from trimtab.algorithms import advantages, gae
-from trimtab.algorithms.aggregation import Totals, aggregate, masked
 from trimtab.algorithms.filters import fill_batch, most_varied, score_deviations
-from trimtab.algorithms.losses import LossInputs, kept_rows, kl_estimate, policy_loss
-from trimtab.algorithms.objective import objective
+from trimtab.algorithms.losses import (
+    LossDenominators,
+    LossInputs,
+    aggregate,
+    kept_rows,
+    kl_estimate,
+    masked,
+    objective,
+    policy_loss,
+)
 from trimtab.algorithms.settings import (
     AdvantageSettings,
     FilterSettings,
@@ -23,10 +30,10 @@ from trimtab.algorithms.settings import (
     MethodSettings,
 )
 from trimtab.episodes import Group, Task, Tokens
-from trimtab.policy.scoring import Scores
-from trimtab.stability.reasoning import mutual_information
-from trimtab.training.experience import prepare
-from trimtab.training.settings import RlSettings
+from trimtab.models.logprobs import TokenLogprobs
+from trimtab.training.batch import prepare
+from trimtab.training.metrics import mutual_information
+from trimtab.training.settings import RLSettings
 
 FOLDER = Path(os.environ.get("TRIMTAB_TEST_VECTORS", ROOT / "tests/vectors"))
 CASES = [
@@ -46,7 +53,7 @@ def mask_of(inputs):
 
 
 def reduce(values, mask, params):
-    totals = Totals.of(mask, params.get("max_tokens") or 1)
+    totals = LossDenominators.of(mask, params.get("max_tokens") or 1)
     return aggregate(values, mask, params["aggregation"], totals)
 
 
@@ -78,8 +85,10 @@ def batch_advantages(records, settings):
         order += [(at, turn) for at in places for turn in range(len(records[at]["rewards"]))]
     entropy = [[records[at].get("entropy", {turn: 0})[turn]] for at, turn in order]
     entropy = torch.tensor(entropy, dtype=torch.float64)
-    given = SimpleNamespace(score_all=lambda *_: Scores(entropy * 0, entropy, entropy > -1))
-    experience = prepare(groups, given, given, RlSettings(advantage=settings), 1.0)
+    given = SimpleNamespace(
+        compute_logprobs=lambda *_: TokenLogprobs(entropy * 0, entropy, entropy > -1)
+    )
+    experience = prepare(groups, given, given, RLSettings(advantage=settings), 1.0)
     return [value for _, value in sorted(zip(order, flat(experience.advantages), strict=True))]
 
 
@@ -199,7 +208,7 @@ def run_objective(params, inputs):
     logp, old_logp, ref_logp, entropy = tensors(inputs, "logp", "old_logp", "ref_logp", "entropy")
     mask = mask_of(inputs)
     given = LossInputs(logp, old_logp, torch.tensor(rows)[:, None].expand_as(logp), mask)
-    totals = Totals.of(mask, params["policy"].get("max_tokens") or 1)
+    totals = LossDenominators.of(mask, params["policy"].get("max_tokens") or 1)
     terms = objective(given, ref_logp, entropy, method, totals)
     gradients = with_gradient(terms.loss, logp)
     entropy_gradient = with_gradient(terms.loss, entropy)["grad"]

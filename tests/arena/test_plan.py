@@ -1,18 +1,17 @@
 import pytest
 
 from trimtab.algorithms.presets import PRESETS
-from trimtab.arena.entries import Roster
-from trimtab.arena.plan import Plan, read_plan
+from trimtab.arena.plan import Plan, RunMatrix, read_plan
 from trimtab.errors import SettingsError
 from trimtab.recipes import arena_names, recipe_text
 from trimtab.settings import check_section, parse_yaml
-from trimtab.training.settings import RlSettings
+from trimtab.training.settings import RLSettings
 
 
 def roster_of(plan, recipe="tiny"):
-    roster = Roster(check_section(Plan, plan, "arena.yaml"), parse_yaml(recipe_text(recipe), ""))
-    roster.check()
-    return roster
+    matrix = RunMatrix(check_section(Plan, plan, "arena.yaml"), parse_yaml(recipe_text(recipe), ""))
+    matrix.check()
+    return matrix
 
 
 @pytest.mark.parametrize("name", arena_names())
@@ -25,7 +24,7 @@ def test_the_presets_compete_as_published_whatever_the_workspaces_dials():
     assert {entry.contestant for entry in entries} == set(PRESETS)
     for entry in entries:
         parts = {"unit", "loss", "advantage", "filter", "kl"}
-        published = RlSettings(algorithm=entry.contestant).model_dump(include=parts)
+        published = RLSettings(algorithm=entry.contestant).model_dump(include=parts)
         assert entry.settings.rl.model_dump(include=parts) == published
 
 

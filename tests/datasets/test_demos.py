@@ -7,14 +7,14 @@ import pandas as pd
 import pytest
 
 from helpers import LIMITS, lake_tasks, make_policy, make_rollouts
-from trimtab.datasets.demo_suite import DemoSuite
+from trimtab.chat.formats import TagFormat
+from trimtab.datasets.demonstrations import collect_demonstrations
 from trimtab.datasets.settings import DemoThresholds
 from trimtab.datasets.storage import read_episodes, write_episodes
-from trimtab.datasets.verdicts import deliver_verdict, require_passed
+from trimtab.datasets.validation import DemoSuite
+from trimtab.datasets.verdicts import require_passed, write_verdict
 from trimtab.errors import DataError
-from trimtab.policy.formats import TagFormat
-from trimtab.rollout.demonstrations import collect_demonstrations
-from trimtab.rollout.players import ExpertActor
+from trimtab.rollout.actors import ExpertActor
 from trimtab.rollout.settings import CollectSettings
 
 COLLECT = CollectSettings(source="expert", attempts=1, min_score=0.5)
@@ -35,7 +35,7 @@ def path(episodes, tmp_path):
 
 def validate(path):
     folder = path.parent / "demos"
-    deliver_verdict(folder, path, SUITE.check(path, folder))
+    write_verdict(folder, path, SUITE.check(path, folder))
     return folder
 
 

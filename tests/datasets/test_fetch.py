@@ -7,8 +7,7 @@ import zipfile
 import pytest
 
 from servers import serving
-from trimtab.datasets.downloads import download
-from trimtab.datasets.official import DATASETS, fetch
+from trimtab.datasets.downloads import DATASETS, download, fetch
 from trimtab.errors import DataError, TransientError
 from workspaces import call, make_workspace, refusal
 

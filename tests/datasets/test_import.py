@@ -7,12 +7,11 @@ import pandas as pd
 import pytest
 
 from helpers import shared_data
-from trimtab.datasets.conversations import read_conversation
-from trimtab.datasets.importing import import_logs
+from trimtab.chat.formats import TagFormat, ToolFormat
+from trimtab.datasets.importers import import_logs, read_conversation
 from trimtab.datasets.records import MAX_CHARACTERS
 from trimtab.datasets.storage import read_episodes
 from trimtab.episodes import turns_of
-from trimtab.policy.formats import TagFormat, ToolFormat
 from workspaces import call, read, refusal
 
 CALL = {"name": "weather", "arguments": '{"city": "Oslo"}'}

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from helpers import make_group
-from trimtab.datasets.rollout_suite import check_rollouts
 from trimtab.datasets.settings import RolloutThresholds
+from trimtab.datasets.validation import check_rollouts
 from trimtab.episodes import StopReason
 
 HEALTHY = make_group([0, 1])

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from helpers import make_env
 from trimtab.datasets import records
 from trimtab.datasets.settings import TaskSettings
-from trimtab.datasets.task_sources import tasks_of
-from trimtab.datasets.tasks import split_tasks
+from trimtab.datasets.tasks import split_tasks, tasks_of
 from trimtab.errors import DataError
 
 ROWS = [{"question": "Half of 36, é?", "answer": "18"}, {"question": 'A\n"B"; C', "answer": "0.5"}]
@@ -77,9 +76,9 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
 
 def test_a_problem_with_a_blank_answer_is_left_out_aloud(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nKnown,1\nUnknown,\n")
-    reporter = Mock()
-    assert len(tasks_of(make_env(name="math", tasks=str(tmp_path / "a.csv")), reporter)) == 1
-    assert reporter.message.call_args.args[0].endswith("a.csv: line 3.")
+    callback = Mock()
+    assert len(tasks_of(make_env(name="math", tasks=str(tmp_path / "a.csv")), callback)) == 1
+    assert callback.message.call_args.args[0].endswith("a.csv: line 3.")
 
 
 texts = st.text('ab"\\[]{},\n ')

@@ -3,11 +3,10 @@ import threading
 import pytest
 
 from servers import completion, free_port, serving
-from trimtab.endpoints.chat import Chat
-from trimtab.endpoints.client import Client
-from trimtab.endpoints.settings import Endpoint
 from trimtab.errors import EpisodeError, SettingsError, TrimtabError
 from trimtab.settings import check_settings
+from trimtab.utils.http import Chat, Client
+from trimtab.utils.settings import Endpoint
 
 KEY = "sk-very-secret"
 

@@ -7,10 +7,10 @@ import pytest
 
 from helpers import ROOT, always, make_env, rollouts_for, scripted, tagged
 from servers import free_port
-from trimtab.endpoints.settings import Endpoint
 from trimtab.episodes import Task, episodes_of
 from trimtab.errors import SettingsError
 from trimtab.rollout.settings import WorkerSettings
+from trimtab.utils.settings import Endpoint
 from workspaces import wait_for
 
 MOVES = ["left", "down", "right", "up"]
@@ -34,7 +34,7 @@ def test_gymnasium_plays_as_it_does_when_called_directly():
 def test_a_gymnasium_rendering_keeps_its_highlight_and_a_win_is_a_success():
     env = LAKE | {"view": "render", "kwargs": {"is_slippery": False, "desc": ["SF", "HG"]}}
     replies = map(tagged, ["jump", "Right", "down"])
-    episode = rollouts_for(env).play_one(scripted(*replies), Task.of(seed=0), 0)
+    episode = rollouts_for(env).rollout_one(scripted(*replies), Task.of(seed=0), 0)
     assert [turn.observation.split("\n")[-2] for turn in episode.turns] == ["[S]F", "[S]F", "S[F]"]
     assert episode.success
 
@@ -49,7 +49,7 @@ def test_a_gymnasium_rendering_keeps_its_highlight_and_a_win_is_a_success():
 )
 def test_what_the_adapter_cannot_play_is_refused(change, message):
     with pytest.raises(SettingsError, match=message):
-        rollouts_for(LAKE | change).play_one(always(""), Task.of(seed=0), 0)
+        rollouts_for(LAKE | change).rollout_one(always(""), Task.of(seed=0), 0)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def counter(url, episodes=3, **settings):
 def test_each_openenv_episode_has_its_own_session(openenv):
     rollouts = counter(openenv, action_field="amount", observation_field="total")
     tasks = [Task.of(seed=seed, target=6) for seed in (0, 1, 2, 4)]
-    episodes = episodes_of(rollouts.play(always(tagged("2")), tasks, 2, 0))
+    episodes = episodes_of(rollouts.rollout(always(tagged("2")), tasks, 2, 0))
     assert [episode.success for episode in episodes[::2]] == [True, False, True, True]
     assert [turn.observation for turn in episodes[0].turns] == ["0", "2", "4"]
 
@@ -94,7 +94,7 @@ def test_each_openenv_episode_has_its_own_session(openenv):
 @pytest.mark.slow
 def test_a_bad_openenv_action_uses_a_turn_and_a_servers_error_breaks_the_episode(openenv):
     replies = map(tagged, ["two", '{"amount": "two"}', '{"amount": 13}'])
-    episode = counter(openenv).play_one(scripted(*replies), Task.of(seed=1), 0)
+    episode = counter(openenv).rollout_one(scripted(*replies), Task.of(seed=1), 0)
     seen = [turn.observation for turn in episode.turns]
     assert seen[:2] == ['{"total": 1}', "The action should be a JSON object."]
     assert "valid integer" in seen[2]
@@ -105,6 +105,6 @@ def test_a_bad_openenv_action_uses_a_turn_and_a_servers_error_breaks_the_episode
 def test_a_full_or_absent_openenv_server_says_what_to_change(openenv):
     rollouts = counter(openenv, episodes=4)
     with pytest.raises(SettingsError, match=r"3 sessions at most. Lower workers.episodes"):
-        rollouts.play(always(""), [Task.of(seed=0)], 4, 0)
+        rollouts.rollout(always(""), [Task.of(seed=0)], 4, 0)
     with pytest.raises(SettingsError, match="No OpenEnv server answers"):
-        counter(f"http://127.0.0.1:{free_port()}").play_one(always(""), Task.of(seed=0), 0)
+        counter(f"http://127.0.0.1:{free_port()}").rollout_one(always(""), Task.of(seed=0), 0)

@@ -15,11 +15,11 @@ from helpers import (
     shared_data,
     tagged,
 )
+from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Task, episodes_of, turns_of
 from trimtab.errors import DataError
 from trimtab.evaluation.results import Results
-from trimtab.policy.settings import PromptSettings
-from trimtab.rollout.actor import Reply
+from trimtab.rollout.source import Reply
 
 pytestmark = [pytest.mark.conformance, pytest.mark.slow]
 
@@ -29,7 +29,7 @@ def home(archive="games"):
 
 
 def expert(cues):
-    return [Reply(tagged(cue.advice)) for cue in cues]
+    return [Reply(tagged(cue.expert_action)) for cue in cues]
 
 
 expert.follows_expert = True
@@ -74,7 +74,7 @@ def test_the_official_folders_are_the_splits_and_unfit_games_are_left_out(tmp_pa
 @pytest.mark.parametrize(("archive", "verb"), [("games", "move "), ("games_old_grammar", "put ")])
 def test_the_expert_wins_in_both_grammars_on_workers(archive, verb):
     tasks = make_env(**home(archive)).tasks()[:6]
-    groups = rollouts_for(home(archive), max_turns=50).play(expert, tasks, 1, 0)
+    groups = rollouts_for(home(archive), max_turns=50).rollout(expert, tasks, 1, 0)
     won = [episode for episode in episodes_of(groups) if episode.success]
     assert len(won) >= 3
     assert all(turn.valid for turn in turns_of(won))
@@ -91,10 +91,10 @@ def test_a_game_is_translated_once_and_its_goal_stays_in_the_prompt(tmp_path, mo
         rollouts_for(home(), PromptSettings(history=0)),
         make_env(**home()).tasks()[:1],
     )
-    first = rollouts.play(always(tagged("Dance")), tasks, 3, 0)
+    first = rollouts.rollout(always(tagged("Dance")), tasks, 3, 0)
     (translation,) = [file for file in tmp_path.glob("alfworld/*/*") if not file.suffix]
     written = translation.stat().st_mtime_ns
-    assert rollouts.play(always(tagged("Dance")), tasks, 3, 0) == first
+    assert rollouts.rollout(always(tagged("Dance")), tasks, 3, 0) == first
     assert translation.stat().st_mtime_ns == written
     last = first[0].episodes[0].turns[-1]
     assert (last.observation, last.valid) == ("Nothing happens.", False)

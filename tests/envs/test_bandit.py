@@ -32,7 +32,9 @@ def test_each_setting_names_its_risky_arms_in_either_place(settings, train, test
     [("dragon", {0, 1}, 0.25, 1), ("PHOENIX", {0.1}, 0.1, 0), ("both", {0}, 0, 0)],
 )
 def test_success_is_the_risky_arm_whatever_it_paid(arm, payouts, mean, wins):
-    groups = rollouts_for({"name": "bandit"}).play(always(tagged(arm)), lists_for()["train"], 1, 0)
+    groups = rollouts_for({"name": "bandit"}).rollout(
+        always(tagged(arm)), lists_for()["train"], 1, 0
+    )
     episodes = episodes_of(groups)
     assert {episode.total_reward for episode in episodes} == payouts
     assert fmean(episode.total_reward for episode in episodes) == pytest.approx(mean, abs=0.04)

@@ -11,16 +11,16 @@ from helpers import (
     scripted,
     shared_data,
 )
-from trimtab.datasets.task_sources import tasks_of
+from trimtab.chat.settings import PromptSettings
+from trimtab.chat.tokenization import ChatTokenizer
+from trimtab.datasets.tasks import tasks_of
 from trimtab.envs.maths.grading import is_correct
 from trimtab.envs.maths.problems import read_problem
 from trimtab.episodes import Group, StopReason
-from trimtab.policy.codec import ChatCodec
-from trimtab.policy.settings import PromptSettings
-from trimtab.rollout.drawing import GrowingReply
-from trimtab.rollout.sampler import Request
-from trimtab.training.experience import prepare
-from trimtab.training.settings import RlSettings
+from trimtab.inference.base import Request
+from trimtab.inference.sampling import SequenceState
+from trimtab.training.batch import prepare
+from trimtab.training.settings import RLSettings
 
 CODE = PromptSettings(format="code")
 TASK = read_problem({"question": "Six sevens?", "answer": 42})
@@ -34,7 +34,7 @@ def block(code):
 def play():
     needs_bwrap()
     rollouts = rollouts_for({"name": "math"}, CODE)
-    return lambda *replies: rollouts.play_one(scripted(*replies), TASK, 0)
+    return lambda *replies: rollouts.rollout_one(scripted(*replies), TASK, 0)
 
 
 @pytest.mark.parametrize(
@@ -124,18 +124,20 @@ def test_the_last_box_counts(play, reply, won):
 
 
 def test_a_void_turn_masks_its_episode_whose_return_still_counts(play):
-    policy, settings = make_policy(), RlSettings(algorithm="grpo")
+    policy, settings = make_policy(), RLSettings(algorithm="grpo")
     void, won = play(block("1"), "It is 42."), play(r"\boxed{42}")
     assert (void.stop_reason, [turn.train for turn in void.turns]) == (StopReason.VOID, [False] * 2)
     for turn in (*void.turns, *won.turns):
         object.__setattr__(turn, "tokens", policy.codec.tokens_for(turn.messages, (), turn.reply))
-    experience = prepare([Group(TASK, (void, won))], policy.scorer, policy.scorer, settings, 1.0)
+    experience = prepare(
+        [Group(TASK, (void, won))], policy.logprob_model, policy.logprob_model, settings, 1.0
+    )
     assert len(experience.sequences) == 1
     assert experience.advantages.min() > 0.5
 
 
 def test_an_episode_is_one_text_in_which_only_the_replies_are_trained(play):
-    codec = ChatCodec(make_tokenizer(), CODE)
+    codec = ChatTokenizer(make_tokenizer(), CODE)
     first, second = map(codec.row, play(block("print(42)"), r"\boxed{42}").turns)
     assert second.ids[: len(first.ids)] == first.ids
     rest = codec.tokenizer.decode(second.ids[len(first.ids) :])
@@ -144,8 +146,8 @@ def test_an_episode_is_one_text_in_which_only_the_replies_are_trained(play):
 
 
 def test_sampling_stops_at_the_end_of_the_first_python_block():
-    codec, kept = ChatCodec(make_tokenizer(), CODE), "```text\nno\n```\n" + block("1")
-    reply = GrowingReply(Request((1,), 0, None, codec.closes_code), 0, 99, codec.stop_ids)
+    codec, kept = ChatTokenizer(make_tokenizer(), CODE), "```text\nno\n```\n" + block("1")
+    reply = SequenceState(Request((1,), 0, None, codec.closes_code), 0, 99, codec.stop_ids)
     for token in codec.encode(kept + "\nMade-up output"):
         if not reply.stop_reason:
             reply.draw(torch.eye(len(codec.tokenizer))[token].log().numpy())

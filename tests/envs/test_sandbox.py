@@ -6,12 +6,12 @@ import pytest
 
 from helpers import ROOT, make_env, needs_bwrap, rollouts_for, scripted
 from servers import serving
-from trimtab.endpoints.settings import Endpoint
+from trimtab.chat.settings import PromptSettings
 from trimtab.envs.maths.bubblewrap import Bubblewrap
 from trimtab.envs.maths.problems import read_problem
 from trimtab.envs.maths.sandbox import Limits
 from trimtab.errors import EpisodeError, SettingsError
-from trimtab.policy.settings import PromptSettings
+from trimtab.utils.settings import Endpoint
 
 
 def run(code, seconds=30):
@@ -94,7 +94,7 @@ def test_a_sandbox_fusion_fault_is_not_a_wrong_answer(answer, outcome):
             max_error_share=1,
         )
         task = read_problem({"problem": "?", "answer": "42"})
-        episode = rollouts.play_one(scripted("```\nfinal_answer(42)\n```"), task, 0)
+        episode = rollouts.rollout_one(scripted("```\nfinal_answer(42)\n```"), task, 0)
     assert ("excluded" if episode.error else "won" if episode.success else "lost") == outcome
     sent = server.requests[-1]
     assert (sent.path, sent.body["language"], sent.body["run_timeout"]) == (

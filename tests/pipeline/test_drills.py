@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 
 import services
 from servers import free_port
-from trimtab.stages.provenance import locked_hashes
+from trimtab.tracking.provenance import locked_hashes
 from workspaces import (
     NAME,
     SMALL,

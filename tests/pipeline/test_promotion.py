@@ -10,15 +10,15 @@ import pytest
 from servers import completion, serving
 from trimtab.datasets.tasks import further_tasks, split_tasks
 from trimtab.errors import DataError
-from trimtab.hashing import digest_path
-from trimtab.operations.challenge import challenge
-from trimtab.operations.pruning import prune_folders, prune_versions
-from trimtab.policy.card import ModelCard
+from trimtab.models.card import ModelCard
+from trimtab.registry.challenge import challenge
+from trimtab.registry.pruning import prune_folders, prune_versions
+from trimtab.registry.versions import register
 from trimtab.settings import load_settings
 from trimtab.stages.context import Context
-from trimtab.tracking.registry import register
 from trimtab.tracking.settings import RetentionSettings
 from trimtab.tracking.store import open_store
+from trimtab.utils.hashing import digest_path
 from trimtab.workspace import Workspace
 from trimtab_flows.cli import main
 from workspaces import NAME, champion_of, edit, mlflow_of, read, run_stages

@@ -11,13 +11,13 @@ from helpers import ROOT, is_gone
 from servers import free_port
 from services import VLLM, VLLM_FLAGS, needs_vllm
 from trimtab import Agent, ToolCall
+from trimtab.chat.tool_calls import read_calls
 from trimtab.datasets.storage import read_episodes
-from trimtab.endpoints.chat import on_the_wire
-from trimtab.operations.promotion import force
-from trimtab.policy.card import ModelCard
-from trimtab.policy.tool_calls import read_calls
-from trimtab.tracking.registry import register
+from trimtab.models.card import ModelCard
+from trimtab.registry.promotion import force
+from trimtab.registry.versions import register
 from trimtab.tracking.store import open_store
+from trimtab.utils.http import to_openai_message
 from workspaces import call, edit, run_stages, started, wait_for
 
 pytestmark = [pytest.mark.slow, needs_vllm]
@@ -61,7 +61,7 @@ def test_the_champion_calls_tools_on_its_own_prompts_and_the_server_follows(desk
     def ask(turn):
         return client.chat.completions.create(
             model=NAME,
-            messages=list(map(on_the_wire, turn.messages)),
+            messages=list(map(to_openai_message, turn.messages)),
             tools=list(turn.tools),
             temperature=0,
             max_tokens=64,

@@ -7,8 +7,8 @@ from mlflow import MlflowClient
 
 import services
 from servers import free_port, serving
-from trimtab.hashing import digest_path
-from trimtab.stages.provenance import locked_hashes
+from trimtab.tracking.provenance import locked_hashes
+from trimtab.utils.hashing import digest_path
 from workspaces import (
     GIT,
     NAME,

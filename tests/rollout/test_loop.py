@@ -3,14 +3,13 @@ from dataclasses import replace
 import pytest
 
 from helpers import LIMITS, always, lake_task, lake_tasks, make_policy, make_rollouts, tagged
+from trimtab.chat.formats import TagFormat
+from trimtab.chat.settings import PromptSettings
+from trimtab.datasets.demonstrations import collect_demonstrations
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.episodes import StopReason, turns_of
 from trimtab.errors import DataError, SettingsError, TrimtabError
-from trimtab.policy.formats import TagFormat
-from trimtab.policy.settings import PromptSettings
-from trimtab.rollout.demonstrations import collect_demonstrations
-from trimtab.rollout.local import local_actor
-from trimtab.rollout.players import ExpertActor
+from trimtab.rollout.actors import ExpertActor, local_actor
 from trimtab.rollout.settings import CollectSettings
 
 
@@ -24,7 +23,7 @@ from trimtab.rollout.settings import CollectSettings
     ],
 )
 def test_an_invalid_reply_still_acts_if_it_can(reply, valid, success):
-    episode = make_rollouts().play_one(always(reply), lake_task("PG"), 0)
+    episode = make_rollouts().rollout_one(always(reply), lake_task("PG"), 0)
     assert (episode.turns[0].valid, episode.success) == (valid, success)
     assert episode.stop_reason is (StopReason.DONE if success else StopReason.TURN_LIMIT)
 
@@ -33,7 +32,7 @@ def test_every_cut_has_its_reason_and_no_prompt_is_shortened():
     limits = LIMITS.model_copy(update={"max_prompt_tokens": 40, "max_reply_tokens": 2})
     policy = make_policy()
     rollouts = make_rollouts(prompt=PromptSettings(history="all", system="Lake"), limits=limits)
-    episode = rollouts.play_one(local_actor(policy, limits, 1.0), lake_task("P______G"), 0)
+    episode = rollouts.rollout_one(local_actor(policy, limits, 1.0), lake_task("P______G"), 0)
     assert episode.stop_reason is StopReason.PROMPT_LIMIT
     assert {turn.stop_reason for turn in episode.turns} == {StopReason.REPLY_LIMIT}
     for turn in episode.turns:
@@ -50,7 +49,7 @@ def test_a_group_shares_its_luck_and_other_seeds_get_other_luck():
     paths = [
         {tuple(turn.observation for turn in episode.turns) for episode in group.episodes}
         for seed in range(3)
-        for group in rollouts.play(always(tagged("up")), [task, task], 4, seed)
+        for group in rollouts.rollout(always(tagged("up")), [task, task], 4, seed)
     ]
     assert all(len(own) == 1 for own in paths)
     assert len(set.union(*paths)) > 3
@@ -73,12 +72,12 @@ class NanPaying(FrozenLake):
 @pytest.mark.parametrize(("kind", "error"), [(Cracking, "ice cracked"), (NanPaying, "is nan")])
 def test_an_environments_error_stays_in_its_episode_until_there_are_too_many(kind, error):
     rollouts, actor = make_rollouts(kind), always(tagged("right"))
-    *sound, broken = rollouts.play(actor, [lake_task("PG")] * 9 + [lake_task("P_G")], 2, 0)
+    *sound, broken = rollouts.rollout(actor, [lake_task("PG")] * 9 + [lake_task("P_G")], 2, 0)
     assert all(group.returns == [1, 1] for group in sound)
     assert broken.episodes == ()
     assert [episode.stop_reason for episode in broken.errors] == [StopReason.ERROR] * 2
     with pytest.raises(TrimtabError, match=f"1 of 4 episodes.*{error}"):
-        rollouts.play(actor, [lake_task("PG"), lake_task("P_G")], 2, 0)
+        rollouts.rollout(actor, [lake_task("PG"), lake_task("P_G")], 2, 0)
 
 
 def collect(actor, tasks, **settings):

@@ -1,14 +1,14 @@
 import pytest
 
 from helpers import LIMITS, always, lake_task, make_rollouts, tagged
+from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import StopReason
-from trimtab.policy.settings import PromptSettings
 
 
 def play(reply, picture, **limits):
     prompt = PromptSettings(history="all", actions_per_turn=3)
     rollouts = make_rollouts(prompt=prompt, limits=LIMITS.model_copy(update=limits))
-    return rollouts.play_one(always(tagged(reply)), lake_task(picture), 0)
+    return rollouts.rollout_one(always(tagged(reply)), lake_task(picture), 0)
 
 
 @pytest.mark.parametrize(

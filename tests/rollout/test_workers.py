@@ -11,7 +11,7 @@ import pytest
 from helpers import PROMPT, ROOT, always, is_gone, make_policy, rollouts_for, tagged
 from trimtab.episodes import StopReason, Task, episodes_of
 from trimtab.errors import TrimtabError
-from trimtab.rollout.local import local_actor
+from trimtab.rollout.actors import local_actor
 from trimtab.rollout.settings import WorkerSettings
 from workspaces import wait_for
 
@@ -35,12 +35,12 @@ def test_every_fault_costs_its_own_episode_and_no_other(moment):
     tasks = [Task.of(**{"fault": fault, "in": moment}) for fault in faults]
     sound = [Task.of(name=number) for number in range(6)]
     rollouts = faulty(timeout=3, memory_mb=100)
-    groups = rollouts.play(GO, tasks + sound, 1, 0)
+    groups = rollouts.rollout(GO, tasks + sound, 1, 0)
     for group, message in zip(groups, faults.values(), strict=False):
         assert group.episodes == ()
         assert group.errors[0].stop_reason is StopReason.ERROR
         assert message in group.errors[0].error
-    assert groups[len(faults) :] == rollouts.play(GO, sound, 1, 0)
+    assert groups[len(faults) :] == rollouts.rollout(GO, sound, 1, 0)
     assert [episode.success for episode in episodes_of(groups)] == [True] * 6
 
 
@@ -54,9 +54,9 @@ def test_too_many_faults_stop_the_run_without_waiting_for_the_rest(tmp_path):
 
     rollouts = faulty(0.1, timeout=600, patience=0.1)
     with pytest.raises(TrimtabError, match=r"1 of 2 episodes broke.*process died"):
-        rollouts.play(once_it_hangs, [hanging, Task.of(fault="dies")], 1, 0)
+        rollouts.rollout(once_it_hangs, [hanging, Task.of(fault="dies")], 1, 0)
     wait_for(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()[1:]), 10)
-    assert rollouts.play_one(GO, Task.of(), 0).success
+    assert rollouts.rollout_one(GO, Task.of(), 0).success
 
 
 def test_a_slow_episode_does_not_hold_up_the_others(tmp_path):
@@ -69,18 +69,18 @@ def test_a_slow_episode_does_not_hold_up_the_others(tmp_path):
 
     tasks = [Task.of(fault="waits", until=str(gate)), Task.of(name="quick")]
     rollouts = faulty(0, timeout=20, patience=0.05)
-    groups = rollouts.play(opening_the_gate_at_the_others_last_turn, tasks, 2, 0)
+    groups = rollouts.rollout(opening_the_gate_at_the_others_last_turn, tasks, 2, 0)
     assert [episode.success for episode in episodes_of(groups)] == [True] * 4
 
 
 def test_what_an_episode_leaks_goes_with_it():
     rollouts, me = faulty(0), psutil.Process()
-    rollouts.play_one(GO, Task.of(), 0)
+    rollouts.rollout_one(GO, Task.of(), 0)
     gc.collect()
     family, files = me.children(recursive=True), me.num_fds()
     before = sum(each.memory_info().rss for each in family)
     for seed in range(10):
-        (group,) = rollouts.play(GO, [Task.of(fault="leaks")], 4, seed)
+        (group,) = rollouts.rollout(GO, [Task.of(fault="leaks")], 4, seed)
         assert group.returns == [1 + 2 + 3] * 4
     assert (me.children(recursive=True), me.num_fds()) == (family, files)
     assert sum(each.memory_info().rss for each in family) - before < 5 << 20
@@ -94,7 +94,7 @@ from trimtab.envs.registry import EnvFactory
 from trimtab.rollout.loop import *
 env = EnvFactory({{"name": "faulty.py:Faulty"}})
 task = Task.of(**{{"fault": "hangs", "in": "reset", "pids": {str(pids)!r}}})
-Rollouts(env, PromptSettings(), RolloutSettings()).play(None, [task], 1, 0)
+Rollouts(env, PromptSettings(), RolloutSettings()).rollout(None, [task], 1, 0)
 """
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT / "tests") as run:
         wait_for(lambda: pids.exists() and pids.read_text(), 60)
@@ -107,7 +107,7 @@ def test_results_do_not_depend_on_the_workers():
 
     def replies(**workers):
         rollouts = faulty(**workers)
-        groups = rollouts.play(local_actor(policy, rollouts.limits, 1.0), tasks, 2, 0)
+        groups = rollouts.rollout(local_actor(policy, rollouts.limits, 1.0), tasks, 2, 0)
         return [[turn.reply for turn in episode.turns] for episode in episodes_of(groups)]
 
     assert replies(enabled=False) == replies() == replies(episodes=2, calls=1)

@@ -2,11 +2,11 @@ import pytest
 
 from qwen import QWEN3_4B, QWEN3_8B
 from servers import free_port
+from trimtab.doctor import Doctor
 from trimtab.errors import SettingsError
-from trimtab.policy.settings import LoraSettings
+from trimtab.models.settings import LoraSettings
 from trimtab.recipes import recipe_text
 from trimtab.settings import check_settings, parse_yaml
-from trimtab.stages.checkup import Checkup
 from trimtab.stages.context import Context
 from trimtab.training.memory import Shape
 from trimtab.workspace import Workspace
@@ -26,7 +26,7 @@ def test_a_gpu_recipe_fits_its_gpus_and_would_not_without_its_settings(tmp_path,
 
     def check(params):
         context = Context("rl", Workspace(tmp_path), check_settings(params, recipe))
-        return Checkup(context, gpu_bytes=80e9).checks()["rl memory"]()
+        return Doctor(context, gpu_bytes=80e9).checks()["rl memory"]()
 
     assert "GB a process" in check(params)
     with pytest.raises(SettingsError, match=r"A GPU has \d\d GB for it"):

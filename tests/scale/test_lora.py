@@ -3,16 +3,17 @@ import torch
 
 from helpers import LIMITS, PROMPT, lake_tasks, make_rollouts
 from qwen import write_small_qwen
+from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import episodes_of, turns_of
-from trimtab.policy.adapters import WithoutAdapters, add_adapters
-from trimtab.policy.model import Policy
-from trimtab.policy.settings import ComputeSettings, PromptSettings
-from trimtab.policy.weights import export
-from trimtab.rollout.local import local_actor
+from trimtab.models.lora import AdaptersDisabled, add_adapters
+from trimtab.models.policy import Policy
+from trimtab.models.settings import ComputeSettings
+from trimtab.models.weights import export
+from trimtab.rollout.actors import local_actor
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.engine import make_engine
-from trimtab.training.settings import CheckpointSettings, SftSettings
-from trimtab.training.sft import clone_behaviour
+from trimtab.training.engines.base import make_engine
+from trimtab.training.settings import CheckpointSettings, SFTSettings
+from trimtab.training.sft import train_sft
 
 
 @pytest.fixture(scope="module")
@@ -25,27 +26,29 @@ def test_the_export_is_the_trained_policy_and_the_reference_is_its_start(
     qwen, demo_rows, tmp_path, engine
 ):
     compute = ComputeSettings(device="cpu", activation_checkpointing=True)
-    settings = SftSettings(engine=engine, learning_rate=1e-2, epochs=1, lora={"rank": 2})
+    settings = SFTSettings(engine=engine, learning_rate=1e-2, epochs=1, lora={"rank": 2})
 
-    def logp(scorer):
-        return scorer.score_all(demo_rows[:8]).logp
+    def logp(logprob_model):
+        return logprob_model.compute_logprobs(demo_rows[:8]).logp
 
     def train():
         policy = Policy.load(qwen, PROMPT, compute)
         add_adapters(policy.model, settings.lora, 0)
         checkpoints = Checkpoints(tmp_path / "checkpoints", CheckpointSettings())
-        engine = make_engine(policy.scorer, settings, compute)
-        clone_behaviour(engine, demo_rows, settings, 0, checkpoints)
+        engine = make_engine(policy.logprob_model, settings, compute)
+        train_sft(engine, demo_rows, settings, 0, checkpoints)
         return policy
 
-    start, trained = logp(Policy.load(qwen, PROMPT, compute).scorer), train()
-    assert torch.equal(logp(WithoutAdapters(trained.scorer)), start)
-    assert (logp(trained.scorer) - start).abs().max() > 0.5
-    assert torch.equal(logp(train().scorer), logp(trained.scorer))  # Now from the checkpoint.
+    start, trained = logp(Policy.load(qwen, PROMPT, compute).logprob_model), train()
+    assert torch.equal(logp(AdaptersDisabled(trained.logprob_model)), start)
+    assert (logp(trained.logprob_model) - start).abs().max() > 0.5
+    assert torch.equal(
+        logp(train().logprob_model), logp(trained.logprob_model)
+    )  # Now from the checkpoint.
 
     export(trained, tmp_path / "merged")
     merged = Policy.load(tmp_path / "merged", PROMPT, compute)
-    assert torch.allclose(logp(merged.scorer), logp(trained.scorer), atol=1e-4)
+    assert torch.allclose(logp(merged.logprob_model), logp(trained.logprob_model), atol=1e-4)
     assert {path.name for path in (tmp_path / "merged").iterdir()} == {
         path.name for path in qwen.iterdir()
     }
@@ -60,13 +63,15 @@ def test_qwen_is_trained_on_what_it_saw_though_its_template_drops_reasoning(
 ):
     prompt = PromptSettings(history="all", system="Lake", thinking=thinking)
     policy = Policy.load(qwen, prompt, ComputeSettings(device="cpu", precision=precision))
-    assert policy.scorer.use_tree
+    assert policy.logprob_model.use_tree
     assert policy.model.model.rotary_emb.inv_freq.dtype == torch.float32
-    groups = make_rollouts(prompt=prompt).play(local_actor(policy, LIMITS, 1), lake_tasks(2), 2, 0)
+    groups = make_rollouts(prompt=prompt).rollout(
+        local_actor(policy, LIMITS, 1), lake_tasks(2), 2, 0
+    )
     turns = turns_of(episodes_of(groups))
     shown = {policy.codec.tokenizer.decode(turn.tokens.prompt)[-10:] for turn in turns}
     assert shown == {"ssistant|>" if thinking else "</think>\n\n"}
-    scores = policy.scorer.score_all(list(map(policy.codec.row, turns)))
+    scores = policy.logprob_model.compute_logprobs(list(map(policy.codec.row, turns)))
     reported = [each for turn in turns for each in turn.tokens.logprobs]
     tolerance = 1e-4 if precision == "fp32" else 0.1
     assert scores.logp[scores.mask].tolist() == pytest.approx(reported, abs=tolerance)

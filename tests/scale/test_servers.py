@@ -11,13 +11,13 @@ from helpers import ROOT, make_policy, rollouts_for, tagged
 from servers import free_port, serving
 from trimtab.episodes import Task
 from trimtab.errors import SettingsError, TransientError
-from trimtab.ranks import ALONE
-from trimtab.rollout.actor import Reply
-from trimtab.rollout.settings import SamplerSettings, WorkerSettings
-from trimtab.rollout.vllm.client import VllmClient
-from trimtab.rollout.vllm.fleet import Fleet
-from trimtab.rollout.vllm.gate import Gate
-from trimtab.rollout.vllm.sampler import VllmSampler
+from trimtab.inference.settings import SamplerSettings
+from trimtab.inference.vllm.client import VllmClient
+from trimtab.inference.vllm.pool import ServerPool
+from trimtab.inference.vllm.sampler import VllmSampler, WeightUpdateLock
+from trimtab.rollout.settings import WorkerSettings
+from trimtab.rollout.source import Reply
+from trimtab.utils.distributed import SINGLE_PROCESS
 
 MODELS = {"data": [{"id": "policy", "max_model_len": 64}]}
 
@@ -37,19 +37,19 @@ def test_an_episode_does_not_wait_for_anothers_reply(enabled):
     actor.concurrency = 4
     faulty = {"name": f"{ROOT}/tests/faulty.py:Faulty"}
     rollouts = rollouts_for(faulty, workers=WorkerSettings(enabled=enabled))
-    groups = rollouts.play(actor, [Task.of(name="slow"), Task.of(name="fast")], 1, 0)
+    groups = rollouts.rollout(actor, [Task.of(name="slow"), Task.of(name="fast")], 1, 0)
     assert [len(group.episodes[0].turns) for group in groups] == [3, 3]
 
 
 def test_a_group_keeps_to_one_server_and_groups_are_spread_evenly():
-    fleet = SimpleNamespace(settings=SamplerSettings(), clients="abc")
-    sampler = VllmSampler(fleet, make_policy(), 64)
+    pool = SimpleNamespace(settings=SamplerSettings(), clients="abc")
+    sampler = VllmSampler(pool, make_policy(), 64)
     groups = [30, 60, 90, 30, 12, 90, 15, 18, 60]
     assert "".join(map(sampler._client_for, groups)) == "abcaacbcb"
 
 
 def test_a_sync_waits_for_the_requests_under_way_and_holds_back_new_ones():
-    gate, order = Gate(), []
+    gate, order = WeightUpdateLock(), []
 
     def within(context, name):
         with context():
@@ -82,8 +82,8 @@ def test_a_failing_server_is_named(tmp_path, answer, kind, message):
 
 def load(folder, longest=64, **settings):
     settings = SamplerSettings(engine="vllm", **settings)
-    with closing(Fleet(settings, longest, folder / "weights", folder, ALONE)) as fleet:
-        fleet.load(make_policy())
+    with closing(ServerPool(settings, longest, folder / "weights", folder, SINGLE_PROCESS)) as pool:
+        pool.load(make_policy())
 
 
 def test_a_server_that_is_down_or_too_small_is_refused(tmp_path):

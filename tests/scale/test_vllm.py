@@ -13,17 +13,17 @@ from qwen import write_small_qwen
 from services import VLLM, VLLM_FLAGS, VLLM_PYTHON, needs_vllm
 from trimtab.episodes import Row, StopReason, episodes_of, turns_of
 from trimtab.errors import DivergedError, TrimtabError
-from trimtab.policy.model import Policy
-from trimtab.policy.settings import ComputeSettings
-from trimtab.policy.weights import whole_tensors
-from trimtab.ranks import ALONE
-from trimtab.rollout.players import ModelActor
-from trimtab.rollout.sampler import Request
-from trimtab.rollout.settings import SamplerSettings
-from trimtab.rollout.vllm.client import VllmClient
-from trimtab.rollout.vllm.fleet import Fleet
-from trimtab.rollout.vllm.sampler import VllmSampler
-from trimtab.rollout.vllm.transfer import buckets, describe
+from trimtab.inference.base import Request
+from trimtab.inference.settings import SamplerSettings
+from trimtab.inference.vllm.client import VllmClient
+from trimtab.inference.vllm.pool import ServerPool
+from trimtab.inference.vllm.sampler import VllmSampler
+from trimtab.inference.vllm.transfer import buckets, describe
+from trimtab.models.policy import Policy
+from trimtab.models.settings import ComputeSettings
+from trimtab.models.weights import full_tensors
+from trimtab.rollout.actors import ModelActor
+from trimtab.utils.distributed import SINGLE_PROCESS
 from workspaces import (
     SMALL,
     call,
@@ -54,27 +54,27 @@ def policy(qwen):
 
 
 @pytest.fixture(scope="module")
-def fleet(qwen, tmp_path_factory):
+def pool(qwen, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     settings = SamplerSettings(**STARTED)
-    with closing(Fleet(settings, LONGEST, folder / "weights", folder, ALONE)) as fleet:
-        fleet.load(Policy.load(qwen, PROMPT, ComputeSettings(device="cpu")))
-        yield fleet
+    with closing(ServerPool(settings, LONGEST, folder / "weights", folder, SINGLE_PROCESS)) as pool:
+        pool.load(Policy.load(qwen, PROMPT, ComputeSettings(device="cpu")))
+        yield pool
 
 
 @pytest.fixture
-def sampler(fleet, policy):
-    (sampler := VllmSampler(fleet, policy, LONGEST)).sync(0)
+def sampler(pool, policy):
+    (sampler := VllmSampler(pool, policy, LONGEST)).update_weights(0)
     return sampler
 
 
 def nudge(policy, size=1e-3):
     for parameter in policy.model.parameters():
         parameter.data += size * torch.randn_like(parameter)
-    policy.scorer.revision += 1
+    policy.logprob_model.revision += 1
 
 
-def test_the_server_listens_on_loopback_only(fleet):
+def test_the_server_listens_on_loopback_only(pool):
     children = [each for each in psutil.Process().children(recursive=True) if not is_gone(each.pid)]
     sockets = [each for child in children for each in child.net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
@@ -83,14 +83,16 @@ def test_the_server_listens_on_loopback_only(fleet):
 def test_after_each_sync_episodes_are_the_trainers_policys(sampler, policy):
     rollouts = make_rollouts()
     for version, temperature in enumerate([0.7, 1.0, 1.5], start=1):
-        sampler.rest()
+        sampler.sleep()
         nudge(policy, 0.02)
-        sampler.sync(version)
+        sampler.update_weights(version)
         actor = ModelActor(policy.codec, sampler, rollouts.limits, temperature)
-        turns = turns_of(episodes_of(rollouts.play(actor, lake_tasks(2), 3, 0)))
+        turns = turns_of(episodes_of(rollouts.rollout(actor, lake_tasks(2), 3, 0)))
         assert {turn.policy_version for turn in turns} == {version}
         assert len({turn.tokens.reply for turn in turns}) > len(turns) / 2
-        scores = policy.scorer.score_all(list(map(policy.codec.row, turns)), temperature)
+        scores = policy.logprob_model.compute_logprobs(
+            list(map(policy.codec.row, turns)), temperature
+        )
         reported = [each for turn in turns for each in turn.tokens.logprobs]
         assert scores.logp[scores.mask].tolist() == pytest.approx(reported, abs=1e-3)
         assert sampler.measured["probe_gap"] < 1e-3
@@ -100,7 +102,7 @@ def test_a_sync_that_is_skipped_stops_the_run(sampler, policy, monkeypatch):
     nudge(policy, 1e-4)
     monkeypatch.setattr(VllmClient, "reload", lambda *_: None)
     with pytest.raises(TrimtabError, match="is not sampling from the policy"):
-        sampler.sync(1)
+        sampler.update_weights(1)
     with pytest.raises(TrimtabError, match="last weight sync failed"):
         sampler.sample([Request((5, 6), 0)], 1.0, 4)
 
@@ -114,36 +116,38 @@ def test_a_stale_prefix_cache_stops_the_run(sampler, policy, monkeypatch):
     nudge(policy, 0.02)
     monkeypatch.setattr(VllmClient, "call", without_pause)
     with pytest.raises(TrimtabError, match="is not sampling from the policy"):
-        sampler.sync(1)
+        sampler.update_weights(1)
 
 
 def test_diverged_weights_are_kept_from_the_server_and_left_to_the_guard(sampler, policy):
     healthy = {name: each.clone() for name, each in policy.model.state_dict().items()}
     nudge(policy, math.nan)
-    sampler.sync(1)
+    sampler.update_weights(1)
     with pytest.raises(DivergedError):
         sampler.sample([Request((5, 6), 0)], 1.0, 4)
     policy.model.load_state_dict(healthy)
     nudge(policy)
-    sampler.sync(1)
+    sampler.update_weights(1)
     assert sampler.sample([Request((5, 6), 0)], 1.0, 4)[0].version == 1
 
 
-def test_a_reply_goes_on_past_a_fence_until_it_is_complete(fleet, sampler, policy):
+def test_a_reply_goes_on_past_a_fence_until_it_is_complete(pool, sampler, policy):
     (tick,) = policy.codec.encode("`")
     policy.model.get_output_embeddings().weight.data[tick] *= 20  # So it repeats itself.
-    policy.scorer.revision += 1
-    sampler.sync(1)
+    policy.logprob_model.revision += 1
+    sampler.update_weights(1)
     prompt = (5, 6, tick)
     (sample,) = sampler.sample([Request(prompt, 0, is_complete=lambda ids: len(ids) == 8)], 0, 20)
     assert (sample.ids, sample.stop_reason) == ((tick,) * 8, StopReason.END_OF_REPLY)
-    expected = policy.scorer.score_all([Row.of_turn(prompt, sample.ids)]).logp[0].tolist()
+    expected = (
+        policy.logprob_model.compute_logprobs([Row.of_turn(prompt, sample.ids)]).logp[0].tolist()
+    )
     assert sample.logprobs == pytest.approx(expected, abs=1e-3)
 
 
 def test_vllm_accepts_our_description_of_a_transfer(policy):
     """As much of it as runs without a GPU."""
-    parts = list(buckets(whole_tensors(policy.model, untie=True), 100_000))
+    parts = list(buckets(full_tensors(policy.model, untie=True), 100_000))
     assert len(parts) > 1
     assert [name for part in parts for name in part] == list(policy.model.state_dict())
     check = (
@@ -173,8 +177,8 @@ def workspace_for(qwen, folder, sampler, **rl):
     )
 
 
-def test_the_pipeline_runs_on_a_server_that_the_user_runs(qwen, fleet, tmp_path):
-    sampler = {"engine": "vllm", "servers": [fleet.clients[0].url]}
+def test_the_pipeline_runs_on_a_server_that_the_user_runs(qwen, pool, tmp_path):
+    sampler = {"engine": "vllm", "servers": [pool.clients[0].url]}
     folder = workspace_for(qwen, tmp_path / "own", sampler, processes=2, max_staleness=1)
     assert "all 1 vLLM servers answer" in call(folder, "trimtab", "doctor").output
     run_stages(folder, "tasks", "collect", "validate_demos", "sft", "validate_rollouts")

@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 
 import zero_job
 from helpers import LIMITS, ROOT, lake_tasks, make_rollouts
-from trimtab.policy.tree import PrefixTree, deal, pack_by_prefix
-from trimtab.policy.weights import export
-from trimtab.rollout.local import local_actor
+from trimtab.models.prefix_tree import PrefixTree, pack_by_prefix, partition_micro_batches
+from trimtab.models.weights import export
+from trimtab.rollout.actors import local_actor
 
 
 @pytest.fixture(scope="module")
 def job(warm_start, tmp_path_factory):
     folder, policy = tmp_path_factory.mktemp("zero"), warm_start()
-    groups = make_rollouts().play(local_actor(policy, LIMITS, 1.0), lake_tasks(5, size=2), 4, 0)
+    groups = make_rollouts().rollout(local_actor(policy, LIMITS, 1.0), lake_tasks(5, size=2), 4, 0)
     groups.sort(key=lambda group: len(set(group.returns[:3])), reverse=True)
     (folder / "groups.pickle").write_bytes(pickle.dumps(groups))
     export(policy, folder / "start")
@@ -63,7 +63,7 @@ def test_two_ranks_make_the_update_of_one_process(job, name, zero):
 
 
 def dealt(rows, budget, ranks):
-    return deal(partial(pack_by_prefix, rows), budget, ranks)
+    return partition_micro_batches(partial(pack_by_prefix, rows), budget, ranks)
 
 
 def nodes(rows, batch):

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from trimtab.registry.promotion_log import create_model
 from trimtab.tracking.store import open_store
-from trimtab.tracking.succession import create_model
 
 
 @pytest.fixture(scope="session")

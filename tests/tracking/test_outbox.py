@@ -5,7 +5,7 @@ from mlflow.exceptions import MlflowException
 
 from servers import free_port
 from trimtab.errors import TransientError
-from trimtab.tracking.runs import running, settle_runs
+from trimtab.tracking.runs import flush_pending_runs, running
 from trimtab.tracking.store import open_store
 
 
@@ -28,7 +28,7 @@ def test_what_mlflow_missed_arrives_later_and_once(connect, capsys):
         run.log_text("note.txt", "kept")
     assert "5 records wait for MLflow" in capsys.readouterr().err
 
-    settle_runs(store := connect())
+    flush_pending_runs(store := connect())
     assert steps_of(store, run) == [1, 2, 3]
     assert store.client.get_run(run.id).info.status == "FINISHED"
     assert [file.path for file in store.client.list_artifacts(run.id)] == ["note.txt"]
@@ -48,7 +48,7 @@ def test_a_crashed_run_that_was_deleted_in_mlflow_blocks_nothing(connect):
     run_id = store.client.create_run(store.experiment_id("agent")).info.run_id
     (store.state / "outbox" / run_id).mkdir(parents=True)
     store.client.delete_run(run_id)
-    settle_runs(store)
+    flush_pending_runs(store)
     assert not list(store.state.glob("outbox/*"))
 
 

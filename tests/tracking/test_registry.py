@@ -1,10 +1,10 @@
 import pytest
 
 from helpers import PROMPT
-from trimtab.hashing import digest_path
-from trimtab.policy.card import ModelCard
-from trimtab.tracking.registry import download, register, registered_version
+from trimtab.models.card import ModelCard
+from trimtab.registry.versions import download, register, registered_version
 from trimtab.tracking.store import open_store
+from trimtab.utils.hashing import digest_path
 
 
 @pytest.mark.parametrize(

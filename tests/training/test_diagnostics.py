@@ -7,14 +7,18 @@ import torch
 from helpers import LIMITS, lake_task, make_episode, make_policy, make_rollouts
 from trimtab.algorithms.losses import LossInputs
 from trimtab.episodes import Group, Row, Task, episodes_of, turns_of
-from trimtab.rollout.local import local_actor
-from trimtab.stability.diagnostics import echo_trap_signs, rollout_metrics
-from trimtab.stability.drift import Drift
-from trimtab.stability.reasoning import template_metrics, thoughts_of
+from trimtab.rollout.actors import local_actor
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.engine import make_engine
-from trimtab.training.settings import CheckpointSettings, SftSettings
-from trimtab.training.sft import clone_behaviour
+from trimtab.training.engines.base import make_engine
+from trimtab.training.metrics import (
+    Drift,
+    echo_trap_signs,
+    rollout_metrics,
+    template_metrics,
+    thoughts_of,
+)
+from trimtab.training.settings import CheckpointSettings, SFTSettings
+from trimtab.training.sft import train_sft
 
 LETTERS = {"PG": "ab", "GP": "cd", "P_G": "ef"}
 
@@ -32,11 +36,11 @@ def sample_reasoning(folder, letters_for):
         for lake in [*LETTERS] * 32
         for thought in ["".join(rng.choices(letters_for(lake), k=4))]
     ]
-    settings = SftSettings(engine="torch", learning_rate=1e-2, epochs=25)
+    settings = SFTSettings(engine="torch", learning_rate=1e-2, epochs=25)
     checkpoints = Checkpoints(folder, CheckpointSettings())
-    clone_behaviour(make_engine(policy.scorer, settings), rows, settings, 0, checkpoints)
+    train_sft(make_engine(policy.logprob_model, settings), rows, settings, 0, checkpoints)
     limits = LIMITS.model_copy(update={"max_turns": 1, "max_reply_tokens": 16})
-    groups = make_rollouts(limits=limits).play(
+    groups = make_rollouts(limits=limits).rollout(
         local_actor(policy, limits, 1.0), [*map(lake_task, LETTERS)], 16, 0
     )
     turns = turns_of(episodes_of(groups))
@@ -45,7 +49,7 @@ def sample_reasoning(folder, letters_for):
         (thought,) = thoughts_of([turn], policy.codec)
         assert turn.reply.startswith(f"<think>{policy.codec.decode_reply(thought.ids)}</think>")
     assert len({thought.ids for thought in thoughts}) > 20
-    return template_metrics(thoughts, policy.scorer, 8, 48, 0)
+    return template_metrics(thoughts, policy.logprob_model, 8, 48, 0)
 
 
 def test_mutual_information_tells_varied_templates_from_reasoning_about_the_prompt(tmp_path):

@@ -4,16 +4,15 @@ import pytest
 import torch
 
 from helpers import LIMITS, gradient_of, lake_task, lake_tasks, make_policy, make_rollouts, tagged
+from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Row, episodes_of
 from trimtab.errors import SettingsError
-from trimtab.policy.critic import Critic
-from trimtab.policy.settings import PromptSettings
-from trimtab.rollout.local import local_actor
-from trimtab.rollout.players import written_reply
-from trimtab.training.engine import make_engine
-from trimtab.training.experience import prepare
-from trimtab.training.settings import RlSettings
-from trimtab.training.update import accumulate, update_critic
+from trimtab.models.critic import Critic
+from trimtab.rollout.actors import local_actor, written_reply
+from trimtab.training.batch import prepare
+from trimtab.training.engines.base import make_engine
+from trimtab.training.learner import accumulate, update_critic
+from trimtab.training.settings import RLSettings
 
 OWN = """
 def reinforce(inputs, settings):
@@ -29,12 +28,16 @@ def too_few(episodes, settings):
 
 @pytest.fixture(scope="module")
 def groups(warm_start):
-    return make_rollouts().play(local_actor(warm_start(), LIMITS, 1.0), lake_tasks(8, size=3), 4, 0)
+    return make_rollouts().rollout(
+        local_actor(warm_start(), LIMITS, 1.0), lake_tasks(8, size=3), 4, 0
+    )
 
 
 def experience_of(groups, policy, reference=None, valuer=None, baseline=0.0, **settings):
-    reference = (reference or policy).scorer
-    return prepare(groups, policy.scorer, reference, RlSettings(**settings), 1.0, valuer, baseline)
+    reference = (reference or policy).logprob_model
+    return prepare(
+        groups, policy.logprob_model, reference, RLSettings(**settings), 1.0, valuer, baseline
+    )
 
 
 def test_a_trajectory_scores_as_its_whole_dialogue_does_in_one_row(warm_start):
@@ -44,43 +47,49 @@ def test_a_trajectory_scores_as_its_whole_dialogue_does_in_one_row(warm_start):
     def goes_up(cues):
         return [written_reply(tagged("up"), cue, policy.codec, LIMITS) for cue in cues]
 
-    (group,) = rollouts.play(goes_up, [lake_task("P_G")], 1, 0)
+    (group,) = rollouts.rollout(goes_up, [lake_task("P_G")], 1, 0)
     turns = [turn.tokens for turn in group.episodes[0].turns]
     ids = turns[-1].prompt + turns[-1].reply
     spans = [range(len(each.prompt), len(each.prompt + each.reply)) for each in turns]
     mask = tuple(any(at in span for span in spans) for at in range(len(ids)))
     whole = Row(ids, mask, tuple(span[-1] for span in spans))
     experience = experience_of([group], policy, algorithm="starpo_grpo")
-    torch.testing.assert_close(experience.old.logp, policy.scorer.score_all([whole]).logp)
+    torch.testing.assert_close(
+        experience.old.logp, policy.logprob_model.compute_logprobs([whole]).logp
+    )
     assert experience.sequences.turn_ends().nonzero()[:, 1].tolist() == [5, 11, 17, 23]
 
 
 def test_the_critic_is_the_same_on_a_tree_and_learns_the_episodes_scores(groups, warm_start):
     settings = {"algorithm": "starpo_s", "engine": "torch", "critic": {"learning_rate": 3e-3}}
-    critic = Critic(warm_start().scorer)
-    engine = make_engine(critic, RlSettings(**settings))
+    critic = Critic(warm_start().logprob_model)
+    engine = make_engine(critic, RLSettings(**settings))
     for seed in range(25):
         experience = experience_of(groups, warm_start(), valuer=critic, **settings)
-        update_critic(engine, experience, RlSettings(**settings), LIMITS, seed)
+        update_critic(engine, experience, RLSettings(**settings), LIMITS, seed)
     scores = [e.total_reward - 0.1 * sum(not t.valid for t in e.turns) for e in episodes_of(groups)]
     assert experience.targets[:, 0].tolist() == pytest.approx(scores, abs=1e-5)
     assert experience.metrics()["value_explained_variance"] > 0.1
 
-    plain = Critic(warm_start(prefix_tree=False).scorer)
+    plain = Critic(warm_start(prefix_tree=False).logprob_model)
     plain.load_state_dict(critic.state_dict())
     rows = experience.sequences.rows
-    torch.testing.assert_close(plain.score_all(rows).logp, critic.score_all(rows).logp)
+    torch.testing.assert_close(
+        plain.compute_logprobs(rows).logp, critic.compute_logprobs(rows).logp
+    )
 
     settings["advantage"] = {"critic_share": 0.0}
     blended = experience_of(groups, warm_start(), valuer=critic, baseline=7, **settings)
-    without = experience_of(groups, warm_start(), valuer=Critic(warm_start().scorer), **settings)
+    without = experience_of(
+        groups, warm_start(), valuer=Critic(warm_start().logprob_model), **settings
+    )
     torch.testing.assert_close(blended.advantages, without.advantages)
     torch.testing.assert_close(blended.targets, experience.targets)
 
 
 def test_bilevel_gae_discounts_a_win_by_the_turn(groups, warm_start):
     advantage = {"name": "bilevel_gae", "turn_gamma": 0.5, "format_penalty": 0}
-    critic = Critic(warm_start().scorer)
+    critic = Critic(warm_start().logprob_model)
     experience = experience_of(groups, warm_start(), valuer=critic, advantage=advantage)
     expected = [each.total_reward * 0.5 ** (len(each.turns) - 1) for each in episodes_of(groups)]
     assert experience.targets[:, 0].tolist() == expected
@@ -90,14 +99,14 @@ def test_bilevel_gae_discounts_a_win_by_the_turn(groups, warm_start):
 def test_kl_in_the_reward_lowers_each_score_and_leaves_the_loss_alone(groups, warm_start):
     def with_coef(coef):
         settings = {"algorithm": "starpo_grpo", "advantage": {"norm": "mean"}, "kl": {"coef": coef}}
-        return experience_of(groups, policy, make_policy(), **settings), RlSettings(**settings)
+        return experience_of(groups, policy, make_policy(), **settings), RLSettings(**settings)
 
     policy = warm_start()
     (free, free_settings), (taxed, taxed_settings) = with_coef(0), with_coef(0.5)
     costs = 0.5 * (taxed.old.logp - taxed.ref_logp).sum(1).view(-1, 4)
     shift = (free.advantages - taxed.advantages)[:, 0].view(-1, 4)
     torch.testing.assert_close(shift, costs - costs.mean(1, keepdim=True), atol=1e-3, rtol=1e-4)
-    engine = make_engine(policy.scorer, free_settings.model_copy(update={"engine": "torch"}))
+    engine = make_engine(policy.logprob_model, free_settings.model_copy(update={"engine": "torch"}))
     losses = [
         accumulate(engine, free, [0, 1], s, LIMITS).loss for s in (free_settings, taxed_settings)
     ]
@@ -112,8 +121,10 @@ def test_a_loss_and_an_estimator_can_be_the_users_functions(groups, warm_start, 
     assert set(experience.advantages.flatten().tolist()) == {0, 1}
 
     def gradient(**loss):
-        settings, rows = RlSettings(loss=loss, **common), range(len(experience.sequences))
-        accumulate(make_engine(policy.scorer, settings), experience, [*rows], settings, LIMITS)
+        settings, rows = RLSettings(loss=loss, **common), range(len(experience.sequences))
+        accumulate(
+            make_engine(policy.logprob_model, settings), experience, [*rows], settings, LIMITS
+        )
         return gradient_of(policy.model)
 
     doubled = gradient(name=f"{own}:reinforce", options={"scale": 2})

@@ -9,15 +9,14 @@ import torch
 
 from helpers import lake_task, lake_tasks, make_rollouts, weights_of
 from loops import Crash, exported_weights, finish, untimed
+from trimtab.callbacks import Callback
 from trimtab.envs.frozenlake import FrozenLake
-from trimtab.reporting import Reporter
-from trimtab.stability.events import events_of
-from trimtab.training.state import RlState
+from trimtab.training.state import RLState, events_of
 
 TASKS = lake_tasks(48, size=3)
 
 
-class Sabotage(Reporter):
+class Sabotage(Callback):
     """Calls `fault` in place of each optimiser step of these iterations."""
 
     def __init__(self, loop, iterations, fault):
@@ -26,13 +25,13 @@ class Sabotage(Reporter):
         self.engine.step = lambda *args: (
             fault(self.engine, step, *args) if self.done + 1 in iterations else step(*args)
         )
-        loop.reporter = self
+        loop.callback = self
 
-    def progress(self, label, done, total, note=""):
+    def on_progress(self, label, done, total, note=""):
         self.done = done
-        self.weights[done] = weights_of(self.engine.scorer).clone()
+        self.weights[done] = weights_of(self.engine.logprob_model).clone()
 
-    def message(self, text):
+    def on_message(self, text):
         self.messages.append(text)
 
 
@@ -41,13 +40,13 @@ def thousandfold(engine, step, rate, norm):
 
 
 def nan_gradient(engine, step, rate, norm):
-    next(engine.scorer.parameters()).grad[0] = math.nan
+    next(engine.logprob_model.parameters()).grad[0] = math.nan
     return step(rate, norm)
 
 
 def nan_weights(engine, step, rate, norm):
     taken = step(rate, norm)
-    next(engine.scorer.parameters()).data.fill_(math.nan)
+    next(engine.logprob_model.parameters()).data.fill_(math.nan)
     return taken
 
 
@@ -92,7 +91,7 @@ def test_no_lasting_fault_reaches_the_export(guarded, action, fault):
     loop = guarded(guard={"action": action, "max_rollbacks": 1})
     seen = Sabotage(loop, range(3, 9), fault)
     state = finish(loop)
-    exported = exported_weights(loop, state)
+    exported = exported_weights(loop)
     assert any(torch.equal(exported, seen.weights[done]) for done in (0, 2))
     expected = {"off": [], "warn": ["collapse"], "stop": ["stop"], "rollback": ["rollback", "stop"]}
     assert [kind for kind in kinds(state) if kind != "nonfinite"] == expected[action]
@@ -121,7 +120,7 @@ def test_a_nan_reward_costs_its_episode_and_nothing_else(guarded, algorithm):
     state = finish(loop)
     assert sum(record["error_share"] for record in state.records) > 0
     assert not any(record["skipped_steps"] for record in state.records)
-    assert exported_weights(loop, state).isfinite().all()
+    assert exported_weights(loop).isfinite().all()
 
 
 def test_the_guards_memory_survives_restarts(guarded):
@@ -132,15 +131,17 @@ def test_the_guards_memory_survives_restarts(guarded):
     unbroken, _ = start("unbroken")
     expected = finish(unbroken)
     assert kinds(expected) == ["rollback", "rollback"]
-    state = RlState()
+    state = RLState()
     while state.iteration < 8:
         loop, seen = start("broken")
-        seen.record = Crash(1).record
+        seen.on_log = Crash(1).on_log
         with pytest.raises(KeyboardInterrupt):
             finish(loop)
-        state = loop.checkpoints.restore(loop.learner, RlState)
+        state = loop.checkpoints.restore(loop.learner, RLState)
     assert untimed(state) == untimed(expected)
-    assert torch.equal(*(weights_of(each.learner.critic.scorer) for each in (loop, unbroken)))
+    assert torch.equal(
+        *(weights_of(each.learner.critic.logprob_model) for each in (loop, unbroken))
+    )
 
 
 def test_a_guard_that_never_acts_changes_nothing_even_with_noisy_rewards(guarded):
@@ -157,7 +158,7 @@ def test_a_guard_that_never_acts_changes_nothing_even_with_noisy_rewards(guarded
     for action in ("off", "rollback"):
         loop = guarded(action, rollouts=make_rollouts(Noisy), guard={"action": action})
         assert kinds(finish(loop)) == []
-        weights.append(weights_of(loop.learner.engine.scorer))
+        weights.append(weights_of(loop.learner.engine.logprob_model))
     assert torch.equal(*weights)
 
 

@@ -11,7 +11,7 @@ from loops import Crash, exported_weights, finish, untimed
 from trimtab.algorithms.presets import PRESETS
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.errors import DataError
-from trimtab.training.state import RlState
+from trimtab.training.state import RLState
 
 
 @pytest.mark.parametrize("algorithm", PRESETS)
@@ -40,14 +40,15 @@ def test_a_run_interrupted_again_and_again_equals_an_unbroken_one(make_loop, eng
     expected = finish(unbroken)
     for patience in (1, 2, 1, 2, 2):
         broken = make_loop(**settings)
-        broken.reporter = Crash(patience)
+        broken.callback = Crash(patience)
         with pytest.raises(KeyboardInterrupt):
             finish(broken)
     resumed = make_loop(**settings)
-    assert 0 < resumed.checkpoints.restore(resumed.learner, RlState).iteration < 5
+    assert 0 < resumed.checkpoints.restore(resumed.learner, RLState).iteration < 5
     assert untimed(finish(resumed)) == untimed(expected)
     assert torch.equal(
-        weights_of(resumed.learner.engine.scorer), weights_of(unbroken.learner.engine.scorer)
+        weights_of(resumed.learner.engine.logprob_model),
+        weights_of(unbroken.learner.engine.logprob_model),
     )
     kept = Counter(path.name.partition("-")[0] for path in resumed.checkpoints.folder.iterdir())
     assert kept.keys() == {"anchor", "best", "step"}
@@ -62,7 +63,7 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(make_loop, engine, c
     for file in loop.checkpoints.folder.glob(cut):
         file.write_bytes(file.read_bytes()[:20])
     resumed = make_loop(**settings)
-    state = resumed.checkpoints.restore(resumed.learner, RlState)
+    state = resumed.checkpoints.restore(resumed.learner, RLState)
     assert state.iteration == (0 if "state" in cut else 3)
     needed = [f"best-{state.best.iteration}", f"anchor-{state.guard.anchor}"]
     assert not state.iteration or all((loop.checkpoints.folder / each).exists() for each in needed)
@@ -173,7 +174,7 @@ def test_a_run_that_cannot_learn_ends_with_a_checkpoint_and_says_why(
     state = finish(loop)
     assert [record["rounds"] for record in state.records] == [3, 3]
     assert diagnosis in state.ending.text
-    assert loop.checkpoints.restore(loop.learner, RlState) == state
+    assert loop.checkpoints.restore(loop.learner, RLState) == state
 
 
 def test_a_budget_of_steps_counts_filtered_episodes_and_ends_with_a_validation(make_loop):
@@ -196,7 +197,7 @@ def test_the_best_policy_is_exported_even_if_it_is_the_warm_start(make_loop, war
     )
     state = finish(loop)
     assert state.records[-1]["validation_success"] < state.records[0]["validation_success"]
-    assert torch.equal(exported_weights(loop, state), weights_of(warm_start().model))
+    assert torch.equal(exported_weights(loop), weights_of(warm_start().model))
 
 
 def test_the_core_imports_without_the_mlops_libraries():
@@ -204,6 +205,6 @@ def test_the_core_imports_without_the_mlops_libraries():
         "import sys\n"
         "absent = 'prefect dvc mlflow great_expectations deepspeed pandas pyarrow ruamel'.split()\n"
         "sys.modules.update(dict.fromkeys(absent))\n"
-        "import trimtab.training.rl, trimtab.rollout.local, trimtab.envs.registry\n"
+        "import trimtab.training.rl, trimtab.inference.local, trimtab.envs.registry\n"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -2,29 +2,29 @@ import pytest
 import torch
 
 from helpers import make_policy, weights_of
+from trimtab.callbacks import Callback
 from trimtab.episodes import Row
-from trimtab.reporting import Reporter
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.engine import make_engine
-from trimtab.training.settings import CheckpointSettings, SftSettings
-from trimtab.training.sft import clone_behaviour, warmup_cosine
+from trimtab.training.engines.base import make_engine
+from trimtab.training.settings import CheckpointSettings, SFTSettings
+from trimtab.training.sft import train_sft, warmup_cosine
 
 
-class Records(Reporter):
+class Records(Callback):
     def __init__(self, crash_at=None):
         self.seen, self.crash_at = {}, crash_at
 
-    def record(self, step, values):
+    def on_log(self, stage, step, values):
         if step == self.crash_at:
             raise KeyboardInterrupt
         self.seen[step] = values
 
 
-def clone(rows, folder, reporter, compute=None, **changes):
+def clone(rows, folder, callback, compute=None, **changes):
     policy = make_policy(**compute or {})
-    settings = SftSettings(**{"engine": "torch", "learning_rate": 1e-3} | changes)
+    settings = SFTSettings(**{"engine": "torch", "learning_rate": 1e-3} | changes)
     checkpoints = Checkpoints(folder, CheckpointSettings(time_share=1))
-    clone_behaviour(make_engine(policy.scorer, settings), rows, settings, 0, checkpoints, reporter)
+    train_sft(make_engine(policy.logprob_model, settings), rows, settings, 0, checkpoints, callback)
     return weights_of(policy.model)
 
 

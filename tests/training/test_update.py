@@ -7,16 +7,16 @@ import torch
 from helpers import LIMITS, gradient_of, lake_tasks, make_policy, make_rollouts, weights_of
 from trimtab.algorithms.presets import PRESETS
 from trimtab.episodes import episodes_of, turns_of
-from trimtab.policy.critic import Critic
-from trimtab.rollout.local import local_actor
-from trimtab.training.engine import make_engine
-from trimtab.training.experience import prepare
-from trimtab.training.settings import RlSettings
-from trimtab.training.update import accumulate, update
+from trimtab.models.critic import Critic
+from trimtab.rollout.actors import local_actor
+from trimtab.training.batch import prepare
+from trimtab.training.engines.base import make_engine
+from trimtab.training.learner import accumulate, update
+from trimtab.training.settings import RLSettings
 
 
 def roll_out(policy, temperature=1.0):
-    return make_rollouts().play(local_actor(policy, LIMITS, temperature), lake_tasks(6), 4, 0)
+    return make_rollouts().rollout(local_actor(policy, LIMITS, temperature), lake_tasks(6), 4, 0)
 
 
 def test_training_sees_the_sampled_ids_even_when_their_text_encodes_to_others():
@@ -25,7 +25,7 @@ def test_training_sees_the_sampled_ids_even_when_their_text_encodes_to_others():
     turns = turns_of(episodes_of(groups))
     assert any(policy.codec.encode(t.reply)[:7] != t.tokens.reply[:7] for t in turns)
 
-    experience = prepare(groups, policy.scorer, policy.scorer, RlSettings(), 1.0)
+    experience = prepare(groups, policy.logprob_model, policy.logprob_model, RLSettings(), 1.0)
     sampled = [turn.tokens.prompt + turn.tokens.reply for turn in turns]
     assert [row.ids for row in experience.sequences.rows] == sampled
     assert [policy.codec.row(turn).ids for turn in turns] == sampled
@@ -38,16 +38,20 @@ def test_training_sees_the_sampled_ids_even_when_their_text_encodes_to_others():
 def test_the_gradient_is_the_same_however_the_batch_is_cut(
     warm_start, engine_name, algorithm, rows
 ):
-    settings, collector = RlSettings(algorithm=algorithm, engine=engine_name), warm_start()
+    settings, collector = RLSettings(algorithm=algorithm, engine=engine_name), warm_start()
     # Hot, so that replies differ in length and a mean of means would show.
     experience = prepare(
-        roll_out(collector, 3.0), collector.scorer, make_policy().scorer, settings, 1.0
+        roll_out(collector, 3.0),
+        collector.logprob_model,
+        make_policy().logprob_model,
+        settings,
+        1.0,
     )
     assert len(experience.old.mask[:7].sum(1).unique()) > 1
 
     def gradient(**compute):
         policy = warm_start(**compute)
-        engine = make_engine(policy.scorer, settings)
+        engine = make_engine(policy.logprob_model, settings)
         accumulate(engine, experience, list(range(rows)), settings, LIMITS)
         return gradient_of(policy.model)
 
@@ -72,16 +76,22 @@ def test_the_gradient_is_the_same_however_the_batch_is_cut(
     ],
 )
 def test_leaving_the_old_policys_pass_to_the_update_changes_nothing(warm_start, algorithm, changes):
-    settings = RlSettings(algorithm=algorithm, engine="torch", **{"minibatch_rows": 1000} | changes)
-    groups, reference = roll_out(warm_start(), 1.0), make_policy().scorer
+    settings = RLSettings(algorithm=algorithm, engine="torch", **{"minibatch_rows": 1000} | changes)
+    groups, reference = roll_out(warm_start(), 1.0), make_policy().logprob_model
 
     def learn(is_on_policy):
-        scorer = warm_start(tokens_per_pass=100).scorer
-        critic = Critic(warm_start().scorer) if settings.has_critic else None
-        experience = prepare(groups, scorer, reference, settings, 1.0, critic, 0.0, is_on_policy)
-        rows, engine = list(range(len(experience.sequences))), make_engine(scorer, settings)
+        logprob_model = warm_start(tokens_per_pass=100).logprob_model
+        critic = Critic(warm_start().logprob_model) if settings.has_critic else None
+        experience = prepare(
+            groups, logprob_model, reference, settings, 1.0, critic, 0.0, is_on_policy
+        )
+        rows, engine = list(range(len(experience.sequences))), make_engine(logprob_model, settings)
         tally = accumulate(engine, experience, rows, settings, LIMITS)
-        return experience, experience.metrics() | {"loss": tally.loss}, gradient_of(scorer.model)
+        return (
+            experience,
+            experience.metrics() | {"loss": tally.loss},
+            gradient_of(logprob_model.model),
+        )
 
     (lazy, measured, gradient), (_, expected, plain) = learn(True), learn(False)
     needs_it_first = algorithm in ("empg", "starpo_ppo", "starpo_grpo")
@@ -95,10 +105,10 @@ def test_the_correction_weighs_the_policy_term(warm_start, name, factor):
     policy = warm_start()
 
     def gradient(groups, **changes):
-        settings = RlSettings(engine="torch", kl={"coef": 0}, entropy_coef=0, **changes)
-        experience = prepare(groups, policy.scorer, policy.scorer, settings, 1.0)
+        settings = RLSettings(engine="torch", kl={"coef": 0}, entropy_coef=0, **changes)
+        experience = prepare(groups, policy.logprob_model, policy.logprob_model, settings, 1.0)
         rows = list(range(len(experience.sequences)))
-        accumulate(make_engine(policy.scorer, settings), experience, rows, settings, LIMITS)
+        accumulate(make_engine(policy.logprob_model, settings), experience, rows, settings, LIMITS)
         return gradient_of(policy.model)
 
     def underrated(turn):
@@ -118,11 +128,15 @@ def test_the_correction_weighs_the_policy_term(warm_start, name, factor):
 def test_deepspeed_and_torch_take_the_same_steps(warm_start):
     def train(engine_name):
         policy = warm_start(tokens_per_pass=100)
-        settings = RlSettings(
+        settings = RLSettings(
             engine=engine_name, learning_rate=1e-3, minibatch_rows=16, max_grad_norm=0.1
         )
-        experience = prepare(roll_out(policy), policy.scorer, policy.scorer, settings, 1.0)
-        measured = update(make_engine(policy.scorer, settings), experience, settings, LIMITS, 0)
+        experience = prepare(
+            roll_out(policy), policy.logprob_model, policy.logprob_model, settings, 1.0
+        )
+        measured = update(
+            make_engine(policy.logprob_model, settings), experience, settings, LIMITS, 0
+        )
         return weights_of(policy.model), measured
 
     (ours, measured), (theirs, expected) = train("deepspeed"), train("torch")
@@ -135,10 +149,12 @@ def test_deepspeed_and_torch_take_the_same_steps(warm_start):
 
 @pytest.mark.parametrize("engine_name", ["torch", "deepspeed"])
 def test_a_step_that_is_not_finite_is_skipped_and_counted(warm_start, engine_name):
-    policy, settings = warm_start(), RlSettings(engine=engine_name, minibatch_rows=1000)
-    experience = prepare(roll_out(policy), policy.scorer, policy.scorer, settings, 1.0)
+    policy, settings = warm_start(), RLSettings(engine=engine_name, minibatch_rows=1000)
+    experience = prepare(
+        roll_out(policy), policy.logprob_model, policy.logprob_model, settings, 1.0
+    )
     poisoned = replace(experience, advantages=experience.advantages * math.nan)
-    engine, before = make_engine(policy.scorer, settings), weights_of(policy.model)
+    engine, before = make_engine(policy.logprob_model, settings), weights_of(policy.model)
 
     measured = update(engine, poisoned, settings, LIMITS, 0)
     assert torch.equal(weights_of(policy.model), before)

@@ -14,10 +14,10 @@ import time
 from collections import Counter
 from traceback import walk_stack
 
-_WORK = re.compile("/trimtab/(algorithms|envs|evaluation|policy|rollout|training)/")
+_WORK = re.compile("/trimtab/(algorithms|chat|envs|evaluation|inference|models|rollout|training)/")
 _OTHER = {
     "imports": re.compile("<frozen importlib"),
-    "mlflow": re.compile("/mlflow/|/trimtab/tracking/"),
+    "mlflow": re.compile("/mlflow/|/trimtab/(tracking|registry)/"),
     "great_expectations": re.compile("/great_expectations/"),
 }
 spent = Counter[str]()

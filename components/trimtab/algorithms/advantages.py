@@ -6,10 +6,10 @@ from difflib import SequenceMatcher
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab import user_code
 from trimtab.algorithms.settings import AdvantageSettings, Norm
 from trimtab.episodes import Episode, Group, episodes_of, turns_of
 from trimtab.errors import SettingsError
+from trimtab.utils import plugins
 
 Values = NDArray[np.float64]
 Costs = Values | float
@@ -120,8 +120,8 @@ def group_advantages(
 ) -> Values:
     if settings.name in ESTIMATORS:
         return ESTIMATORS[settings.name](episodes, settings, costs)
-    with user_code.explaining(f"{settings.name} failed"):
-        values = np.array(user_code.load(settings.name)(episodes, settings), dtype=np.float64)
+    with plugins.explaining(f"{settings.name} failed"):
+        values = np.array(plugins.load(settings.name)(episodes, settings), dtype=np.float64)
     if values.shape != (len(turns_of(episodes)),) or not np.isfinite(values).all():
         raise SettingsError(f"{settings.name} should give one finite number for each turn.")
     return values

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trimtab.algorithms.aggregation import masked
+from trimtab.algorithms.losses import masked
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:

@@ -2,14 +2,56 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from trimtab import user_code
-from trimtab.algorithms.aggregation import masked, row_means
-from trimtab.algorithms.settings import KlEstimator, LossSettings
+from trimtab.algorithms.settings import (
+    Aggregation,
+    CorrectionSettings,
+    KlEstimator,
+    LossSettings,
+    MethodSettings,
+)
 from trimtab.errors import SettingsError
+from trimtab.utils import plugins
+
+
+@dataclass(frozen=True)
+class LossDenominators:
+    """The denominators of a whole mini-batch, across all of its micro-batches."""
+
+    rows: int
+    tokens: int
+    max_tokens: int
+    """The fixed length budget of a row."""
+
+    @classmethod
+    def of(cls, mask: Tensor, max_tokens: int) -> Self:
+        return cls(int(mask.any(dim=1).sum()), int(mask.sum()), max_tokens)
+
+
+def masked(values: Tensor, mask: Tensor) -> Tensor:
+    """Zero outside the mask, even where `values` is not finite."""
+    return torch.where(mask, values, 0.0)
+
+
+def row_means(values: Tensor, mask: Tensor) -> Tensor:
+    """[rows, tokens] to [rows, 1]. An empty row gives 0."""
+    return masked(values, mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+
+
+def aggregate(values: Tensor, mask: Tensor, how: Aggregation, totals: LossDenominators) -> Tensor:
+    """These rows' part of the mini-batch's value. The parts of all micro-batches add up to it."""
+    if how == "seq-mean-token-mean":
+        return row_means(values, mask).sum() / max(totals.rows, 1)
+    denominator = {
+        "token-mean": totals.tokens,
+        "seq-mean-token-sum": totals.rows,
+        "seq-mean-token-sum-norm": totals.rows * totals.max_tokens,
+    }[how]
+    return masked(values, mask).sum() / max(denominator, 1)
 
 
 @dataclass(frozen=True)
@@ -90,8 +132,8 @@ LOSSES: dict[str, Callable[[LossInputs, LossSettings], TokenLoss]] = {
 
 
 def _own(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
-    with user_code.explaining(f"{settings.name} failed"):
-        values = user_code.load(settings.name)(inputs, settings)
+    with plugins.explaining(f"{settings.name} failed"):
+        values = plugins.load(settings.name)(inputs, settings)
     if not isinstance(values, Tensor) or values.shape != inputs.mask.shape:
         raise SettingsError(f"{settings.name} should give a tensor with a loss for each token.")
     return TokenLoss(values, _out_of_bounds(inputs.ratio, inputs.advantages, settings))
@@ -120,3 +162,49 @@ def kl_estimate(logp: Tensor, ref_logp: Tensor, mask: Tensor, estimator: KlEstim
         return gap.square() / 2
     reverse = (-gap).clamp(-20, 20)
     return (reverse.expm1() - reverse).clamp(max=10)
+
+
+_ROUNDING = 1e-3
+
+
+def importance_weights(log_ratio: Tensor, settings: CorrectionSettings) -> Tensor | None:
+    """From the trainer's log-probabilities less the sampler's. None, if all weights are 1."""
+    if settings.name == "none" or log_ratio.abs().max() < _ROUNDING:
+        return None
+    ratio, bound = log_ratio.exp(), settings.bound
+    if settings.name == "truncate":
+        return ratio.clamp(max=bound)
+    return ratio.masked_fill((ratio > bound) | (ratio < 1 / bound), 0.0)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """One micro-batch's part of each term."""
+
+    loss: Tensor
+    policy_loss: Tensor
+    kl: Tensor
+    entropy: Tensor
+    clipped: Tensor
+    """[rows, tokens]."""
+
+
+def objective(
+    inputs: LossInputs,
+    ref_logp: Tensor,
+    entropy: Tensor,
+    method: MethodSettings,
+    totals: LossDenominators,
+    weights: Tensor | None = None,
+) -> Objective:
+    """`weights` correct the policy term for a sampler that was not quite the old policy."""
+    per_token = policy_loss(inputs, method.loss)
+    weighted = per_token.values if weights is None else weights * per_token.values
+    divergence = kl_estimate(inputs.logp, ref_logp, inputs.mask, method.kl.estimator)
+    policy, kl, bonus = (
+        aggregate(term, inputs.mask, method.loss.aggregation, totals)
+        for term in (weighted, divergence, entropy)
+    )
+    kl_coef = method.kl.coef if method.kl.placement == "loss" else 0.0
+    loss = policy + kl_coef * kl - method.entropy_coef * bonus
+    return Objective(loss, policy, kl, bonus, per_token.clipped)

@@ -4,7 +4,7 @@ defaults, which are GRPO."""
 from typing import Any
 
 from trimtab.algorithms.settings import BY_EPISODE, NEEDS_CRITIC, NEEDS_TURNS
-from trimtab.section import suggest
+from trimtab.utils.settings import suggest
 
 _BY_ROW = {"aggregation": "seq-mean-token-mean"}
 _GSPO = {"name": "gspo", **_BY_ROW}

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from trimtab.section import Section, Share, suggest
+from trimtab.utils.settings import Section, Share, suggest
 
 Aggregation = Literal[
     "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"

@@ -1,19 +1,78 @@
 """An arena's results, as JSON and as one self-contained page."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean, stdev
 
-from trimtab.arena.entries import Roster
-from trimtab.arena.standings import rank
-from trimtab.arena.trial import Trial
+import numpy as np
+from scipy.stats import t as student
+
+from trimtab.arena.plan import RunMatrix
+from trimtab.arena.runs import Trial
 from trimtab.datasets.tasks import read_tasks
-from trimtab.files import write_json, write_text
-from trimtab.stability.events import events_of
-from trimtab.tracking.pages import Chart, render
+from trimtab.evaluation.intervals import Interval
+from trimtab.tracking.report import Chart, Line, curve, render
+from trimtab.training.state import events_of
+from trimtab.utils.files import write_json, write_text
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    trials: list[Trial]
+    """Those that finished: one a seed."""
+
+    def success(self, policy: str) -> Interval:
+        """Student's interval over seeds, and never narrower than the tasks allow."""
+        scores = [trial.result[policy] for trial in self.trials]
+        mean, low, high = (
+            fmean(each[key] for each in scores) for key in ("success", "low", "high")
+        )
+        if (seeds := len(scores)) > 1:
+            error = stdev(each["success"] for each in scores) / math.sqrt(seeds)
+            reach = float(student.ppf(0.975, seeds - 1)) * error
+            low, high = min(low, mean - reach), max(high, mean + reach)
+        return Interval(mean, max(low, 0.0), min(high, 1.0))
+
+    def total(self, name: str) -> float:
+        return float(sum(trial.result[name] for trial in self.trials))
+
+    def mean(self, name: str) -> float:
+        return self.total(name) / len(self.trials)
+
+    def learning_curve(self, over: str) -> tuple[Line, Line]:
+        """The seeds' mean and the outline of their range. A run that ended early stays level."""
+        curves = [curve(trial.records, "validation_success", over) for trial in self.trials]
+        steps = sorted({step for own in curves for step, _ in own})
+        heights = np.array([np.interp(steps, *np.array(own).T) for own in curves])
+        mean, low, high = (
+            list(zip(steps, each.tolist(), strict=True))
+            for each in (heights.mean(0), heights.min(0), heights.max(0))
+        )
+        return mean, low + high[::-1]
+
+
+def rank(trials: list[Trial]) -> list[Contestant]:
+    """By the last policy, which shows a collapse where the best would hide it."""
+    by_name: dict[str, list[Trial]] = {}
+    for trial in trials:
+        if trial.is_done and not trial.entry.is_tuning:
+            by_name.setdefault(trial.entry.contestant, []).append(trial)
+    contestants = [Contestant(*each) for each in by_name.items()]
+    return sorted(contestants, key=lambda each: -each.success("last").estimate)
+
+
+def best_candidate(tuning: list[Trial]) -> str | None:
+    """By the last policy on the validation tasks. None if no run finished."""
+    done = [trial for trial in tuning if trial.is_done]
+    best = max(done, key=lambda trial: trial.result["last_validation_success"], default=None)
+    return best.entry.candidate if best else None
 
 
 def write_report(
-    folder: Path, roster: Roster, trials: list[Trial], failures: Mapping[str, str]
+    folder: Path, matrix: RunMatrix, trials: list[Trial], failures: Mapping[str, str]
 ) -> None:
     contestants, done = rank(trials), [trial for trial in trials if trial.is_done]
     table = [
@@ -24,7 +83,7 @@ def write_report(
         {
             "contestant": trial.entry.contestant,
             "seed": trial.entry.params["seed"],
-            "tuned": roster.plan.candidates.get(trial.entry.candidate, {}),
+            "tuned": matrix.plan.candidates.get(trial.entry.candidate, {}),
             "is_tuning": trial.entry.is_tuning,
             "key": trial.key,
             **trial.result,
@@ -32,15 +91,15 @@ def write_report(
         for trial in done
     ]
     write_json(folder / "results.json", {"contestants": table, "runs": runs, "failures": failures})
-    over = "env_steps" if roster.budget.env_steps else "iteration"
+    over = "env_steps" if matrix.budget.env_steps else "iteration"
     curves = {each.name: each.learning_curve(over) for each in contestants}
     means = [mean for mean, _ in curves.values()]
     context, tasks = trials[0].context, read_tasks(trials[0].fresh_tasks)
     page = render(
         "arena/report.html",
         title=f"Arena: {context.settings.model.name} on {context.settings.env.name}",
-        plan=roster.plan,
-        budget=roster.budget,
+        plan=matrix.plan,
+        budget=matrix.budget,
         tasks=len(tasks),
         is_fresh=tasks != context.tasks("validation"),
         contestants=contestants,

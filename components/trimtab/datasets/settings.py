@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from trimtab.section import Section, Share
+from trimtab.utils.settings import Section, Share
 
 
 class TaskSettings(Section):

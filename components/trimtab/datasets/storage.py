@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from trimtab.episodes import Episode, StopReason, Tokens, Turn
 from trimtab.errors import DataError
-from trimtab.files import FORMAT_VERSION, atomically, check_version
+from trimtab.utils.files import FORMAT_VERSION, atomic_write, check_version
 
 _GROUP_ROWS, _GROUP_CHARACTERS = 2048, 4_000_000
 _NAMED = pa.list_(pa.struct({"name": pa.string(), "value": pa.float64()}))
@@ -52,7 +52,7 @@ def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
     """Holds only a few megabytes at a time."""
     rows = (row for number, episode in enumerate(episodes) for row in _rows(number, episode))
     options = {"compression": "zstd", "write_statistics": False}
-    with atomically(path) as draft, pq.ParquetWriter(draft, SCHEMA, **options) as writer:
+    with atomic_write(path) as draft, pq.ParquetWriter(draft, SCHEMA, **options) as writer:
         while group := list(_take_group(rows)):
             writer.write_table(pa.Table.from_pylist(group, SCHEMA))
 

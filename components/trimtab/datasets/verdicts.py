@@ -5,8 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trimtab.errors import DataError
-from trimtab.files import read_json, write_json
-from trimtab.hashing import digest_path
+from trimtab.utils.files import read_json, write_json
+from trimtab.utils.hashing import digest_path
 
 VERDICT_NAME = "verdict.json"
 DOCS_NAME = "docs"
@@ -20,7 +20,7 @@ class Finding(BaseModel):
     examples: list[str] = []
 
 
-def deliver_verdict(folder: Path, subject: Path, findings: dict[str, Finding]) -> None:
+def write_verdict(folder: Path, subject: Path, findings: dict[str, Finding]) -> None:
     """Writes the verdict on a file or folder, and raises if it is against."""
     failed = {name: finding for name, finding in findings.items() if not finding.passed}
     checks = {name: finding.model_dump() for name, finding in findings.items()}

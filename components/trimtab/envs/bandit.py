@@ -7,8 +7,8 @@ from pydantic import PositiveInt, model_validator
 
 from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
 from trimtab.episodes import SPLITS, Task
-from trimtab.hashing import derive_seed, digest
-from trimtab.section import Share
+from trimtab.utils.hashing import derive_seed, digest
+from trimtab.utils.settings import Share
 
 Arms = tuple[str, str]
 _TRAIN_AND_TEST_ARMS = {

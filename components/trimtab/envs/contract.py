@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from trimtab.endpoints.settings import Endpoint, find_endpoint
 from trimtab.episodes import Message, Split, Task, ToolCall
 from trimtab.errors import SettingsError
-from trimtab.section import Section
+from trimtab.utils.settings import Endpoint, Section, find_endpoint
 
 
 class EnvSettings(Section):
@@ -102,6 +101,10 @@ class Environment(ABC):
         """Every task, always in the same order. It may repeat itself and need never end."""
         raise SettingsError(f"{self.settings.name} has no tasks of its own. Set env.tasks.")
 
+    def notes_on_tasks(self) -> Iterable[str]:
+        """Returns messages for the `tasks` stage to show, such as which tasks were left out."""
+        return ()
+
     def read_task(self, record: dict[str, Any]) -> Task | None:
         """The task for a record of `env.tasks`, or None to leave it out.
 
@@ -128,8 +131,7 @@ class Environment(ABC):
 
     def ask(self, endpoint: str, model: str, messages: Sequence[Message], **options: Any) -> str:
         """What a chat model in `endpoints` replies, for an environment in which it plays a part."""
-        from trimtab.endpoints.chat import Chat
-        from trimtab.endpoints.client import Client
+        from trimtab.utils.http import Chat, Client
 
         chat = Chat(Client(endpoint, find_endpoint(self.endpoints, endpoint)), model)
         return chat.ask(messages, lambda answer: answer.text, **options)

@@ -11,7 +11,7 @@ from pydantic import Field
 from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
 from trimtab.envs.grid import MOVES, Cell, cells_with, neighbour, read_direction, shortest_path
 from trimtab.episodes import Task
-from trimtab.hashing import derive_seed
+from trimtab.utils.hashing import derive_seed
 
 _DIRECTIONS = tuple(MOVES)
 _UNDER_PLAYER = {"_": "P", "O": "X", "G": "√"}

@@ -7,11 +7,10 @@ from importlib.metadata import entry_points
 from inspect import isabstract
 from typing import Any
 
-from trimtab import user_code
-from trimtab.endpoints.settings import Endpoint
 from trimtab.envs.contract import Environment, EnvSettings
 from trimtab.errors import SettingsError
-from trimtab.section import suggest
+from trimtab.utils import plugins
+from trimtab.utils.settings import Endpoint, suggest
 
 ENTRY_POINTS = "trimtab.environments"
 # Named by string, so that a stage's fingerprint covers only the environment in use.
@@ -22,6 +21,7 @@ BUILT_IN = {
     "alfworld": "trimtab.envs.alfworld.env:Alfworld",
     "webshop": "trimtab.envs.webshop.env:WebShop",
     "math": "trimtab.envs.maths.env:Maths",
+    "sql": "trimtab.envs.sql:Sql",
     "gymnasium": "trimtab.envs.adapters.gymnasium:GymnasiumAdapter",
     "openenv": "trimtab.envs.adapters.openenv:OpenEnvAdapter",
 }
@@ -43,7 +43,7 @@ def reference_of(name: str) -> str:
 
 
 def find_environment(name: str) -> type[Environment]:
-    found = user_code.load(reference_of(name))
+    found = plugins.load(reference_of(name))
     if not (isinstance(found, type) and issubclass(found, Environment)):
         raise SettingsError(f"{name} should be a subclass of trimtab.Environment.")
     if isabstract(found):
@@ -69,7 +69,7 @@ class EnvFactory:
 
     def __call__(self) -> Environment:
         kind, settings = self._parts
-        with user_code.explaining(f"Cannot make {settings.name}"):
+        with plugins.explaining(f"Cannot make {settings.name}"):
             env = kind(settings)
         env.endpoints = self.endpoints
         return env

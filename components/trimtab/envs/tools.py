@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from trimtab.envs.contract import Observation, Step
 from trimtab.episodes import ToolCall
 from trimtab.errors import SettingsError
-from trimtab.section import suggest
+from trimtab.utils.settings import suggest
 
 _SECTION = re.compile(r"^(?:Args|Returns|Raises):$", re.MULTILINE)
 

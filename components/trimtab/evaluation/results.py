@@ -7,13 +7,11 @@ from math import comb
 from statistics import fmean
 from typing import Any
 
-from trimtab.episodes import Episode, Group, Task, episodes_of
+from trimtab.callbacks import NO_CALLBACK, Callback
+from trimtab.episodes import Episode, Group, Task, episodes_of, reward_parts, valid_share
 from trimtab.errors import TrimtabError
 from trimtab.evaluation.intervals import paired_interval, success_interval
-from trimtab.reporting import SILENT, Reporter
-from trimtab.rollout.actor import Actor
-from trimtab.rollout.loop import Rollouts
-from trimtab.stability.diagnostics import reward_parts, valid_share
+from trimtab.rollout.source import Actor, EpisodeSource
 
 _EPISODES_AT_ONCE = 256
 
@@ -94,21 +92,21 @@ def pass_at_k(episodes: int, wins: int, k: int) -> float:
 
 
 def evaluate(
-    rollouts: Rollouts,
+    source: EpisodeSource,
     actor: Actor,
     tasks: Sequence[Task],
     episodes_per_task: int,
     seed: int,
     label: str = "evaluate",
-    reporter: Reporter = SILENT,
+    callback: Callback = NO_CALLBACK,
 ) -> Results:
     """Models that are evaluated with one seed meet the same luck, which sharpens a comparison."""
     groups: list[Group] = []
     at_once = max(1, _EPISODES_AT_ONCE // episodes_per_task)
-    reporter.progress(label, 0, len(tasks))
+    callback.on_progress(label, 0, len(tasks))
     for start in range(0, len(tasks), at_once):
-        groups += rollouts.play(actor, tasks[start : start + at_once], episodes_per_task, seed)
-        reporter.progress(label, len(groups), len(tasks))
+        groups += source.rollout(actor, tasks[start : start + at_once], episodes_per_task, seed)
+        callback.on_progress(label, len(groups), len(tasks))
     if not episodes_of(groups):
         raise TrimtabError(f"The environment failed in every episode: {groups[0].errors[0].error}")
     return Results(groups)

@@ -1,6 +1,6 @@
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from trimtab.section import Section, Share
+from trimtab.utils.settings import Section, Share
 
 
 class EvaluationSettings(Section):

@@ -4,7 +4,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 from trimtab.errors import SettingsError
-from trimtab.section import suggest
+from trimtab.utils.settings import suggest
 
 
 def recipe_names() -> list[str]:

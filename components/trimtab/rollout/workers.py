@@ -18,8 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import EpisodeError, TransientError
-from trimtab.rollout.hosts import Call
-from trimtab.rollout.session import SessionFactory
+from trimtab.rollout.env_runner import Call, EnvRunnerFactory
 from trimtab.rollout.settings import WorkerSettings
 
 _POLL_SECONDS = 0.05
@@ -33,12 +32,18 @@ class _Worker:
     megabytes_at_birth: float
 
 
-class _Nursery:
-    def __init__(self, factory: SessionFactory) -> None:
+class _EnvForkServer:
+    def __init__(self, factory: EnvRunnerFactory) -> None:
         self._line, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-um", "trimtab.rollout.nursery", str(theirs.fileno())],
+                [
+                    sys.executable,
+                    "-P",
+                    "-um",
+                    "trimtab.rollout.env_forkserver",
+                    str(theirs.fileno()),
+                ],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
@@ -91,10 +96,10 @@ def _megabytes(pid: int) -> float:
 
 
 class WorkerPool:
-    def __init__(self, factory: SessionFactory, settings: WorkerSettings) -> None:
+    def __init__(self, factory: EnvRunnerFactory, settings: WorkerSettings) -> None:
         self.capacity = settings.episodes
         self._settings = settings
-        self._nursery = _Nursery(factory)
+        self._forkserver = _EnvForkServer(factory)
         self._workers: dict[int, _Worker] = {}
         self._queued: dict[int, Call] = {}
         self._running_since: dict[int, float] = {}
@@ -122,7 +127,7 @@ class WorkerPool:
         self._running_since.pop(episode, None)
         if worker := self._workers.pop(episode, None):
             with suppress(TransientError):  # Its workers died with it.
-                self._nursery.end(worker)
+                self._forkserver.end(worker)
 
     def _gather(self, seconds: float) -> dict[int, Any]:
         results: dict[int, Any] = {}
@@ -143,7 +148,7 @@ class WorkerPool:
         while self._queued and len(self._running_since) < self._settings.calls:
             episode = next(iter(self._queued))
             if episode not in self._workers:
-                self._workers[episode] = self._nursery.fork()
+                self._workers[episode] = self._forkserver.fork()
             with suppress(ConnectionError):  # A dead worker is found when its answer is read.
                 self._workers[episode].line.send(self._queued.pop(episode))
             self._running_since[episode] = time.monotonic()
@@ -153,10 +158,10 @@ class WorkerPool:
         try:
             result = self._workers[episode].line.recv()
         except (EOFError, OSError):
-            code = self._nursery.end(self._workers.pop(episode))
+            code = self._forkserver.end(self._workers.pop(episode))
             cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
             return EpisodeError(f"the environment's process died ({cause})")
-        swelling = self._swelling(episode)
+        swelling = self._check_memory_limit(episode)
         return EpisodeError(swelling) if swelling else result
 
     def _is_slow(self, since: float) -> bool:
@@ -167,9 +172,9 @@ class WorkerPool:
         limit = self._settings.timeout
         if time.monotonic() - self._running_since[episode] > limit:
             return f"the environment gave no answer in {limit:g} s (workers.timeout)"
-        return self._swelling(episode)
+        return self._check_memory_limit(episode)
 
-    def _swelling(self, episode: int) -> str | None:
+    def _check_memory_limit(self, episode: int) -> str | None:
         worker, limit = self._workers[episode], self._settings.memory_mb
         if _megabytes(worker.pid) - worker.megabytes_at_birth > limit:
             return f"the environment grew by more than {limit} MB (workers.memory_mb)"

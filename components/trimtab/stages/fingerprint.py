@@ -3,18 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from trimtab import user_code
-from trimtab.datasets.task_sources import tasks_of
+from trimtab.datasets.tasks import tasks_of
 from trimtab.envs.contract import inspecting
 from trimtab.errors import SettingsError
-from trimtab.files import write_json
-from trimtab.rollout.session import SessionFactory
-from trimtab.rollout.vllm.process import server_command
+from trimtab.inference.vllm.process import server_command
+from trimtab.registry.sources import locate_model
+from trimtab.rollout.env_runner import EnvRunnerFactory
 from trimtab.settings import parse_yaml
-from trimtab.stages.context import Context
-from trimtab.stages.graph import sections_of, stage_names
-from trimtab.stages.playing import make_rollouts
-from trimtab.tracking.sources import locate_model
+from trimtab.stages.context import Context, sections_of, stage_names
+from trimtab.utils import plugins
+from trimtab.utils.files import write_json
 
 
 def run(context: Context) -> None:
@@ -31,13 +29,13 @@ def run(context: Context) -> None:
 
 def check_data(context: Context) -> dict[str, dict[str, Any]]:
     """Reads all the user's code and files, and gives each stage's fingerprint."""
-    with inspecting(context.make_env) as env:
+    with inspecting(context.build.make_env) as env:
         next(iter(tasks_of(env)), None)
     for reference in context.settings.rl.code():
-        user_code.load(reference)
+        plugins.load(reference)
     fingerprints = {stage: replace(context, stage=stage).fingerprint for stage in stage_names()}
-    SessionFactory(context.make_env, context.settings.rewards).prepare()
-    make_rollouts(context)
+    EnvRunnerFactory(context.build.make_env, context.settings.rewards).prepare()
+    context.build.episode_source()
     return fingerprints
 
 

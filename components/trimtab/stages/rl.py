@@ -1,35 +1,49 @@
 """Trains the warm start with RL, and exports the policy that did best on validation."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from trimtab.callbacks import NO_CALLBACK, CallbackList
 from trimtab.datasets.verdicts import require_passed
-from trimtab.files import atomically, write_json
 from trimtab.stages.context import Context
-from trimtab.stages.models import load_model, make_card
-from trimtab.stages.sampling import Sampling
-from trimtab.stages.tracked import tracked
-from trimtab.stages.training import train
-from trimtab.tracking.curves import write_plots
-from trimtab.training.state import RlState
+from trimtab.tracking.report import write_plots
+from trimtab.tracking.webhook import GuardWebhook
+from trimtab.training.state import RLState
+from trimtab.utils.files import atomic_write, write_json
 
 
 def run(context: Context) -> None:
     workspace, warm_start = context.workspace, context.workspace.model("sft")
     require_passed(workspace.validation("rollouts"), warm_start)
-    load_start = partial(load_model, context, warm_start)
-    with tracked(context) as (mlflow_run, checkpoints), Sampling(context) as sampling:
-        trained = train(context, load_start, sampling, mlflow_run, checkpoints, workspace.reports)
-        if context.ranks.is_leader:
-            _write_outputs(context, trained.state, trained.best)
+    webhook = (
+        GuardWebhook(context.settings.registry.name)
+        if context.ranks.is_main_process
+        else NO_CALLBACK
+    )
+    with (
+        replace(context.build, callback=CallbackList(webhook, context.callback)) as build,
+        context.training_run("rl") as (tracker, checkpoints),
+        build.rl_trainer(
+            partial(build.policy, warm_start),
+            context.tasks("train"),
+            context.tasks("validation"),
+            checkpoints,
+            workspace.reports / "rl.jsonl",
+            tracker,
+        ) as trainer,
+    ):
+        best = trainer.train()
+        if context.ranks.is_main_process:
+            _write_outputs(context, trainer.state, best)
 
 
-def _write_outputs(context: Context, state: RlState, best: Path) -> None:
+def _write_outputs(context: Context, state: RLState, best: Path) -> None:
     workspace, success = context.workspace, state.best.mean("success")
-    with atomically(workspace.model("rl")) as draft:
+    with atomic_write(workspace.model("rl")) as draft:
         shutil.copytree(best, draft)
-        make_card(context, state.best.iteration).write(draft)
+        context.model_card(state.best.iteration).write(draft)
     write_json(workspace.rl_observations, {"hashes": sorted(state.observations)})
     write_plots(workspace.reports / "plots", state.records)
     summary = {
@@ -41,7 +55,7 @@ def _write_outputs(context: Context, state: RlState, best: Path) -> None:
     }
     diagnosis = {"diagnosis": state.ending.text} if state.ending else {}
     write_json(workspace.reports / "rl_summary.json", summary | diagnosis)
-    context.reporter.message(
+    context.callback.on_message(
         f"Exported iteration {state.best.iteration}, which won {success:.1%} "
         "of the validation tasks."
     )

@@ -2,27 +2,31 @@
 
 from contextlib import ExitStack
 
+from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.errors import DataError, SettingsError
-from trimtab.imports import import_quickly
-from trimtab.locks import hold_lock
-from trimtab.ranks import ALONE, Ranks
-from trimtab.reporting import SILENT, Reporter
-from trimtab.section import suggest
 from trimtab.settings import load_settings
-from trimtab.stages.attempts import forget_finished_attempts
-from trimtab.stages.context import Context
-from trimtab.stages.graph import FINGERPRINT, inputs_of, stage_names
+from trimtab.stages.context import (
+    FINGERPRINT,
+    Context,
+    forget_finished_attempts,
+    inputs_of,
+    stage_names,
+)
+from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
+from trimtab.utils.locks import hold_lock
+from trimtab.utils.processes import import_quickly
+from trimtab.utils.settings import suggest
 from trimtab.workspace import Workspace
 
 
 def run_stage(
-    name: str, workspace: Workspace, reporter: Reporter = SILENT, ranks: Ranks = ALONE
+    name: str, workspace: Workspace, callback: Callback = NO_CALLBACK, ranks: Ranks = SINGLE_PROCESS
 ) -> None:
     if name not in (FINGERPRINT, *stage_names()):
         raise SettingsError(f"There is no stage '{name}'. {suggest(name, stage_names())}")
-    context = Context(name, workspace, load_settings(workspace.params), reporter, ranks)
-    with ExitStack() as held:
-        ranks.lead(lambda: _take_workspace(context, held))
+    context = Context(name, workspace, load_settings(workspace.params), callback, ranks)
+    with ExitStack() as held, context.build:
+        ranks.run_on_rank0(lambda: _take_workspace(context, held))
         import_quickly(f"trimtab.stages.{name}").run(context)
 
 

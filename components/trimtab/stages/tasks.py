@@ -5,9 +5,9 @@ from trimtab.stages.context import Context
 
 
 def run(context: Context) -> None:
-    lists = split_tasks(context.make_env(), context.settings.tasks, context.reporter)
+    lists = split_tasks(context.build.make_env(), context.settings.tasks, context.callback)
     for split, tasks in lists.items():
         write_tasks(context.workspace.tasks(split), tasks)
-    context.reporter.message(
+    context.callback.on_message(
         ", ".join(f"{len(lists[split])} {split}" for split in lists) + " tasks."
     )

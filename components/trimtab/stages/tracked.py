@@ -1,67 +1,53 @@
-"""Ties a training stage to its checkpoints and its MLflow run."""
+"""Records a pipeline stage in MLflow. `trimtab.train` never imports this module."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from importlib.metadata import version
 
-from trimtab.episodes import Episode
-from trimtab.reporting import Reporter
-from trimtab.stages.attempts import Attempt
+from trimtab.callbacks import Callback
+from trimtab.errors import TransientError
+from trimtab.models.card import ModelCard
 from trimtab.stages.context import Context
-from trimtab.stages.provenance import code_tags, locked_hashes
-from trimtab.tracking.runs import Run, running, settle_runs
+from trimtab.tracking.callback import MlflowCallback
+from trimtab.tracking.provenance import COMMIT_TAG, git, locked_hashes
+from trimtab.tracking.runs import attach_evaluation, find_producing_run, flush_pending_runs, running
 from trimtab.tracking.store import open_store
-from trimtab.training.checkpoints import Checkpoints
-from trimtab.transcripts import sample_transcripts
 
-
-class RunReporter(Reporter):
-    """Sends measurements and episodes to MLflow, and the rest to the terminal."""
-
-    def __init__(self, run: Run, context: Context) -> None:
-        self.run = run
-        self._terminal = context.reporter
-        self._quotes = context.settings.tracking.episode_text
-
-    def progress(self, label: str, done: int, total: int, note: str = "") -> None:
-        self._terminal.progress(label, done, total, note)
-
-    def message(self, text: str) -> None:
-        self._terminal.message(text)
-
-    def record(self, step: int, values: Mapping[str, Any]) -> None:
-        self.run.log_step(step, values)
-
-    def episodes(self, name: str, episodes: Sequence[Episode]) -> None:
-        if self._quotes:
-            self.run.log_text(f"episodes/{name}.txt", sample_transcripts(episodes))
+_PACKAGES = ("trimtab", "torch", "transformers", "deepspeed")
 
 
 @contextmanager
-def tracked(context: Context) -> Iterator[tuple[Run | None, Checkpoints]]:
-    """Only the leader has a run."""
-    settings, ranks, root = context.settings, context.ranks, context.workspace.root
-    attempt = ranks.lead(lambda: Attempt.begin(context))
-    checkpoints = make_checkpoints(context, attempt.folder)
-    if not ranks.is_leader:
-        yield None, checkpoints
-        return
+def mlflow_run(context: Context, attempt_id: str) -> Iterator[Callback]:
+    """Opens or reopens the run of a training stage, and yields the callback that logs to it."""
+    settings, root = context.settings, context.workspace.root
     with open_store(context.workspace.state) as store:
-        settle_runs(store)
-        with running(store, settings.registry.name, context.stage, context.key, attempt.id) as run:
+        flush_pending_runs(store)
+        with running(store, settings.registry.name, context.stage, context.key, attempt_id) as run:
             hashes = {f"dvc.{k}": v for k, v in locked_hashes(root).items() if k in context.inputs}
             run.describe(context.own_settings, code_tags(context) | hashes)
-            run.tag("trimtab.processes", str(ranks.size))
+            run.tag("trimtab.processes", str(context.ranks.size))
             run.log_text("settings.json", json.dumps(settings.model_dump(mode="json"), indent=2))
-            yield run, checkpoints
-    attempt.finish()
+            yield MlflowCallback(run, settings.tracking.episode_text)
 
 
-def make_checkpoints(context: Context, folder: Path) -> Checkpoints:
-    settings, ranks = context.settings, context.ranks
-    sharding = settings.compute.model_dump(include={"precision", "zero", "offload"})
-    layout = {f"compute.{key}": value for key, value in sharding.items()}
-    layout[f"{context.stage}.processes"] = ranks.size
-    return Checkpoints(folder, settings.checkpoints, ranks, layout, context.reporter)
+def log_evaluation(context: Context) -> None:
+    """Attaches the evaluation to the run that trained the RL model."""
+    workspace, name = context.workspace, context.settings.registry.name
+    try:
+        with open_store(workspace.state) as store:
+            card = ModelCard.read(workspace.model("rl"))
+            run_id = find_producing_run(store, name, card.stage, card.key)
+            attach_evaluation(store, run_id, workspace.reports)
+    except TransientError:
+        context.callback.on_message("MLflow is out of reach. It gets the results with the model.")
+
+
+def code_tags(context: Context) -> dict[str, str]:
+    """Returns MLflow tags for the versions of the libraries, the environment and the commit."""
+    tags = {f"version.{package}": version(package) for package in _PACKAGES}
+    tags["version.code"] = context.fingerprint["code"]
+    tags["version.env"] = context.build.make_env().version
+    if commit := git(context.workspace.root, "rev-parse", "--verify", "--quiet", "HEAD"):
+        tags[COMMIT_TAG] = commit.strip()
+    return tags

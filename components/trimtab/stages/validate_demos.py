@@ -1,8 +1,8 @@
 """Stops the pipeline before SFT if the demonstrations are not fit to clone."""
 
-from trimtab.datasets.demo_suite import DemoSuite
-from trimtab.datasets.verdicts import deliver_verdict
-from trimtab.policy.formats import FORMATS
+from trimtab.chat.formats import FORMATS
+from trimtab.datasets.validation import DemoSuite
+from trimtab.datasets.verdicts import write_verdict
 from trimtab.stages.context import Context
 
 
@@ -17,5 +17,5 @@ def run(context: Context) -> None:
     )
     folder = workspace.validation("demos")
     findings = suite.check(workspace.demos, folder, settings.tracking.episode_text)
-    deliver_verdict(folder, workspace.demos, findings)
-    context.reporter.message(f"The demonstrations met all {len(findings)} expectations.")
+    write_verdict(folder, workspace.demos, findings)
+    context.callback.on_message(f"The demonstrations met all {len(findings)} expectations.")

@@ -9,8 +9,8 @@ from mlflow.entities import Metric
 from mlflow.exceptions import MlflowException
 
 from trimtab.errors import without_passwords
-from trimtab.files import read_json, remove, write_json
 from trimtab.tracking.store import Store
+from trimtab.utils.files import read_json, remove, write_json
 
 _RETRY_SECONDS = 5
 _PATIENCE_SECONDS = 30
@@ -27,12 +27,12 @@ class Outbox:
         self.folder = store.state / "outbox" / run_id
         self._posted = self._sent = 0
         self._has_mail, self._is_closing = threading.Event(), threading.Event()
-        self._courier = threading.Thread(target=self._keep_delivering, daemon=True)
+        self._flush_thread = threading.Thread(target=self._keep_delivering, daemon=True)
 
     def open(self) -> None:
         self.deliver()
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._courier.start()
+        self._flush_thread.start()
 
     def post(self, letter: dict[str, Any]) -> None:
         self._posted += 1
@@ -44,9 +44,9 @@ class Outbox:
         self._is_closing.set()
         self._has_mail.set()
         sent = -1
-        while self._courier.is_alive() and sent < self._sent:
+        while self._flush_thread.is_alive() and sent < self._sent:
             sent = self._sent
-            self._courier.join(_PATIENCE_SECONDS)
+            self._flush_thread.join(_PATIENCE_SECONDS)
         if waiting := self._letters():
             self._tell(
                 f"{len(waiting)} records wait for MLflow in {self.folder}. The next "

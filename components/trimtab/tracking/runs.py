@@ -11,11 +11,12 @@ from typing import Any
 from mlflow.entities import Metric, Param, RunTag
 
 from trimtab.errors import TrimtabError
-from trimtab.files import read_json, read_text, remove
 from trimtab.tracking.outbox import Outbox, Tell
 from trimtab.tracking.store import Store, unless_missing
+from trimtab.utils.files import read_json, read_text, remove
 
 KEY_TAG = "trimtab.key"
+
 ATTEMPT_TAG = "trimtab.attempt"
 _PARENT_TAG = "mlflow.parentRunId"
 _LAST_STEP = "step"
@@ -92,7 +93,7 @@ def running(
             outbox.close()
 
 
-def settle_runs(store: Store, tell: Tell = _to_stderr) -> None:
+def flush_pending_runs(store: Store, tell: Tell = _to_stderr) -> None:
     """Sends what is still to be sent, and closes the runs that a crash left open.
 
     Only for the workspace's owner, before it opens a run.
@@ -106,7 +107,7 @@ def settle_runs(store: Store, tell: Tell = _to_stderr) -> None:
         remove(folder)
 
 
-def run_that_made(store: Store, experiment: str, name: str, key: str) -> str:
+def find_producing_run(store: Store, experiment: str, name: str, key: str) -> str:
     """The newest run with this key. A model that `dvc pull` brought may have none, and gets one."""
     return _find(store, experiment, KEY_TAG, key) or ended_run(
         store, experiment, name, {KEY_TAG: key}

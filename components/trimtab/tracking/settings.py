@@ -2,7 +2,7 @@ import re
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from trimtab.section import Section
+from trimtab.utils.settings import Section
 
 REGISTRY_SCHEME = "models:/"
 

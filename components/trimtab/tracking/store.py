@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from trimtab.errors import TransientError, TrimtabError, without_passwords
-from trimtab.locks import opening_database
+from trimtab.utils.locks import opening_database
 
 _TRANSIENT = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"}
 

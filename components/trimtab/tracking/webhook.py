@@ -2,13 +2,16 @@
 
 import os
 import sys
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import httpx
 from tenacity import Retrying, stop_after_attempt, wait_fixed
 
+from trimtab.callbacks import Callback
 from trimtab.errors import without_passwords
-from trimtab.files import FORMAT_VERSION
+from trimtab.training.state import events_of
+from trimtab.utils.files import FORMAT_VERSION
 
 VARIABLE = "TRIMTAB_WEBHOOK_URL"
 _TRIES = 3
@@ -29,3 +32,15 @@ def announce(topic: Topic, model: str, text: str, **details: object) -> None:
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         cause = getattr(getattr(error, "response", None), "status_code", type(error).__name__)
         print(f"The webhook at {VARIABLE} missed a {topic} event: {cause}.", file=sys.stderr)
+
+
+class GuardWebhook(Callback):
+    """Sends the guard's events in an RL run to the webhook."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+
+    def on_log(self, stage: str, step: int, metrics: Mapping[str, Any]) -> None:
+        for iteration, event in events_of([metrics]):
+            text = f"Iteration {iteration}: {event.text}"
+            announce("guard", self._model, text, kind=event.kind, iteration=iteration)

@@ -7,11 +7,11 @@ from typing import Protocol, TypeVar
 
 from pydantic import BaseModel
 
+from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.errors import DataError, SettingsError
-from trimtab.files import read_json, remove, write_json
-from trimtab.ranks import ALONE, Ranks
-from trimtab.reporting import SILENT, Reporter
 from trimtab.training.settings import CheckpointSettings
+from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
+from trimtab.utils.files import read_json, remove, write_json
 
 State = TypeVar("State", bound=BaseModel)
 _SIZES = "sizes.json"
@@ -32,32 +32,32 @@ class Checkpoints:
         self,
         folder: Path,
         settings: CheckpointSettings,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_PROCESS,
         layout: Mapping[str, object] | None = None,
-        reporter: Reporter = SILENT,
+        callback: Callback = NO_CALLBACK,
     ) -> None:
         """`layout` has the settings that decide how a checkpoint is sharded, by their keys."""
         self.folder, self.ranks, self._layout = folder, ranks, layout or {}
         self._time_share = settings.time_share
         self._due_at = 0.0
-        self._reporter = reporter
+        self._callback = callback
 
     @property
     def is_due(self) -> bool:
-        return self.ranks.lead(lambda: time.monotonic() >= self._due_at)
+        return self.ranks.run_on_rank0(lambda: time.monotonic() >= self._due_at)
 
     def save(self, step: int, weights: Weights, state: BaseModel) -> None:
         started = time.monotonic()
-        self.ranks.lead(self._keep_newest)  # Now, so that there are never three.
-        with self.ranks.filling(self.ranks.lead(lambda: self._free_name(step))) as draft:
+        self.ranks.run_on_rank0(self._keep_newest)  # Now, so that there are never three.
+        with self.ranks.atomic_dir(self.ranks.run_on_rank0(lambda: self._free_name(step))) as draft:
             weights.save(draft)
             self.ranks.gather(None)
-            self.ranks.lead(lambda: self._describe(draft, state))
+            self.ranks.run_on_rank0(lambda: self._describe(draft, state))
         self._due_at = started + (time.monotonic() - started) / self._time_share
 
     def restore(self, weights: Weights, kind: type[State]) -> State:
         """Loads the newest whole checkpoint's weights and gives its state, or else a new state."""
-        if not (saved := self.ranks.lead(self._drop_damaged)):
+        if not (saved := self.ranks.run_on_rank0(self._drop_damaged)):
             return kind()
         self._check_layout(read_json(saved[-1] / "layout.json"))
         try:
@@ -78,7 +78,7 @@ class Checkpoints:
         while saved and (flaw := _flaw(saved[-1])):
             damaged = saved.pop()
             start = saved[-1].name if saved else "the start of the stage"
-            self._reporter.message(f"{damaged} is damaged: {flaw}. Going on from {start}.")
+            self._callback.on_message(f"{damaged} is damaged: {flaw}. Going on from {start}.")
             remove(self.folder / "damaged")
             damaged.rename(self.folder / "damaged")
         return saved

@@ -9,15 +9,14 @@ from typing import NamedTuple
 from trimtab.algorithms.filters import Batch, fill_batch, keep_varied
 from trimtab.episodes import Group, Task
 from trimtab.errors import TrimtabError
-from trimtab.hashing import derive_seed
-from trimtab.rollout.actor import Actor, Cue, Response
-from trimtab.rollout.loop import Rollouts
-from trimtab.training.settings import RlSettings
+from trimtab.rollout.source import Actor, ActorRequest, EpisodeSource, Response
+from trimtab.training.settings import RLSettings
 from trimtab.training.shuffling import index_at
-from trimtab.training.state import RlState
+from trimtab.training.state import RLState
+from trimtab.utils.hashing import derive_seed
 
 
-class _Order(NamedTuple):
+class PendingBatch(NamedTuple):
     version: int
     """The oldest that can have sampled any of it. Episodes take newer weights as they come."""
     batch: Future[Batch]
@@ -30,23 +29,23 @@ class Collector:
 
     def __init__(
         self,
-        settings: RlSettings,
+        settings: RLSettings,
         seed: int,
-        rollouts: Rollouts,
+        source: EpisodeSource,
         tasks: Sequence[Task],
         actor: Actor,
     ) -> None:
-        self._settings, self._seed, self._rollouts, self._tasks = settings, seed, rollouts, tasks
-        self._actor, self._size = _Dismissable(actor), settings.groups * settings.online_k
+        self._settings, self._seed, self._source, self._tasks = settings, seed, source, tasks
+        self._actor, self._size = CancellableActor(actor), settings.groups * settings.online_k
         lanes = settings.max_staleness + 1
-        self._lanes = [rollouts.twin() for _ in range(lanes)] if lanes > 1 else []
+        self._lanes = [source.clone() for _ in range(lanes)] if lanes > 1 else []
         self._pool = ThreadPoolExecutor(lanes)
-        self._orders: dict[int, _Order] = {}
+        self._orders: dict[int, PendingBatch] = {}
 
-    def take(self, state: RlState) -> tuple[Batch, list[Group], int]:
+    def take(self, state: RLState) -> tuple[Batch, list[Group], int]:
         """This iteration's batch, the groups that were too old, and the next task cursor."""
         if not self._lanes:
-            batch = self._collect(self._rollouts, state.iteration, state.task_cursor)
+            batch = self._collect(self._source, state.iteration, state.task_cursor)
             return batch, [], state.task_cursor + batch.rounds * self._size
         stale = self._drop_stale(state)
         # A batch is ordered before the one ahead of it has shown how many rounds it needs.
@@ -58,27 +57,27 @@ class Collector:
                 lane = self._lanes[iteration % len(self._lanes)]
                 cursor = state.task_cursor + ahead * stride
                 ordered = self._pool.submit(self._collect, lane, iteration, cursor)
-                self._orders[iteration] = _Order(state.iteration, ordered)
+                self._orders[iteration] = PendingBatch(state.iteration, ordered)
         return self._orders.pop(state.iteration).batch.result(), stale, state.task_cursor + stride
 
     def close(self) -> None:
         self._actor.is_dismissed.set()
         self._pool.shutdown()
 
-    def _drop_stale(self, state: RlState) -> list[Group]:
+    def _drop_stale(self, state: RLState) -> list[Group]:
         """After a rollback, all that is under way came from a policy that is no more."""
         oldest = max(state.iteration - self._settings.max_staleness, state.guard.rolled_back_at)
         stale = [iteration for iteration, order in self._orders.items() if order.version < oldest]
         return [group for at in stale for group in self._orders.pop(at).batch.result().sampled]
 
-    def _collect(self, rollouts: Rollouts, iteration: int, cursor: int) -> Batch:
+    def _collect(self, source: EpisodeSource, iteration: int, cursor: int) -> Batch:
         settings, tasks, size = self._settings, self._tasks, self._size
 
         def roll_out(round_: int) -> list[Group]:
             places = range(cursor + round_ * size, cursor + (round_ + 1) * size)
             chosen = [tasks[index_at(place, len(tasks), self._seed)] for place in places]
             seed = derive_seed(self._seed, "rollout", iteration, round_)
-            return rollouts.play(self._actor, chosen, settings.group_size, seed)
+            return source.rollout(self._actor, chosen, settings.group_size, seed)
 
         rules = settings.filter
         name = rules.name if iteration >= rules.warmup else "none"
@@ -89,7 +88,7 @@ class Collector:
 
 
 @dataclass(frozen=True)
-class _Dismissable:
+class CancellableActor:
     actor: Actor
     is_dismissed: threading.Event = field(default_factory=threading.Event)
 
@@ -97,7 +96,7 @@ class _Dismissable:
     def concurrency(self) -> int | None:
         return getattr(self.actor, "concurrency", None)
 
-    def __call__(self, cues: Sequence[Cue]) -> Sequence[Response]:
+    def __call__(self, cues: Sequence[ActorRequest]) -> Sequence[Response]:
         if self.is_dismissed.is_set():
             raise TrimtabError("The run has ended.")
         return self.actor(cues)

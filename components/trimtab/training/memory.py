@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from transformers import AutoModelForCausalLM, PretrainedConfig
 
-from trimtab.policy.adapters import add_adapters
-from trimtab.policy.settings import ComputeSettings, LoraSettings
-from trimtab.policy.tree import pass_limit
+from trimtab.models.lora import add_adapters
+from trimtab.models.prefix_tree import pass_limit
+from trimtab.models.settings import ComputeSettings, LoraSettings
 
 _FP32 = 4
 

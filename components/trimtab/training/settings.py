@@ -15,9 +15,39 @@ from pydantic import (
 from trimtab.algorithms.presets import apply_preset
 from trimtab.algorithms.settings import MethodSettings
 from trimtab.evaluation.settings import EvaluationSettings
-from trimtab.policy.settings import LoraSettings
-from trimtab.section import Command, Section, Share
-from trimtab.stability.settings import DiagnosticSettings, GuardSettings
+from trimtab.models.settings import LoraSettings
+from trimtab.utils.settings import Command, Section, Share
+
+
+class DiagnosticSettings(Section):
+    high_entropy: NonNegativeFloat = 0.45
+    """The mean entropy above which a row counts as `unsure` in the eight buckets."""
+    reasoning_every: NonNegativeInt = 5
+    """Iterations between measures of the reasoning's mutual information. 0 takes none."""
+    reasoning_prompts: int = Field(default=8, ge=2)
+    """How many prompts they take."""
+    reasoning_samples: PositiveInt = 64
+    """At most this many texts are scored after each of those prompts."""
+
+
+class GuardSettings(Section):
+    action: Literal["off", "warn", "stop", "rollback"] = "rollback"
+    """What the guard does about a collapse."""
+    min_drop: Share = 0.1
+    """A smaller fall in validation success is no collapse, however certain it is."""
+    max_rollbacks: PositiveInt = 3
+    """The collapse after this many rollbacks stops the run."""
+    rate_factor: float = Field(default=0.25, gt=0, le=1)
+    """Each rollback multiplies the learning rates by this."""
+    solved_success: Share = 0.98
+    """The training success at which a run with mostly flat groups has solved its task."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_false_as_off(cls, given: Any) -> Any:
+        """YAML 1.1 tools rewrite `off` as `false`."""
+        is_false = isinstance(given, dict) and given.get("action") is False
+        return given | {"action": "off"} if is_false else given
 
 
 class OptimizerSettings(Section):
@@ -34,7 +64,7 @@ class OptimizerSettings(Section):
     """The gradient is clipped to this norm."""
 
 
-class SftSettings(OptimizerSettings):
+class SFTSettings(OptimizerSettings):
     epochs: PositiveInt = 2
     """Passes over the demonstrations."""
     batch_rows: PositiveInt = 16
@@ -55,7 +85,7 @@ class CriticSettings(Section):
     """How far a value is rewarded for moving in one iteration."""
 
 
-class RlSettings(OptimizerSettings, MethodSettings):
+class RLSettings(OptimizerSettings, MethodSettings):
     algorithm: str = "sampo"
     """The preset for `unit`, `loss`, `advantage`, `filter` and `kl`, where they are not set."""
     iterations: PositiveInt = 200

@@ -3,7 +3,7 @@
 import random
 from functools import lru_cache
 
-from trimtab.hashing import derive_seed
+from trimtab.utils.hashing import derive_seed
 
 
 @lru_cache(maxsize=4)

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from trimtab import user_code
 from trimtab.envs.adapters.seeded import SeededEnvironment, SeededSettings
 from trimtab.envs.contract import Observation, Step
 from trimtab.envs.extras import library_version, require_extra
 from trimtab.episodes import Task
 from trimtab.errors import SettingsError
+from trimtab.utils import plugins
 
 _HIGHLIGHT = re.compile(r"(?:\x1b\[[\d;]*m)+([^\x1b]*)(?:\x1b\[0m)+")
 
@@ -78,7 +78,7 @@ class GymnasiumAdapter(SeededEnvironment):
         kwargs: dict[str, Any] = {"render_mode": "ansi"} if rendering else {}
         kwargs |= self.settings.kwargs
         is_file = Path(name.rpartition(":")[0]).suffix == ".py"
-        return user_code.load(name)(**kwargs) if is_file else gymnasium.make(name, **kwargs)
+        return plugins.load(name)(**kwargs) if is_file else gymnasium.make(name, **kwargs)
 
     def _observe(self, observation: Any) -> Observation:
         if self.settings.view == "render":

@@ -5,11 +5,11 @@ import time
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from trimtab.endpoints.settings import find_endpoint
 from trimtab.envs.adapters.seeded import SeededEnvironment, SeededSettings
 from trimtab.envs.contract import Observation, Step
 from trimtab.episodes import Task
 from trimtab.errors import EpisodeError, SettingsError
+from trimtab.utils.settings import find_endpoint
 
 _FULL, _BAD_ACTION = "CAPACITY_REACHED", "VALIDATION_ERROR"
 _SECONDS_FOR_A_PLACE = 5
@@ -74,7 +74,7 @@ class OpenEnvAdapter(SeededEnvironment):
     def _connect(self) -> None:
         from websockets.sync.client import connect
 
-        from trimtab.endpoints.client import Client
+        from trimtab.utils.http import Client
 
         self.close()
         endpoint = find_endpoint(self.endpoints, "openenv")

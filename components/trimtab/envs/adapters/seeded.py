@@ -8,7 +8,7 @@ from pydantic import Field
 
 from trimtab.envs.contract import Environment, EnvSettings
 from trimtab.episodes import Task
-from trimtab.hashing import derive_seed
+from trimtab.utils.hashing import derive_seed
 
 _SEEDS = 2**31
 

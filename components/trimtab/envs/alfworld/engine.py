@@ -10,9 +10,8 @@ from functools import cache, lru_cache, partial
 from importlib.metadata import version
 from typing import Any
 
-from trimtab.caches import cache_folder
-from trimtab.files import atomically
-from trimtab.hashing import digest
+from trimtab.utils.files import atomic_write, cache_folder
+from trimtab.utils.hashing import digest
 
 _idle: list[Any] = []
 
@@ -57,6 +56,6 @@ def _load_or_translate(original: Callable[..., Any], domain: str, problem: str) 
                 packed = zlib.compress(pickle.dumps(original(domain, problem)), 1)
             finally:
                 sys.argv = arguments
-            with atomically(path) as draft:
+            with atomic_write(path) as draft:
                 draft.write_bytes(packed)
     return pickle.loads(zlib.decompress(path.read_bytes()))

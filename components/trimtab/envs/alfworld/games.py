@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trimtab.episodes import Split, Task
 from trimtab.errors import DataError
-from trimtab.hashing import digest
+from trimtab.utils.hashing import digest
 
 _RELEASE = "json_2.1.1"
 _FOLDERS: dict[str, Split] = {"train": "train", "valid_seen": "validation", "valid_unseen": "test"}

@@ -1,8 +1,11 @@
 """Runs Python with no network, and with no files but the system's programs and libraries."""
 
+import errno
 import os
+import platform
 import shutil
 import site
+import struct
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -12,14 +15,43 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from trimtab.envs.maths.sandbox import Limits, Result
-from trimtab.envs.maths.seccomp import single_process_filter
 from trimtab.errors import EpisodeError
+
+# The kernel's id of the architecture, its `clone`, and the calls to refuse: fork, vfork, and
+# clone3, shmget, msgget and memfd_create, which take memory that no limit counts.
+_MACHINES = {
+    "x86_64": (0xC000003E, 56, (57, 58, 435, 29, 68, 319)),
+    "aarch64": (0xC00000B7, 220, (435, 194, 186, 279)),
+}
+_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16
+_ALLOW, _REFUSE = 0x7FFF0000, 0x00050000 | errno.ENOSYS
+_X32_CALL, _CLONE_THREAD = 0x40000000, 0x10000
+
+
+def single_process_filter() -> bytes | None:
+    """Classic BPF, or None on a machine whose call numbers are not listed."""
+    if platform.machine() not in _MACHINES:
+        return None
+    architecture, clone, refused = _MACHINES[platform.machine()]
+    refuse, allow = (_RETURN, 0, 0, _REFUSE), (_RETURN, 0, 0, _ALLOW)
+    # Each is an operation, how many to skip if true and if false, and an operand.
+    program = [
+        *((_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), refuse),
+        *((_LOAD, 0, 0, _NUMBER), (_IF_ANY_BIT, 0, 1, _X32_CALL), refuse),
+        *(step for number in refused for step in ((_IF_EQUAL, 0, 1, number), refuse)),
+        *((_IF_EQUAL, 1, 0, clone), allow),
+        *((_LOAD, 0, 0, _FIRST_ARGUMENT), (_IF_ANY_BIT, 1, 0, _CLONE_THREAD), refuse, allow),
+    ]
+    return b"".join(struct.pack("HBBI", *step) for step in program)
+
 
 # The interpreter that a virtual environment stands on.
 _PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 _OUTPUT_BYTES = 1 << 20
 _SCRATCH_BYTES = 64 << 20
 _STARTED = "\x02"
+
 # The mark tells a program that failed from a sandbox that never ran it.
 _BOOT = f"""
 import os, resource, sys

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat
 
-from trimtab.endpoints.settings import find_endpoint
+from trimtab.chat.markup import BOX, first_code_block, last_boxed
 from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
 from trimtab.envs.extras import library_version, require_extra
 from trimtab.envs.maths.bubblewrap import Bubblewrap
@@ -13,7 +13,7 @@ from trimtab.envs.maths.problems import read_problem
 from trimtab.envs.maths.sandbox import Limits, Result, Sandbox, SandboxFusion
 from trimtab.episodes import Task
 from trimtab.errors import EpisodeError, SettingsError
-from trimtab.markup import BOX, first_code_block, last_boxed
+from trimtab.utils.settings import find_endpoint
 
 _PRELUDE = 'def final_answer(answer):\n    print("\\\\boxed{" + str(answer) + "}")\n'
 _SHOWN_CHARACTERS = 512

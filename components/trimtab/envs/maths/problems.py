@@ -6,10 +6,10 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from trimtab.chat.markup import BOX, last_boxed
 from trimtab.episodes import Task
 from trimtab.errors import DataError
-from trimtab.hashing import digest
-from trimtab.markup import BOX, last_boxed
+from trimtab.utils.hashing import digest
 
 _PROBLEM_FIELDS = ("problem", "question", "prompt")
 _ANSWER_FIELDS = ("answer", "ground_truth", "reward_model", "solution")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from trimtab.endpoints.settings import Endpoint
 from trimtab.errors import EpisodeError
+from trimtab.utils.settings import Endpoint
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class SandboxFusion:
     limits: Limits
 
     def run(self, code: str) -> Result:
-        from trimtab.endpoints.client import Client
+        from trimtab.utils.http import Client
 
         request = {
             "code": code,

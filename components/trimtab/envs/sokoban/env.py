@@ -13,7 +13,7 @@ from trimtab.envs.sokoban.board import SYMBOLS, Board
 from trimtab.envs.sokoban.generator import generate
 from trimtab.envs.sokoban.levels import read_levels
 from trimtab.episodes import Task
-from trimtab.hashing import derive_seed
+from trimtab.utils.hashing import derive_seed
 
 _MOVE_REWARD = -0.1
 _WIN_REWARD = 10.0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trimtab.envs.sokoban.board import Board
 from trimtab.errors import DataError
-from trimtab.files import read_text
+from trimtab.utils.files import read_text
 
 _XSB = "# .$*@+-_"
 _TO_BOARD = str.maketrans(_XSB, "#_OX√PS__")

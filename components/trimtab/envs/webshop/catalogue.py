@@ -10,15 +10,14 @@ from pathlib import Path
 
 import ijson
 
-from trimtab.caches import cache_folder
 from trimtab.envs.webshop.goals import Goal, human_goals, synthetic_goals
 from trimtab.envs.webshop.products import Product, is_listed
 from trimtab.envs.webshop.search import Index, build_index
 from trimtab.envs.webshop.sources import Sources, read_whole, reading
 from trimtab.errors import DataError
-from trimtab.files import atomically
-from trimtab.hashing import digest, digest_path
-from trimtab.locks import hold_lock
+from trimtab.utils.files import atomic_write, cache_folder
+from trimtab.utils.hashing import digest, digest_path
+from trimtab.utils.locks import hold_lock
 
 _SEED = 233  # WebShop's own.
 _BUILD_SECONDS = 7200
@@ -50,7 +49,7 @@ def open_catalogue(sources: Sources) -> Catalogue:
     folder = cache_folder("webshop") / digest([stamps, code])
     with hold_lock(folder.with_suffix(".lock"), str(folder), patience=_BUILD_SECONDS):
         if not folder.exists():
-            with atomically(folder) as draft:
+            with atomic_write(folder) as draft:
                 draft.mkdir()
                 _build(sources, draft)
     return Catalogue(folder, sources.read_colours())

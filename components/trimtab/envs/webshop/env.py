@@ -1,5 +1,6 @@
 """WebShop as an environment, with ARLArena's reward."""
 
+import re
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +11,61 @@ from pydantic import Field, PositiveInt
 from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
 from trimtab.envs.extras import require_extra
 from trimtab.envs.webshop.browser import Browser
-from trimtab.envs.webshop.expert import advise
+from trimtab.envs.webshop.goals import Goal
 from trimtab.envs.webshop.nouns import APPROXIMATE, load_nouns
+from trimtab.envs.webshop.products import Product
 from trimtab.envs.webshop.sources import Sources
-from trimtab.envs.webshop.views import VIEWS
 from trimtab.episodes import Split, Task
-from trimtab.hashing import digest
+from trimtab.utils.hashing import digest
+
+_TITLE_WORDS = 8
+
+
+def original(browser: Browser) -> str:
+    """As ARLArena shows it: every piece in quotes, then every action."""
+    page = " [SEP] ".join(f"'{piece}'" for piece in browser.pieces)
+    searches = ["search[<words>]"] if browser.hits is None else []
+    actions = [*searches, *(f"click[{label}]" for label in browser.clickable)]
+    return f"{page}\nActions: {', '.join(actions)}."
+
+
+def compact(browser: Browser) -> str:
+    """Short titles, no list of actions, and the options that are already chosen."""
+    product = browser.product
+    if browser.hits is None:
+        return "Search"
+    if not product:
+        lines = (f"{each.asin.lower()}: {_headline(each)}" for each in browser.listed)
+        return "\n".join([f"Page {browser.page}", *lines])
+    if browser.detail:
+        return "\n".join(browser.pieces[2:])
+    options = (f"{name}: {', '.join(values)}" for name, values in sorted(product.options.items()))
+    chosen = ", ".join(f"{name}: {value}" for name, value in browser.chosen.items())
+    return "\n".join([_headline(product), *options, f"Chosen: {chosen or 'nothing'}"])
+
+
+def _headline(product: Product) -> str:
+    return f"{' '.join(product.title.split()[:_TITLE_WORDS])}, {product.price_tag}"
+
+
+VIEWS = {"original": original, "compact": compact}
+
+_PRICE_CLAUSE = re.compile(r", and price lower than .*$")
+
+
+def advise(browser: Browser, goal: Goal) -> str | None:
+    """Resigns if the product is not on the first page: to page on would teach a hidden reason."""
+    if browser.hits is None:
+        return f"search[{_PRICE_CLAUSE.sub('', goal['instruction']).removeprefix('Find me ')}]"
+    if not browser.product:
+        label = goal["asin"].lower()
+        return f"click[{label}]" if label in browser.clickable else None
+    options = goal["options"]
+    for value in options.values() if isinstance(options, dict) else options:
+        if "[" not in value and value in browser.clickable and value not in browser.chosen.values():
+            return f"click[{value}]"
+    return "click[buy now]"
+
 
 if TYPE_CHECKING:
     from trimtab.envs.webshop.catalogue import Catalogue
@@ -108,12 +158,14 @@ class WebShop(Environment):
         return advise(self.browser, self._goal)
 
     def _score(self) -> float:
-        from trimtab.envs.webshop.scoring import Scorer
+        from trimtab.envs.webshop.scoring import LogprobModel
 
         assert self.browser.product
-        scorer = Scorer(self.catalogue.colours, load_nouns(self.settings.nouns))
+        logprob_model = LogprobModel(self.catalogue.colours, load_nouns(self.settings.nouns))
         wanted = self.catalogue.product(self._goal["asin"])
-        return scorer.score(self._goal, wanted, self.browser.product, self.browser.chosen.values())
+        return logprob_model.score(
+            self._goal, wanted, self.browser.product, self.browser.chosen.values()
+        )
 
     def _observe(self) -> Observation:
         page = VIEWS[self.settings.view](self.browser)

@@ -15,7 +15,7 @@ _SEPARATOR = "\u203a"
 
 
 @dataclass(frozen=True)
-class Scorer:
+class LogprobModel:
     colours: list[str]
     nouns: Nouns
 

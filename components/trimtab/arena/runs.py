@@ -1,0 +1,89 @@
+"""One run of an arena. Its folder is named by all that decides it, so no run is done twice."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trimtab.arena.plan import Entry
+from trimtab.datasets.tasks import split_tasks, write_tasks
+from trimtab.envs.contract import inspecting
+from trimtab.stages.context import Context
+from trimtab.tracking.callback import MlflowCallback
+from trimtab.tracking.runs import Run, flatten, running
+from trimtab.tracking.store import Store
+from trimtab.utils.files import read_json, read_jsonl
+from trimtab.utils.hashing import digest, digest_path
+from trimtab.utils.source_hash import hash_code
+from trimtab.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Trial:
+    entry: Entry
+    shared: Context
+    """Any context of the workspace, for what it has hashed already."""
+    fresh_tasks: Path
+    parent_run: str
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.shared.workspace
+
+    @cached_property
+    def context(self) -> Context:
+        return replace(self.shared, stage="rl", settings=self.entry.settings)
+
+    @property
+    def is_cloned(self) -> bool:
+        return self.context.settings.cloning.source != "none"
+
+    @cached_property
+    def key(self) -> str:
+        scoring = [self.context.settings.evaluate.model_dump(), digest_path(self.fresh_tasks)]
+        code = hash_code(["trimtab.arena.training"])
+        return digest([self.context.key, code, self.is_cloned, self.entry.is_tuning or scoring])
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.arena / self.key
+
+    @property
+    def is_done(self) -> bool:
+        return (self.folder / "result.json").exists()
+
+    @cached_property
+    def result(self) -> dict[str, Any]:
+        return read_json(self.folder / "result.json")
+
+    @cached_property
+    def records(self) -> list[dict[str, Any]]:
+        return read_jsonl(self.folder / "rl.jsonl")
+
+    def tracked(self, store: Store) -> AbstractContextManager[Run]:
+        experiment, name = self.context.settings.registry.name, self.entry.name
+        attempt = digest([self.parent_run, name, self.key])
+        return running(store, experiment, name, self.key, attempt, self.parent_run)
+
+    def log(self, run: Run) -> None:
+        """All of a finished run. Another arena may have done the work."""
+        run.describe(self.context.own_settings, {"trimtab.contestant": self.entry.contestant})
+        tracker = MlflowCallback(run, episode_text=False)
+        for record in self.records:
+            tracker.on_log("rl", record["iteration"], record)
+        numbers = flatten(self.result, "arena.").items()
+        run.log_metrics({name: each for name, each in numbers if isinstance(each, int | float)})
+
+
+def draw_fresh_tasks(context: Context, count: int) -> Path:
+    """Tasks of the validation side that are not on its list. With none to spare, that list."""
+    path = context.workspace.arena / f"tasks-{digest([context.key, count])}.jsonl"
+    if not path.exists():
+        listed = context.tasks("validation")
+        sizes = {"train": 1, "draw": 0, "validation": len(listed) + count, "test": 1}
+        with inspecting(context.build.make_env) as env:
+            drawn = split_tasks(env, context.settings.tasks.model_copy(update=sizes))["validation"]
+        taken = {task.id for task in listed}
+        write_tasks(path, [task for task in drawn if task.id not in taken][:count] or listed)
+    return path

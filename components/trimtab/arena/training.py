@@ -1,0 +1,83 @@
+"""Trains and scores one run of an arena."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trimtab.arena.runs import Trial
+from trimtab.build import Builder
+from trimtab.callbacks import Callback
+from trimtab.datasets.tasks import read_tasks
+from trimtab.evaluation.results import Results, evaluate
+from trimtab.rollout.actors import DivergenceSafeActor
+from trimtab.tracking.callback import MlflowCallback
+from trimtab.tracking.report import curve
+from trimtab.tracking.store import open_store
+from trimtab.training.state import RLState, ValidationResult
+from trimtab.utils.files import remove, write_json
+from trimtab.utils.hashing import derive_seed
+
+
+def play(trial: Trial, callback: Callback) -> None:
+    context = trial.context
+    with (
+        open_store(trial.workspace.state) as store,
+        trial.tracked(store) as run,
+        replace(context.build, callback=callback, server_folder=trial.folder) as build,
+    ):
+        checkpoints = build.checkpoints("rl", trial.folder / "checkpoints")
+        warm_start = partial(build.policy_from, trial.workspace.model("sft"))
+        with build.rl_trainer(
+            warm_start if trial.is_cloned else build.base_policy,
+            context.tasks("train"),
+            context.tasks("validation"),
+            checkpoints,
+            trial.folder / "rl.jsonl",
+            MlflowCallback(run, context.settings.tracking.episode_text),
+        ) as trainer:
+            best = last = trainer.train()
+            state, is_scored = trainer.state, not trial.entry.is_tuning
+            if is_scored and state.best.iteration != state.iteration:
+                trainer.export(last := checkpoints.folder / "last")
+        del trainer  # Scoring needs the memory of its models.
+        scores = _scores(trial, build, best, last) if is_scored else {}
+        write_json(trial.folder / "result.json", _summary(state) | scores)
+        remove(checkpoints.folder)
+        trial.log(run)
+
+
+def _summary(state: RLState) -> dict[str, Any]:
+    phases = (v for record in state.records for k, v in record.items() if k.startswith("seconds_"))
+    return {
+        "iterations": state.iteration,
+        "env_steps": state.env_steps,
+        "optimizer_steps": sum(record.get("optimizer_steps", 0) for record in state.records),
+        "tokens_sampled": sum(record["tokens_sampled"] for record in state.records),
+        "seconds": sum(phases),
+        "rollbacks": state.guard.rollbacks,
+        "ended_by": state.ending.kind if state.ending else "budget",
+        "best_iteration": state.best.iteration,
+        "last_validation_success": curve(state.records, "validation_success")[-1][1],
+    }
+
+
+def _scores(trial: Trial, build: Builder, best_model: Path, last_model: Path) -> dict[str, Any]:
+    min_drop = trial.context.settings.rl.guard.min_drop
+    last = _score(trial, last_model, build)
+    best = last if best_model == last_model else _score(trial, best_model, build)
+    fallen = ValidationResult.of(best.groups, 0).find_regression(
+        ValidationResult.of(last.groups, 0), min_drop
+    )
+    return {"best": best.summary(), "last": last.summary(), "collapsed": bool(fallen)}
+
+
+def _score(trial: Trial, model: Path, build: Builder) -> Results:
+    settings, rollouts = trial.context.settings, build.episode_source()
+    return evaluate(
+        rollouts,
+        DivergenceSafeActor(build.actor(build.policy_from(model), settings.evaluate.temperature)),
+        read_tasks(trial.fresh_tasks),
+        settings.evaluate.episodes_per_task,
+        derive_seed(settings.seed, "arena"),
+    )

@@ -1,0 +1,317 @@
+"""Builds the parts of a run from its settings: episode source, policy, sampler and trainer.
+
+The stages, `trimtab.train`, the arena, the promotion gate and the benchmarks all build through
+here. PyTorch is imported only by the methods that need it, since it takes seconds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from diskcache import Cache
+
+from trimtab.callbacks import NO_CALLBACK, Callback, CallbackList
+from trimtab.chat.prompts import PromptBuilder
+from trimtab.chat.settings import PromptSettings
+from trimtab.envs.registry import EnvFactory
+from trimtab.episodes import Task
+from trimtab.evaluation.results import Results, evaluate
+from trimtab.models.card import CARD_NAME, ModelCard
+from trimtab.models.settings import SCRATCH, LoraSettings
+from trimtab.registry.sources import locate_model
+from trimtab.rollout.rewards import Judge
+from trimtab.rollout.scheduler import Rollouts
+from trimtab.rollout.settings import RolloutSettings
+from trimtab.settings import Settings
+from trimtab.training.checkpoints import Checkpoints
+from trimtab.training.state import RLState
+from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
+from trimtab.utils.files import append_jsonl, write_jsonl
+from trimtab.utils.hashing import derive_seed, digest
+from trimtab.utils.http import Chat, Client
+from trimtab.utils.processes import keep_freed_memory
+from trimtab.utils.settings import find_endpoint
+
+if TYPE_CHECKING:
+    from trimtab.inference.base import Sampler
+    from trimtab.inference.vllm.pool import ServerPool
+    from trimtab.models.policy import Policy
+    from trimtab.rollout.actors import ModelActor
+    from trimtab.rollout.source import Actor, EpisodeSource
+    from trimtab.training.learner import Learner
+    from trimtab.training.rl import RLTrainer
+
+_ANSWER_CACHE_BYTES = 8 << 30
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Makes the parts of one run. Leaving its `with` block stops any vLLM servers it started."""
+
+    settings: Settings
+    state: Path
+    """The folder for cached endpoint answers and downloaded registry versions."""
+    callback: Callback = NO_CALLBACK
+    ranks: Ranks = SINGLE_PROCESS
+    tune_allocator: bool = False
+    """Whether the process is Trimtab's own, so that it may change how glibc frees memory."""
+    server_folder: Path | None = None
+    """The folder for the vLLM servers' logs and weights. The default is `state`."""
+    _clients: dict[str, Client] = field(default_factory=dict)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if pool := vars(self).pop("_server_pool", None):
+            pool.close()
+
+    # Episodes
+
+    @cached_property
+    def make_env(self) -> EnvFactory:
+        return EnvFactory(self.settings.env.model_dump(mode="json"), self.settings.endpoints)
+
+    @cached_property
+    def prompts(self) -> PromptBuilder:
+        return Rollouts(self.make_env, self.settings.prompt, self.settings.rollout).prompts
+
+    def episode_source(
+        self, prompt: PromptSettings | None = None, limits: RolloutSettings | None = None
+    ) -> Rollouts:
+        """Builds the source of episodes, with its rewards and judges.
+
+        Args:
+            prompt: Replaces the `prompt` section, for a model that was trained on another.
+            limits: Replaces the `rollout` section.
+        """
+        settings = self.settings
+        judges = [
+            Judge(name, judge, reward.per == "turn", self.chat(judge.endpoint, judge.model))
+            for name, reward in settings.rewards.items()
+            if (judge := reward.judge)
+        ]
+        prompt, limits = prompt or settings.prompt, limits or settings.rollout
+        return Rollouts(
+            self.make_env, prompt, limits, settings.workers, settings.rewards, judges, self.ranks
+        )
+
+    def chat(self, endpoint: str, model: str) -> Chat:
+        """Connects to a chat model. An endpoint has one client, so `max_calls` counts all calls."""
+        if endpoint not in self._clients:
+            address = find_endpoint(self.settings.endpoints, endpoint)
+            self._clients[endpoint] = Client(endpoint, address)
+        answers = Cache(self.state / "answers", size_limit=_ANSWER_CACHE_BYTES)
+        return Chat(self._clients[endpoint], model, answers)
+
+    # Policies
+
+    def base_policy(self) -> Policy:
+        """Loads the model that `model.name` names, or builds a new one for `scratch`."""
+        settings, model = self.settings, self.settings.model
+        if model.name != SCRATCH:
+            source = locate_model(model.name, self.state, model.revision)
+            return self.policy_from(source, revision=model.revision)
+        from trimtab.models import scratch
+        from trimtab.models.policy import Policy
+
+        prompts = self.prompts
+        words = [prompts.system, *(self.make_env().actions or ()), *map(str, prompts.tools)]
+        tokenizer = scratch.build_tokenizer(" ".join(words), model.scratch.tokens)
+        built = scratch.build_model(model.scratch, tokenizer, settings.seed)
+        return self._prepare(
+            Policy.of(built, tokenizer, settings.prompt, settings.compute, self.callback)
+        )
+
+    def initial_policy(self) -> Policy:
+        """Loads the model that SFT starts from: `model.warm_start`, or else the base model."""
+        if warm_start := self.settings.model.warm_start:
+            return self.policy_from(locate_model(warm_start, self.state))
+        return self.base_policy()
+
+    def policy(self, name: Path | str) -> Policy:
+        """Loads any model, with the prompt settings of its card if they fit this environment.
+
+        Args:
+            name: A folder, a Hugging Face name, `models:/NAME/VERSION` or `models:/NAME@ALIAS`.
+        """
+        if name == self.settings.model.name == SCRATCH:
+            return self.base_policy()
+        source, prompt = locate_model(str(name), self.state), self.settings.prompt
+        if isinstance(source, Path) and (source / CARD_NAME).exists():
+            trained_on = ModelCard.read(source).prompt
+            prompt = trained_on if trained_on.format == prompt.format else prompt
+        return self.policy_from(source, prompt)
+
+    def policy_from(
+        self, source: Path | str, prompt: PromptSettings | None = None, revision: str | None = None
+    ) -> Policy:
+        """Loads a folder or a Hugging Face name, by default with this run's prompt settings."""
+        from trimtab.models.policy import Policy
+
+        prompt, compute = prompt or self.settings.prompt, self.settings.compute
+        return self._prepare(Policy.load(source, prompt, compute, self.callback, revision))
+
+    def with_lora(self, policy: Policy, lora: LoraSettings | None) -> Policy:
+        """Adds LoRA adapters to the policy in place, if `lora` is given, and returns it."""
+        if lora:
+            from trimtab.models.lora import add_adapters
+
+            add_adapters(policy.model, lora, self.settings.seed)
+        return policy
+
+    def _prepare(self, policy: Policy) -> Policy:
+        policy.logprob_model.ranks = self.ranks
+        if self.tune_allocator and policy.model.device.type == "cpu":
+            keep_freed_memory()
+        return policy
+
+    # Sampling
+
+    def actor(self, policy: Policy, temperature: float) -> ModelActor:
+        """Builds an actor that samples from the policy. Under vLLM it replaces the previous one."""
+        from trimtab.rollout.actors import ModelActor
+
+        (sampler := self._sampler(policy)).update_weights(0)
+        return ModelActor(policy.codec, sampler, self.settings.rollout, temperature)
+
+    def evaluate(self, policy: Policy, tasks: Sequence[Task], name: str) -> Results:
+        """Evaluates a policy as the `evaluate` section says. `name` labels the progress bar."""
+        actor = self.actor(policy, self.settings.evaluate.temperature)
+        return self._evaluate(self.episode_source(policy.prompt), actor, tasks, name)
+
+    def evaluate_endpoint(
+        self, endpoint: str, model: str, options: Mapping[str, Any], tasks: Sequence[Task]
+    ) -> Results:
+        """Evaluates a model behind an entry of `endpoints`. `options` go into each request."""
+        from trimtab.rollout.actors import EndpointActor
+
+        # No answer is cached, since another model may have the same name tomorrow.
+        chat = Chat(Client(endpoint, find_endpoint(self.settings.endpoints, endpoint)), model)
+        options = {"temperature": self.settings.evaluate.temperature, **options}
+        actor = EndpointActor(chat, self.prompts.format, options)
+        return self._evaluate(self.episode_source(), actor, tasks, model)
+
+    def _evaluate(
+        self, source: EpisodeSource, actor: Actor, tasks: Sequence[Task], name: str
+    ) -> Results:
+        repeats, seed = self.settings.evaluate.episodes_per_task, self.settings.seed
+        label = f"evaluate {name}"
+        return evaluate(
+            source, actor, tasks, repeats, derive_seed(seed, "test"), label, self.callback
+        )
+
+    def _sampler(self, policy: Policy, load_copy: Callable[[], Policy] | None = None) -> Sampler:
+        """Builds the sampler. A policy in training gives `load_copy`, in case it needs a copy."""
+        from trimtab.inference.local import CopySampler, local_sampler
+        from trimtab.inference.vllm.sampler import VllmSampler
+        from trimtab.rollout.actors import check_context
+
+        check_context(policy, self.settings.rollout)
+        if self.settings.sampler.engine == "vllm":
+            return VllmSampler(self._server_pool, policy, self.settings.rollout.longest)
+        if load_copy and self.settings.sampler_needs_copy(self.ranks.size):
+            return CopySampler(policy, load_copy())
+        return local_sampler(policy)
+
+    @cached_property
+    def _server_pool(self) -> ServerPool:
+        from trimtab.inference.vllm.pool import ServerPool
+
+        settings, logs = self.settings.sampler, (self.server_folder or self.state).resolve()
+        store = settings.folder.expanduser().resolve() if settings.folder else logs
+        weights = store / f"sampler-{digest(str(logs))}"
+        return ServerPool(settings, self.settings.rollout.longest, weights, logs, self.ranks)
+
+    # Training
+
+    def checkpoints(self, stage: Literal["sft", "rl"], folder: Path) -> Checkpoints:
+        """Opens a stage's checkpoint folder, which must be unique to its settings and inputs."""
+        sharding = self.settings.compute.model_dump(include={"precision", "zero", "offload"})
+        layout = {f"compute.{key}": value for key, value in sharding.items()}
+        layout[f"{stage}.processes"] = self.ranks.size
+        return Checkpoints(folder, self.settings.checkpoints, self.ranks, layout, self.callback)
+
+    @contextmanager
+    def rl_trainer(
+        self,
+        load_policy: Callable[[], Policy],
+        train_tasks: Sequence[Task],
+        validation_tasks: Sequence[Task],
+        checkpoints: Checkpoints,
+        history: Path | None = None,
+        tracker: Callback = NO_CALLBACK,
+        source: EpisodeSource | None = None,
+    ) -> Iterator[RLTrainer]:
+        """Builds the RL trainer, restored from the newest checkpoint if there is one.
+
+        Args:
+            load_policy: Loads a new copy of the starting model. The policy, the reference model
+                and the critic each get one.
+            train_tasks: The tasks to roll out.
+            validation_tasks: The tasks that select the best checkpoint.
+            checkpoints: Where the run saves and resumes.
+            history: The file that gets one JSON object for each iteration.
+            tracker: A further callback. After a resume it also gets the earlier iterations.
+            source: Where episodes come from. The default is the settings' environment.
+        """
+        from trimtab.models.weights import export
+        from trimtab.training.rl import RLTrainer
+
+        settings = self.settings
+        policy = self.with_lora(load_policy(), settings.rl.lora)
+        with closing(self._learner(policy, load_policy)) as learner:
+            state = checkpoints.restore(learner, RLState)
+            if state.iteration:
+                self.callback.on_message(f"Resuming RL after iteration {state.iteration}.")
+            if history and self.ranks.is_main_process:
+                tracker = CallbackList(_HistoryFile(history), tracker)
+            for record in state.records[: state.reviewed]:
+                tracker.on_log("rl", record["iteration"], record)
+            yield RLTrainer(
+                settings=settings.rl,
+                limits=settings.rollout,
+                seed=settings.seed,
+                source=source or self.episode_source(),
+                train_tasks=train_tasks,
+                validation_tasks=validation_tasks,
+                codec=policy.codec,
+                sampler=self._sampler(policy, load_policy),
+                learner=learner,
+                checkpoints=checkpoints,
+                export=partial(export, policy),
+                state=state,
+                callback=CallbackList(tracker, self.callback),
+            )
+
+    def _learner(self, policy: Policy, load_policy: Callable[[], Policy]) -> Learner:
+        from trimtab.models.critic import Critic
+        from trimtab.models.lora import AdaptersDisabled
+        from trimtab.training.engines.base import make_engine
+        from trimtab.training.learner import Learner
+
+        settings, compute = self.settings.rl, self.settings.compute
+        critic = None
+        if settings.has_critic:
+            body = self.with_lora(load_policy(), settings.lora).logprob_model
+            critic = make_engine(Critic(body), settings, compute)
+        engine = make_engine(policy.logprob_model, settings, compute)
+        if settings.lora:
+            return Learner(engine, AdaptersDisabled(policy.logprob_model), critic)
+        return Learner(engine, load_policy().logprob_model, critic)
+
+
+class _HistoryFile(Callback):
+    """Empties a JSONL file, and then appends each iteration's record to it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        write_jsonl(path, [])
+
+    def on_log(self, stage: str, step: int, metrics: Mapping[str, Any]) -> None:
+        append_jsonl(self._path, metrics)

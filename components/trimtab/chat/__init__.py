@@ -1,0 +1,1 @@
+"""Prompts, reply formats, chat templates and tokenization."""

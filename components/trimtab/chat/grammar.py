@@ -1,0 +1,73 @@
+"""Holds a reply to the format and the admissible actions, so that an untrained model can play."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.chat.formats import ReplyFormat
+from trimtab.chat.tokenization import ChatTokenizer
+from trimtab.episodes import Ids
+
+TokenSet = NDArray[np.int64]
+_GAP = "\0"
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A fixed opening, then up to `free_tokens` tokens of prose, then one of the endings."""
+
+    opening: Ids
+    prose: TokenSet
+    free_tokens: int
+    endings: tuple[Ids, ...]
+
+    def allowed_after(self, reply: Sequence[int]) -> TokenSet:
+        if len(reply) < len(self.opening):
+            return np.array([self.opening[len(reply)]])
+        rest = tuple(reply[len(self.opening) :])
+        starts = sorted({ending[0] for ending in self.endings})
+        closed_at = next((at for at, token in enumerate(rest) if token in starts), None)
+        if closed_at is None:
+            return (
+                np.union1d(self.prose, starts) if len(rest) < self.free_tokens else np.array(starts)
+            )
+        written = rest[closed_at:]
+        fitting = (ending for ending in self.endings if ending[: len(written)] == written)
+        return np.array(sorted({ending[len(written)] for ending in fitting}))
+
+
+class Grammars:
+    """Makes the grammar for a list of admissible actions."""
+
+    def __init__(self, codec: ChatTokenizer, reply_format: ReplyFormat, think_tokens: int) -> None:
+        self._codec = codec
+        self._format = reply_format
+        has_reasoning = _GAP in reply_format.write("", _GAP)
+        self._think_tokens = think_tokens if has_reasoning else 0
+        self._made: dict[tuple[str, ...], Grammar] = {}
+
+    def __call__(self, actions: tuple[str, ...]) -> Grammar:
+        if actions not in self._made:
+            self._made[actions] = self._make(actions)
+        return self._made[actions]
+
+    def _make(self, actions: tuple[str, ...]) -> Grammar:
+        if not self._think_tokens:  # Whole replies, so that they get their usual tokens.
+            replies = (self._codec.encode_reply(self._format.write(each)) for each in actions)
+            return Grammar((), np.array([], dtype=np.int64), 0, tuple(replies))
+        halves = [self._format.write(action, _GAP).split(_GAP) for action in actions]
+        endings = tuple(self._codec.encode_reply(ending) for _, ending in halves)
+        return Grammar(self._codec.encode(halves[0][0]), self._prose, self._think_tokens, endings)
+
+    @cached_property
+    def _prose(self) -> TokenSet:
+        """The tokens that can neither start a tag nor end the reply."""
+        tokenizer = self._codec.tokenizer
+        texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+        barred = {*tokenizer.all_special_ids, *self._codec.stop_ids}
+        return np.array(
+            [token for token, text in enumerate(texts) if "<" not in text and token not in barred]
+        )

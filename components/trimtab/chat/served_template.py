@@ -1,0 +1,75 @@
+"""A chat template under which any server renders the prompts that `ChatTokenizer` does.
+
+`ChatTemplate` makes up in Python for what a model's own template lacks. A server runs only Jinja,
+so here the same steps are put around that template.
+"""
+
+import json
+
+from trimtab.chat.templates import HOW_TO_CALL
+from trimtab.chat.tokenization import ChatTokenizer
+from trimtab.episodes import ToolCall
+
+_SPELL_OUT_TOOLS = r"""
+{%- set spelled = namespace(chat=[], text='') %}
+{%- for message in messages %}
+  {%- set spelled.text = message.content or '' %}
+  {%- if message.role == 'tool' %}
+    {%- set spelled.text = '<tool_response>\n' ~ spelled.text ~ '\n</tool_response>' %}
+  {%- endif %}
+  {%- for call in message.tool_calls or [] %}
+    {%- set body = {'name': call.function.name, 'arguments': call.function.arguments} | tojson %}
+    {%- set spelled.text = spelled.text ~ ('\n' if spelled.text else '') ~ '<tool_call>\n'
+        ~ body.replace('tool_call>', 'tool_call\\u003e') ~ '\n</tool_call>' %}
+  {%- endfor %}
+  {%- set role = 'user' if message.role == 'tool' else message.role %}
+  {%- if role == 'user' and spelled.chat and spelled.chat[-1].role == 'user' %}
+    {%- set spelled.text = spelled.chat[-1].content ~ '\n' ~ spelled.text %}
+    {%- set spelled.chat = spelled.chat[:-1] %}
+  {%- endif %}
+  {%- set spelled.chat = spelled.chat + [{'role': role, 'content': spelled.text}] %}
+{%- endfor %}
+{%- if tools %}
+  {%- set has_system = spelled.chat[0].role == 'system' %}
+  {%- set spelled.text = (spelled.chat[0].content ~ '\n\n' if has_system else '') ~ 'Tools:' %}
+  {%- for tool in tools %}
+    {%- set spelled.text = spelled.text ~ '\n' ~ tool.function | tojson %}
+  {%- endfor %}
+  {%- set spelled.chat = [{'role': 'system', 'content': spelled.text ~ '\n\n' ~ HOW_TO_CALL}]
+      + spelled.chat[1 if has_system else 0:] %}
+{%- endif %}
+{%- set messages = spelled.chat %}
+{%- set tools = none %}
+"""
+_MERGE_SYSTEM = r"""
+{%- if messages | length > 1 and messages[0].role == 'system' %}
+  {%- set joined = messages[0].content ~ '\n\n' ~ messages[1].content %}
+  {%- set messages = [dict(messages[1], content=joined)] + messages[2:] %}
+{%- endif %}
+"""
+_PARSERS = {"<function=": "qwen3_coder", "<tool_call>": "hermes", "[TOOL_CALLS]": "mistral"}
+
+
+def served_template(codec: ChatTokenizer, uses_tools: bool) -> str:
+    template, own = (
+        codec.template,
+        codec.tokenizer.get_chat_template(tools=[] if uses_tools else None),
+    )
+    before = f"{{%- set enable_thinking = {json.dumps(template.thinking)} %}}\n"
+    if uses_tools and not template.knows_tools:
+        before += _SPELL_OUT_TOOLS.replace("HOW_TO_CALL", json.dumps(HOW_TO_CALL))
+    if not template.takes_system:
+        before += _MERGE_SYSTEM
+    cut, added = codec.prompt_ending
+    own = own.removesuffix("\n")  # As Jinja does at the end of a template.
+    ending = f"rendered.removesuffix({json.dumps(cut)}) ~ {json.dumps(added)}"
+    return (
+        f"{before}{{%- set rendered %}}\n{own}{{% endset %}}"
+        f"{{{{ ({ending}) if add_generation_prompt else rendered }}}}"
+    )
+
+
+def tool_parser(codec: ChatTokenizer) -> str:
+    """The name of vLLM's parser for the syntax in which this model writes calls."""
+    written = codec.template.write_calls("", [ToolCall("tool", {"word": "ice"})])
+    return next((name for mark, name in _PARSERS.items() if mark in written), "llama3_json")

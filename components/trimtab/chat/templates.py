@@ -1,0 +1,134 @@
+"""A model's chat template, with what it lacks made up for: a system role, tools, or all of it."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from trimtab.chat.tool_calls import as_call, calls_message, read_calls, write_calls
+from trimtab.episodes import Message, ToolCall
+from trimtab.errors import EpisodeError, SettingsError
+
+Tools = Sequence[dict[str, Any]]
+
+_PLAIN_CHAT = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+HOW_TO_CALL = write_calls("To use a tool, reply:", [ToolCall("NAME", {"ARGUMENT": "VALUE"})])
+_PROBE = ToolCall("probe_tool", {"word": "ice"})
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _PROBE.name,
+        "description": "A probe.",
+        "parameters": {
+            "type": "object",
+            "properties": {"word": {"type": "string", "description": "Any."}},
+            "required": ["word"],
+        },
+    },
+}
+_QUESTION = {"role": "user", "content": "?"}
+_MARK = "§"
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, thinking: bool, ends: set[str]) -> None:
+        tokenizer.chat_template = tokenizer.chat_template or _PLAIN_CHAT
+        self._tokenizer, self.thinking, self._ends = tokenizer, thinking, ends
+
+    @cached_property
+    def knows_tools(self) -> bool:
+        if _PROBE.name not in self._apply([_QUESTION], [_PROBE_TOOL], prompting=True):
+            return False
+        written = self._write_natively([_PROBE])
+        with suppress(ValueError):
+            if read_calls(written)[1] == (_PROBE,):
+                return True
+        raise SettingsError(f"Trimtab cannot read this model's tool calls, which go: {written!r}")
+
+    @cached_property
+    def takes_system(self) -> bool:
+        with suppress(TemplateError):
+            return bool(self._apply([{"role": "system", "content": "."}, _QUESTION], (), True))
+        return False
+
+    @cached_property
+    def prefill(self) -> str:
+        """The open `<think>` tag with which some templates start the reply."""
+        prompt = self._apply([_QUESTION], (), prompting=True)
+        return prompt[prompt.rindex("<think>") :] if prompt.rstrip().endswith("<think>") else ""
+
+    def render(self, messages: list[Message], tools: Tools = ()) -> str:
+        """The prompt for the next reply."""
+        uses_tools = tools or any("tool_calls" in message for message in messages)
+        if uses_tools and not self.knows_tools:
+            messages, tools = _spell_out(messages, tools), ()
+        try:
+            return self._apply(messages, tools, prompting=True)
+        except TemplateError as error:
+            if len(messages) < 2 or messages[0]["role"] != "system":
+                raise EpisodeError(
+                    f"the chat template refuses the conversation: {error}"
+                ) from error
+        system, first, *rest = messages  # Some templates refuse the system role.
+        merged = first | {"content": f"{system['content']}\n\n{first['content']}"}
+        return self.render([merged, *rest], tools)
+
+    def write_calls(self, said: str, calls: Sequence[ToolCall]) -> str:
+        """A reply with calls, as this model would have written it."""
+        if not self.knows_tools:
+            return write_calls(said, calls)
+        try:
+            written = self._write_natively(calls)
+        except TemplateError as error:
+            raise EpisodeError(f"the chat template refuses the calls: {error}") from error
+        # A call in bare JSON is a call only if it is the whole reply.
+        return written if written.startswith("{") else "\n".join(filter(None, [said, written]))
+
+    def _write_natively(self, calls: Sequence[ToolCall]) -> str:
+        def chat_ending_in(reply: Message) -> str:
+            return self._apply([_QUESTION, reply], [_PROBE_TOOL], prompting=False)
+
+        before = chat_ending_in({"role": "assistant", "content": _MARK}).partition(_MARK)[0]
+        written = chat_ending_in(calls_message("", calls, 1)).removeprefix(before.rstrip())
+        for end in self._ends:
+            written = written.partition(end)[0]
+        return written.strip()
+
+    def _apply(self, messages: list[Message], tools: Tools, prompting: bool) -> str:
+        return str(
+            self._tokenizer.apply_chat_template(
+                messages,
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=prompting,
+                enable_thinking=self.thinking,
+            )
+        )
+
+
+def _spell_out(messages: list[Message], tools: Tools) -> list[Message]:
+    """The same chat in plain system, user and assistant messages."""
+    plain: list[Message] = []
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+        calls = [as_call(call["function"]) for call in message.get("tool_calls", ())]
+        if plain and role == plain[-1]["role"] == "user":
+            plain[-1]["content"] += f"\n{content}"
+        else:
+            plain.append({"role": role, "content": write_calls(content, calls)})
+    if tools:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
+        content = "\n\n".join([*system, f"Tools:\n{listed}", HOW_TO_CALL])
+        plain.insert(0, {"role": "system", "content": content})
+    return plain

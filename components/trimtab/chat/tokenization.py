@@ -1,0 +1,121 @@
+"""Between messages and token ids."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+
+from transformers import PreTrainedTokenizerBase
+
+from trimtab.chat.formats import ToolFormat
+from trimtab.chat.markup import first_code_block, split_reasoning
+from trimtab.chat.settings import PromptSettings
+from trimtab.chat.templates import ChatTemplate, Tools
+from trimtab.episodes import Ids, Message, Row, Tokens, Turn
+from trimtab.errors import SettingsError
+from trimtab.utils.hashing import digest
+
+_MAX_RESULT_TOKENS = 256
+
+
+class ChatTokenizer:
+    """A tokenizer with its chat template, for one reply format."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: PromptSettings,
+        stop_ids: Iterable[int] = (),
+    ) -> None:
+        if tokenizer.eos_token_id is None:
+            raise SettingsError("The model's tokenizer has no end token, so no reply could end.")
+        self.tokenizer = tokenizer
+        self.end_id: int = tokenizer.eos_token_id
+        self.stop_ids = frozenset({self.end_id, *stop_ids})
+        self._format, self._thinking = prompt.format, prompt.thinking
+        ends = {self._decode([each]) for each in self.stop_ids} - {""}
+        self.template = ChatTemplate(tokenizer, prompt.thinking, ends)
+        # The episodes of a group ask for the same prompts over and over.
+        self._encode_json = lru_cache(maxsize=1024)(self._encode_chat)
+
+    @cached_property
+    def hash(self) -> str:
+        """Changes whenever stored ids would no longer be what this codec makes of the messages."""
+        tokenizer = self.tokenizer
+        return digest(
+            [tokenizer.get_vocab(), tokenizer.chat_template, self._thinking, self._format]
+        )
+
+    def encode(self, text: str) -> Ids:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def encode_prompt(self, messages: Sequence[Message], tools: Tools = ()) -> Ids:
+        return self._encode_json(json.dumps([messages, tools]))
+
+    def encode_reply(self, text: str) -> Ids:
+        if self._format == "tools" and (parsed := ToolFormat().parse(text)).calls:
+            text = self.template.write_calls(parsed.said, parsed.calls)
+        if self._prefill:
+            reasoning, rest = split_reasoning(text)
+            reasoning = reasoning.lstrip().removeprefix("<think>").lstrip("\n")
+            text = (reasoning + rest) if reasoning else f"\n</think>\n\n{rest}"
+        ids = self.encode(text)
+        return ids if self._format == "code" and first_code_block(text) else (*ids, self.end_id)
+
+    def decode_reply(self, ids: Ids) -> str:
+        return self._prefill + self._decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+
+    @property
+    def stops_at_code(self) -> bool:
+        return self._format == "code"
+
+    def closes_code(self, reply: Sequence[int]) -> bool:
+        return "`" in self._decode(reply[-1:]) and bool(first_code_block(self._decode(reply)))
+
+    def tokens_for(self, messages: Sequence[Message], tools: Tools, reply: str) -> Tokens:
+        """The ids of a reply that someone else wrote."""
+        ids = self.encode_reply(reply)
+        return Tokens(self.hash, self.encode_prompt(messages, tools), ids, (0.0,) * len(ids))
+
+    def row(self, turn: Turn) -> Row:
+        """A turn's own ids where it has ours. Text is encoded only when there are none."""
+        tokens = turn.tokens
+        if not tokens or tokens.tokenizer != self.hash:
+            tokens = self.tokens_for(turn.messages, turn.tools, turn.reply)
+        return Row.of_turn(tokens.prompt, tokens.reply)
+
+    @property
+    def _prefill(self) -> str:
+        """What the prompt says of the reply. In tags, the model samples all of it itself."""
+        return self.template.prefill if self._format == "tools" and self._thinking else ""
+
+    @property
+    def prompt_ending(self) -> tuple[str, str]:
+        """What is cut from the end of the template's prompt, and what is added."""
+        prefill = self.template.prefill
+        if not prefill or (self._thinking and self._format != "tags"):
+            return "", ""
+        return (prefill, "") if self._thinking else ("", "\n</think>\n\n")
+
+    def _render(self, messages: list[Message], tools: Tools) -> str:
+        cut, added = self.prompt_ending
+        return self.template.render(messages, tools).removesuffix(cut) + added
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        # Special tokens stay: some models count their think tags among them.
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def _encode_chat(self, as_json: str) -> Ids:
+        messages, tools = json.loads(as_json)
+        roles = [message["role"] for message in messages]
+        if self._format != "code" or "assistant" not in roles:
+            return self.encode(self._render(messages, tools))
+        # One continuous reply, with each result written into it.
+        first = roles.index("assistant")
+        ids = self.encode_prompt(messages[:first])
+        for message in messages[first:]:
+            piece = self.encode(message["content"])
+            if message["role"] != "assistant":
+                ids += self.encode("\n")
+                piece = piece[:_MAX_RESULT_TOKENS] + self.encode("\n")
+            ids += piece
+        return ids

@@ -1,0 +1,166 @@
+"""What `trimtab doctor` checks. Each check gives a note, or raises what a run would meet later."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Literal
+
+import psutil
+import torch
+from transformers import AutoConfig, PretrainedConfig
+
+from trimtab.errors import SettingsError
+from trimtab.inference.vllm.client import VllmClient
+from trimtab.inference.vllm.pool import MEMORY_SHARE, check_length
+from trimtab.inference.vllm.process import server_command
+from trimtab.models.policy import choose_device
+from trimtab.models.settings import SCRATCH
+from trimtab.registry.sources import locate_model
+from trimtab.settings import Settings
+from trimtab.stages.context import Context
+from trimtab.stages.fingerprint import check_data, check_that_dvc_can_read
+from trimtab.tracking.store import open_store
+from trimtab.training.memory import Estimate, Shape, estimate
+from trimtab.training.settings import OptimizerSettings
+
+Stage = Literal["sft", "rl"]
+_GB = 1e9
+_SECONDS_TO_ANSWER = 10
+_WAYS_OUT = (
+    "Try compute.precision, zero, offload or activation_checkpointing, more processes, or lora."
+)
+
+
+@dataclass(frozen=True)
+class Doctor:
+    context: Context
+    gpu_bytes: float | None = None
+    """Plans for GPUs of this size, in place of this machine's devices."""
+
+    def checks(self) -> dict[str, Callable[[], str]]:
+        stages: list[Stage] = ["rl"] if self._settings.cloning.source == "none" else ["sft", "rl"]
+        return {
+            "settings": self._check_settings,
+            "data": self._check_data,
+            "model": self._check_model,
+            "devices": self._check_devices,
+            **{f"{stage} memory": partial(self._check_memory, stage) for stage in stages},
+            "disk": self._check_disk,
+            "sampler": self._check_sampler,
+            "MLflow": self._check_mlflow,
+        }
+
+    @property
+    def _settings(self) -> Settings:
+        return self.context.settings
+
+    @cached_property
+    def _config(self) -> PretrainedConfig:
+        model = self._settings.model
+        if model.name == SCRATCH:
+            return self.context.build.base_policy().model.config
+        source = locate_model(model.name, self.context.workspace.state, model.revision)
+        try:
+            config: PretrainedConfig = AutoConfig.from_pretrained(source, revision=model.revision)
+        except (OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise SettingsError(f"Cannot read the configuration of {source}: {cause}") from error
+        return config
+
+    def _check_settings(self) -> str:
+        check_that_dvc_can_read(self.context)
+        return f"{self._settings.rl.algorithm} on {self._settings.env.name}"
+
+    def _check_data(self) -> str:
+        check_data(self.context)
+        return "the environment has tasks, and its code and files load"
+
+    def _check_model(self) -> str:
+        longest, text = self._settings.rollout.longest, self._config.get_text_config()
+        if longest > (context := getattr(text, "max_position_embeddings", longest)):
+            raise SettingsError(f"It takes {context} tokens, and `rollout` allows {longest}.")
+        return f"{text.model_type}, {Shape.of(self._config, None).parameters:,} parameters"
+
+    def _check_devices(self) -> str:
+        settings = self._settings
+        needed = max(settings.sft.processes, settings.rl.processes)
+        if settings.sampler.starts_servers:
+            needed = max(needed, max(settings.sampler.gpus) + 1)
+        if self.gpu_bytes:
+            return f"these settings take {needed} of a machine's GPUs"
+        if choose_device(settings.compute).type == "cpu":
+            return f"no GPU, {psutil.cpu_count()} CPU cores"
+        if needed > (count := torch.cuda.device_count()):
+            raise SettingsError(f"These settings take {needed} GPUs, and PyTorch finds {count}.")
+        if settings.compute.precision == "bf16" and not torch.cuda.is_bf16_supported():
+            raise SettingsError("This GPU has no bf16. Set compute.precision: fp32.")
+        return f"{count} of {torch.cuda.get_device_name()}"
+
+    def _check_memory(self, stage: Stage) -> str:
+        found, processes = self._estimate(stage), self._of(stage).processes
+        parts = ", ".join(f"{name} {size / _GB:.1f}" for name, size in found.on_device.items())
+        note = f"about {found.total / _GB:.1f} GB a process ({parts})"
+        in_memory, memory = processes * sum(found.offloaded.values()), psutil.virtual_memory().total
+        if in_memory:
+            note += f", and {in_memory / _GB:.0f} GB of the machine's memory"
+        if self.gpu_bytes or choose_device(self._settings.compute).type == "cuda":
+            room = self.gpu_bytes or torch.cuda.get_device_properties(0).total_memory
+            if stage == "rl" and self._settings.sampler.shares_gpu(processes):
+                room *= 1 - MEMORY_SHARE[True]
+            if found.total > room:
+                raise SettingsError(f"{note}. A GPU has {room / _GB:.0f} GB for it. {_WAYS_OUT}")
+        else:
+            in_memory += processes * found.total
+        if in_memory > memory and not self.gpu_bytes:
+            raise SettingsError(f"{note}. The machine has {memory / _GB:.0f} GB. {_WAYS_OUT}")
+        return note
+
+    def _check_disk(self) -> str:
+        shape = Shape.of(self._config, self._settings.rl.lora)
+        # The newest, the next and the guard's two; then exports, outputs and DVC's cache of them.
+        checkpoints = 4 * (1 + self._settings.rl.has_critic) * 14 * shape.trained
+        exports = 7 * shape.parameters * (2 if self._settings.compute.precision == "bf16" else 4)
+        needed, free = checkpoints + exports, shutil.disk_usage(self.context.workspace.root).free
+        note = f"about {needed / _GB:.1f} GB at the most, and {free / _GB:.0f} GB is free"
+        if needed > free and not self.gpu_bytes:
+            raise SettingsError(f"A run takes {note}.")
+        return note
+
+    def _check_sampler(self) -> str:
+        sampler = self._settings.sampler
+        if sampler.engine == "local":
+            return "local"
+        if not sampler.servers:
+            return f"stages will start {' '.join(server_command(sampler))}"
+        for url in sampler.servers:
+            with closing(VllmClient(url, min(sampler.timeout, _SECONDS_TO_ANSWER))) as client:
+                check_length(client, self._settings.rollout.longest)
+                client.call("/is_paused", method="GET")
+        return f"all {len(sampler.servers)} vLLM servers answer, and can take new weights"
+
+    def _check_mlflow(self) -> str:
+        with open_store(self.context.workspace.state) as store:
+            store.client.search_experiments(max_results=1)
+        return "it answers"
+
+    def _of(self, stage: Stage) -> OptimizerSettings:
+        return self._settings.sft if stage == "sft" else self._settings.rl
+
+    def _estimate(self, stage: Stage) -> Estimate:
+        settings, own, rl = self._settings, self._of(stage), self._settings.rl
+        shape, longest = Shape.of(self._config, own.lora), settings.rollout.longest
+        if stage == "sft":
+            return estimate(shape, settings.compute, own.processes, longest)
+        is_local = settings.sampler.engine == "local"
+        has_copy = settings.sampler_needs_copy(own.processes)
+        return estimate(
+            shape,
+            settings.compute,
+            own.processes,
+            longest,
+            trained_models=1 + rl.has_critic,
+            frozen_models=(not rl.lora) + has_copy,
+            samples_meanwhile=is_local and rl.max_staleness > 0,
+        )

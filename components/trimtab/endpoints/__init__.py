@@ -1,1 +1,0 @@
-"""Servers that a run calls: chat models, sandboxes and remote environments."""

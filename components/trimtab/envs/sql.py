@@ -1,0 +1,213 @@
+"""Text-to-SQL on GeoQuery: the agent queries a SQLite database, then submits its last result."""
+
+import re
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
+from trimtab.episodes import Split, Task
+from trimtab.errors import DataError
+from trimtab.utils.files import read_text
+from trimtab.utils.hashing import digest
+
+Rows = list[tuple[Any, ...]]
+
+DATABASE = "geography-db.added-in-2020.sqlite"
+QUESTIONS: dict[Split, str] = {
+    "train": "geography.uw.train.txt",
+    "validation": "geography.uw.dev.txt",
+    "test": "geography.uw.test.txt",
+}
+SUBMIT = "submit"
+
+_SEPARATOR = "|||"
+_SHOWN_ROWS = 3
+_SHOWN_CHARACTERS = 80
+_MAX_VALUE_BYTES = 4096
+_MAX_COLUMNS = 32
+_INSTRUCTIONS_PER_CHECK = 10_000
+_READ_ONLY_OPERATIONS = {
+    sqlite3.SQLITE_SELECT,
+    sqlite3.SQLITE_READ,
+    sqlite3.SQLITE_FUNCTION,
+    sqlite3.SQLITE_RECURSIVE,
+}
+_TABLE_PREFIX = re.compile(r"\b[a-z_]+\.(?=[a-z_])")
+
+
+class SqlSettings(EnvSettings):
+    data: Path = Path("data/geoquery")
+    """The folder that `trimtab data fetch geoquery` filled."""
+    seconds: PositiveFloat = 2.0
+    """How long one query may run."""
+    max_rows: PositiveInt = 1000
+    """A query that gives more rows than this fails."""
+
+    def files(self) -> list[Path]:
+        return [self.data / name for name in (DATABASE, *QUESTIONS.values())]
+
+
+class QueryError(Exception):
+    """A query failed or passed a limit. The agent reads the message."""
+
+
+@dataclass(frozen=True)
+class Database:
+    """A SQLite file that answers read-only queries, within limits on time and rows."""
+
+    path: Path
+    seconds: float
+    max_rows: int
+
+    def query(self, sql: str) -> Rows:
+        """Runs one statement and returns its rows, or raises QueryError."""
+        deadline = time.monotonic() + self.seconds
+        with closing(self._connect()) as connection:
+            connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
+            connection.setlimit(sqlite3.SQLITE_LIMIT_COLUMN, _MAX_COLUMNS)
+            # A read-only file would still allow ATTACH and VACUUM INTO, which write other files.
+            connection.set_authorizer(_allow_reading_only)
+            connection.set_progress_handler(
+                lambda: time.monotonic() > deadline, _INSTRUCTIONS_PER_CHECK
+            )
+            try:
+                rows = connection.execute(sql).fetchmany(self.max_rows + 1)
+            except (sqlite3.Error, ValueError) as error:
+                is_late = time.monotonic() > deadline
+                raise QueryError(f"over {self.seconds:g} s" if is_late else str(error)) from error
+        if len(rows) > self.max_rows:
+            raise QueryError(f"over {self.max_rows} rows")
+        return rows
+
+    def schema(self) -> str:
+        """Returns one line for each table, as `table(column, column)`."""
+        columns = (
+            "SELECT t.name, group_concat(c.name, ', ') FROM sqlite_master t, "
+            "pragma_table_info(t.name) c WHERE t.type = 'table' GROUP BY t.name"
+        )
+        try:
+            with closing(self._connect()) as connection:
+                return "\n".join(f"{name}({names})" for name, names in connection.execute(columns))
+        except sqlite3.Error as error:
+            raise DataError(f"Cannot read {self.path} as a SQLite database: {error}.") from error
+
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(f"{self.path.resolve().as_uri()}?mode=ro", uri=True)
+
+
+def _allow_reading_only(operation: int, *_: object) -> int:
+    return sqlite3.SQLITE_OK if operation in _READ_ONLY_OPERATIONS else sqlite3.SQLITE_DENY
+
+
+class Sql(Environment):
+    """The agent wins when the set of rows that it submits equals the reference query's."""
+
+    Settings = SqlSettings
+    settings: SqlSettings
+    in_process = True
+
+    def __init__(self, settings: SqlSettings) -> None:
+        super().__init__(settings)
+        self._folder = settings.data.expanduser()
+        if missing := [path for path in settings.files() if not path.expanduser().is_file()]:
+            raise DataError(f"There is no {missing[0]}. Run `trimtab data fetch geoquery`.")
+        self._database = Database(self._folder / DATABASE, settings.seconds, settings.max_rows)
+
+    @property
+    def instructions(self) -> str:
+        return (
+            "Answer the question with a SQLite query on these tables. You see its rows or its "
+            f"error, and may try again. The action {SUBMIT} gives the last rows as your answer.\n"
+            + self._database.schema()
+        )
+
+    def tasks(self) -> list[Task]:
+        usable = (task for task, problem, _ in self._questions if not problem)
+        # The files group similar questions, and the first training tasks are the cloned ones.
+        return sorted(usable, key=lambda task: task.id)
+
+    def notes_on_tasks(self) -> Iterator[str]:
+        for split, name in QUESTIONS.items():
+            for problem in ("fails", "gives no rows"):
+                lines = [
+                    str(line)
+                    for task, own_problem, line in self._questions
+                    if (task.split, own_problem) == (split, problem)
+                ]
+                if lines:
+                    yield (
+                        f"Left out {len(lines)} of the questions in {name}, because the "
+                        f"reference query {problem}: line {', '.join(lines)}."
+                    )
+
+    def reset(self, task: Task, seed: int) -> Observation:
+        self._reference: str = task.data["sql"]
+        self._expected = set(self._database.query(self._reference))
+        self._rows: Rows | None = None
+        return Observation(task.data["question"])
+
+    def step(self, action: str) -> Step:
+        if action.strip().lower() == SUBMIT:
+            won = self._is_correct(self._rows)
+            return Step(Observation("Submitted."), float(won), done=True, success=won)
+        try:
+            self._rows = self._database.query(action)
+        except QueryError as error:
+            self._rows = None
+            return Step(Observation(f"Error: {str(error)[:_SHOWN_CHARACTERS]}"))
+        return Step(Observation(_describe(self._rows)))
+
+    def expert_action(self) -> str:
+        """Returns the reference query, without table prefixes where that gives the same rows."""
+        if self._is_correct(self._rows):
+            return SUBMIT
+        shorter = _TABLE_PREFIX.sub("", self._reference)
+        try:
+            return shorter if self._is_correct(self._database.query(shorter)) else self._reference
+        except QueryError:
+            return self._reference
+
+    def _is_correct(self, rows: Rows | None) -> bool:
+        return rows is not None and set(rows) == self._expected
+
+    @cached_property
+    def _questions(self) -> list[tuple[Task, str | None, int]]:
+        """Each question, what is wrong with its reference query, and its line in the file."""
+        return [
+            (task, self._problem_of(task.data["sql"]), line)
+            for split, name in QUESTIONS.items()
+            for line, task in _read_questions(self._folder / name, split)
+        ]
+
+    def _problem_of(self, reference: str) -> str | None:
+        try:
+            return None if self._database.query(reference) else "gives no rows"
+        except QueryError:
+            return "fails"
+
+
+def _read_questions(path: Path, split: Split) -> Iterator[tuple[int, Task]]:
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if not line.strip():
+            continue
+        question, _, sql = map(str.strip, line.partition(_SEPARATOR))
+        if not (question and sql):
+            raise DataError(f"{path}, line {number}, should be `question {_SEPARATOR} SQL`.")
+        data = {"question": question, "sql": sql.rstrip("; ")}
+        yield number, Task(digest(question.lower().split()), data, split)
+
+
+def _describe(rows: Rows) -> str:
+    if not rows:
+        return "No rows."
+    shown = "; ".join(", ".join(map(str, row)) for row in rows[:_SHOWN_ROWS])[:_SHOWN_CHARACTERS]
+    more = len(rows) - _SHOWN_ROWS
+    return f"Rows: {shown}" + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,1 @@
+"""Samplers, which turn prompt ids into reply ids and their log-probabilities."""

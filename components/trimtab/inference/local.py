@@ -1,0 +1,41 @@
+"""Sampling in the trainer's own process."""
+
+import threading
+from collections.abc import Sequence
+
+from trimtab.inference.base import Request, Sample, Sampler
+from trimtab.inference.hf import HFSampler
+from trimtab.inference.prefix_cache import PrefixCacheSampler
+from trimtab.models.policy import Policy
+from trimtab.models.weights import full_tensors
+
+
+def local_sampler(policy: Policy) -> Sampler:
+    sampler = PrefixCacheSampler(policy) if policy.logprob_model.use_tree else HFSampler(policy)
+    sampler.is_exact = policy.compute.precision == "fp32"
+    return sampler
+
+
+class CopySampler(Sampler):
+    def __init__(self, trained: Policy, copy: Policy) -> None:
+        self._trained, self._copy, self._sampler = trained, copy, local_sampler(copy)
+        self._lock, self._revision = threading.Lock(), -1
+
+    def update_weights(self, version: int) -> None:
+        with self._lock:
+            if self._revision != self._trained.logprob_model.revision:
+                held = self._copy.model.state_dict()
+                for name, tensor in full_tensors(self._trained.model):
+                    held[name].copy_(tensor)
+            self._sampler.update_weights(version)
+            self.version, self._revision = version, self._trained.logprob_model.revision
+
+    def sleep(self) -> None:
+        with self._lock:
+            self._sampler.sleep()
+
+    def sample(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Sample]:
+        with self._lock:
+            return self._sampler.sample(requests, temperature, max_tokens)

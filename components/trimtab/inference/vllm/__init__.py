@@ -1,0 +1,1 @@
+"""The vLLM sampler. vLLM has its own Python environment, so all calls go over HTTP."""

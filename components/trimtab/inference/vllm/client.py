@@ -1,0 +1,118 @@
+"""The calls that Trimtab makes to one vLLM server."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from trimtab.episodes import Ids
+from trimtab.errors import SettingsError, TransientError
+
+# Every field that could bend the distribution, so that no default of the server's applies.
+_PLAIN_SAMPLING = {
+    "n": 1,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "min_tokens": 0,
+    "ignore_eos": True,  # `stop_token_ids` has ours.
+    "logprobs": 0,
+    "return_token_ids": True,
+}
+
+# Shorter than the server's, which could otherwise close a connection under a request.
+_KEEP_ALIVE_SECONDS = 2
+
+
+class VllmClient:
+    def __init__(self, url: str, timeout: float, advice: str = "") -> None:
+        self.url, self._advice = url, advice
+        self._http = httpx.Client(
+            base_url=url,
+            timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
+            limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
+            trust_env=False,
+        )
+
+    def is_up(self) -> bool:
+        try:
+            return self._http.get("/health", timeout=5).is_success
+        except httpx.TransportError:
+            return False
+
+    @cached_property
+    def model(self) -> dict[str, Any]:
+        """Its `id` and `max_model_len`."""
+        return dict(self.call("/v1/models", method="GET")["data"][0])
+
+    def complete(
+        self,
+        prompt: Ids,
+        seed: int,
+        temperature: float,
+        max_tokens: int,
+        stop_ids: frozenset[int],
+        stop_texts: Sequence[str] = (),
+    ) -> tuple[list[int], list[float]]:
+        """The sampled ids, and the log-probability of each."""
+        request = _PLAIN_SAMPLING | {
+            "model": self.model["id"],
+            "prompt": prompt,
+            "seed": seed % 2**63,
+            "temperature": temperature,
+            "max_tokens": max_tokens,
+            "stop_token_ids": sorted(stop_ids),
+            "stop": stop_texts,
+        }
+        (choice,) = self.call("/v1/completions", request)["choices"]
+        ids, logprobs = choice.get("token_ids"), choice["logprobs"]["token_logprobs"]
+        if not ids or len(ids) != len(logprobs):
+            raise SettingsError(f"{self.url} gives no token ids with log-probs. Is it vLLM?")
+        return ids, logprobs
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Pausing also empties the prefix cache, which new weights alone would leave stale."""
+        self.call("/pause?mode=wait&clear_cache=true")
+        yield
+        self.call("/resume")
+
+    def reload(self, folder: Path) -> None:
+        with self.paused():
+            order = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+            self.call("/collective_rpc", order)
+
+    def sleep(self) -> None:
+        self.call("/sleep?level=1")
+
+    def wake(self) -> None:
+        if self.call("/is_sleeping", method="GET")["is_sleeping"]:
+            self.call("/wake_up")
+
+    def call(self, path: str, body: object = None, method: str = "POST") -> Any:
+        server = f"The vLLM server at {self.url}"
+        try:
+            answer = self._http.request(method, path, json=body)
+        except httpx.TimeoutException as error:
+            late = f"gave no answer within {self._http.timeout.read:g} s (sampler.timeout)"
+            raise TransientError(f"{server} {late}.{self._advice}") from error
+        except httpx.TransportError as error:
+            raise TransientError(f"{server} is down: {error}.{self._advice}") from error
+        if answer.status_code == httpx.codes.NOT_FOUND and not path.startswith("/v1"):
+            raise SettingsError(f"{server} has no {path}. Start it with VLLM_SERVER_DEV_MODE=1.")
+        if answer.is_error:
+            kind = TransientError if answer.is_server_error else SettingsError
+            raise kind(f"{server} answered {answer.status_code}: {answer.text[:300]}{self._advice}")
+        try:
+            return answer.json() if answer.content else None
+        except ValueError as error:
+            raise SettingsError(f"{self.url} does not answer in JSON. Is it vLLM?") from error
+
+    def close(self) -> None:
+        self._http.close()

@@ -1,0 +1,84 @@
+"""A vLLM server that Trimtab starts and stops."""
+
+import os
+import shlex
+import shutil
+import socket
+import time
+from pathlib import Path
+
+from trimtab.errors import SettingsError, TransientError
+from trimtab.inference.settings import SamplerSettings
+from trimtab.inference.vllm.client import VllmClient
+from trimtab.utils.processes import ManagedProcess
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+# The server is no part of the trainer's job, and imports nothing of the trainer's.
+_NOT_INHERITED = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTHONPATH")
+
+
+def server_command(settings: SamplerSettings) -> list[str]:
+    program, *words = shlex.split(settings.command)
+    if not (found := shutil.which(Path(program).expanduser())):
+        raise SettingsError(
+            f"sampler.command: there is no program '{program}'. Install vLLM in an environment of "
+            "its own, and give the path, as in `/opt/vllm/bin/vllm serve`."
+        )
+    return [found, *words]
+
+
+class VllmProcess:
+    def __init__(
+        self, settings: SamplerSettings, model: Path, flags: list[str], gpu: int, log: Path
+    ) -> None:
+        self._timeout, self._log = settings.timeout, log
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        command = [
+            *server_command(settings),
+            str(model),
+            *("--served-model-name=policy", "--host=127.0.0.1", f"--port={port}"),
+            *("--generation-config=vllm", "--logprobs-mode=processed_logprobs"),
+            "--enable-prefix-caching",
+            *flags,
+            *settings.arguments,
+        ]
+        with log.open("wb") as output:
+            self._process = ManagedProcess(command, _environment(settings, gpu), output)
+        self.client = VllmClient(f"http://127.0.0.1:{port}", settings.timeout, f" See {log}.")
+
+    def wait_until_up(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        while not self.client.is_up():
+            if self._process.exit_code is not None:
+                lines = self._log.read_text(errors="replace").splitlines()
+                cause = next((line for line in lines if "error:" in line.lower()), "")
+                raise SettingsError(f"vLLM ended as it started. {cause[-300:]} See {self._log}.")
+            if time.monotonic() > deadline:
+                raise TransientError(
+                    f"vLLM was not up in {self._timeout:g} s (sampler.timeout). See {self._log}."
+                )
+            time.sleep(0.2)
+
+    def close(self) -> None:
+        self.client.close()
+        self._process.close()
+
+
+def server_environment() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)} | _ENVIRONMENT
+
+
+def _environment(settings: SamplerSettings, gpu: int) -> dict[str, str]:
+    inherited = server_environment() | {"VLLM_SERVER_DEV_MODE": "1"}
+    visible = [each for each in inherited.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
+    own = {"CUDA_VISIBLE_DEVICES": visible[gpu] if gpu < len(visible) else str(gpu)}
+    if settings.sync == "transfer":
+        own["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # The handles travel pickled.
+    return inherited | own

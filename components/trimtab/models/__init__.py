@@ -1,0 +1,1 @@
+"""The policy and the critic: loading, log-probabilities, LoRA and export."""

@@ -1,0 +1,39 @@
+"""The one file that Trimtab adds to a Hugging Face folder: its prompt format and its provenance."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from trimtab.chat.settings import PromptSettings
+from trimtab.errors import DataError
+from trimtab.utils.files import read_json, write_json
+
+CARD_NAME = "trimtab.json"
+
+
+class ModelCard(BaseModel):
+    """It holds no time and no run id, so that equal runs write equal folders."""
+
+    prompt: PromptSettings
+    system: str = ""
+    tools: tuple[dict[str, Any], ...] = ()
+    """The system message and the tools' schemas, as its prompts had them."""
+    stage: str
+    key: str
+    """A hash of the stage's code, settings and inputs. Its MLflow run is tagged with it."""
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    """A hash of each file that the stage read."""
+    iteration: int | None = None
+    """The RL iteration that these weights are from."""
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / CARD_NAME, self.model_dump(mode="json"))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls.model_validate(read_json(folder / CARD_NAME))
+        except ValidationError as error:
+            raise DataError(f"{folder / CARD_NAME} is not a model card: {error}") from error

@@ -1,0 +1,91 @@
+"""Which model to train, how it is prompted and how it is run."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from trimtab.utils.settings import Section
+
+SCRATCH = "scratch"
+
+
+class Architecture(Section):
+    layers: PositiveInt = 3
+    """Transformer blocks."""
+    width: PositiveInt = 96
+    """The hidden size."""
+    heads: PositiveInt = 4
+    """Attention heads."""
+    init_std: PositiveFloat = 0.08
+    """The deviation of the initial weights."""
+    tokens: tuple[str, ...] = ()
+    """Strings to make one token each, beside the bytes, the tags and the system message's words."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError("'width' must be a multiple of twice 'heads'")
+        return self
+
+
+class ModelSettings(Section):
+    name: str = Field(min_length=1)
+    """A Hugging Face name, a folder, `models:/NAME/VERSION`, or `scratch` for a new small Llama."""
+    revision: str | None = None
+    """The commit or tag of a Hugging Face model."""
+    scratch: Architecture = Architecture()
+    warm_start: str | None = Field(default=None, min_length=1)
+    """A folder or `models:/NAME/VERSION` that RL starts from. Nothing is collected or cloned."""
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """What must be loaded, by its key."""
+        given = {"name": None if self.name == SCRATCH else self.name, "warm_start": self.warm_start}
+        return {key: name for key, name in given.items() if name}
+
+    @model_validator(mode="after")
+    def _architecture_is_for_scratch(self) -> Self:
+        if self.name != SCRATCH and self.scratch != Architecture():
+            raise ValueError(f"'scratch' shapes a new model, and has no effect on '{self.name}'")
+        return self
+
+
+class LoraSettings(Section):
+    rank: PositiveInt = 16
+    """Any `lora` section, even `{}`, trains adapters of this rank in place of the weights."""
+    alpha: PositiveInt = 32
+    """An adapter's output is scaled by this over `rank`."""
+    targets: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """Names of linear layers, such as `q_proj`. By default, all but the output layer."""
+
+
+class ComputeSettings(Section):
+    """Changes results by rounding at most, so it reruns nothing."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA when there is one."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """Of the weights that compute. The optimiser keeps fp32 ones either way."""
+    zero: Literal[1, 2, 3] = 1
+    """What the processes share out: the optimiser's state, the gradients too, the weights too."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What is kept in the CPU's memory. `all` adds the weights, and needs `zero: 3`."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, in place of keeping its activations."""
+    prefix_tree: bool = True
+    """Compute each distinct prefix once. False takes the plain padded path."""
+    tokens_per_pass: PositiveInt = 2048
+    """The size of a micro-batch, unless rows are about as long. Lower it if memory runs out."""
+    cache_tokens: PositiveInt = 32768
+    """About how many tokens' keys and values the local sampler may hold."""
+
+    def zero_stage(self, processes: int) -> int:
+        """0 where ZeRO would have nothing to do."""
+        is_plain = (processes, self.zero, self.precision, self.offload) == (1, 1, "fp32", "none")
+        return 0 if is_plain else self.zero
+
+    @model_validator(mode="after")
+    def _only_sharded_weights_are_offloaded(self) -> Self:
+        if self.offload == "all" and self.zero != 3:
+            raise ValueError("'offload: all' needs 'zero: 3'")
+        return self

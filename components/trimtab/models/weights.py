@@ -1,0 +1,86 @@
+"""A policy's weights as an ordinary model would hold them: whole, and with adapters merged.
+
+Under ZeRO-3 each rank holds a part, so all ranks call these functions together.
+"""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from trimtab.models.lora import adapted_layers
+from trimtab.models.policy import Policy
+from trimtab.utils.files import atomic_write
+
+Tensors = Iterator[tuple[str, Tensor]]
+_UNTIED = {"tie_word_embeddings": False}
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    return hasattr(next(model.parameters()), "ds_id")
+
+
+def full_tensors(model: PreTrainedModel, untie: bool = False) -> Tensors:
+    """One layer's are in memory at a time, so copy each before asking for the next."""
+    adapted = adapted_layers(model)
+    for name, parameter in model.named_parameters(remove_duplicate=not untie):
+        owner, is_adapted, own_name = name.partition(".base_layer.")
+        if is_adapted and own_name == "weight":
+            with _gathered(adapted[owner].parameters()), torch.no_grad():
+                merged = parameter.float() + adapted[owner].get_delta_weight("default").float()
+            yield f"{owner}.weight", merged.to(parameter.dtype)
+        elif ".lora_" not in name:
+            with _gathered([parameter]):
+                yield owner + (f".{own_name}" if is_adapted else ""), parameter.detach()
+    stored = model.state_dict().keys()
+    yield from ((name, buffer) for name, buffer in model.named_buffers() if name in stored)
+
+
+def hand_over(policy: Policy, receive: Callable[[Tensors], object], untie: bool = False) -> None:
+    """Gives the leader all the tensors."""
+    tensors, ranks = full_tensors(policy.model, untie), policy.logprob_model.ranks
+
+    def take_part() -> None:
+        try:
+            if ranks.is_main_process:
+                receive(tensors)
+        finally:
+            deque(tensors if is_sharded(policy.model) else (), maxlen=0)
+
+    ranks.run_and_gather(take_part)
+
+
+def export(
+    policy: Policy,
+    folder: Path,
+    untie: bool = False,
+    finish: Callable[[Path], None] | None = None,
+) -> None:
+    """Writes an ordinary Hugging Face folder, whole or not at all. `finish` may add to it."""
+
+    def write(tensors: Tensors) -> None:
+        state = {name: tensor.to("cpu", copy=True) for name, tensor in tensors}
+        with atomic_write(folder) as draft:
+            policy.model.save_pretrained(draft, is_main_process=True, state_dict=state)
+            policy.codec.tokenizer.save_pretrained(draft)
+            if untie:
+                config = json.loads((draft / "config.json").read_text())
+                (draft / "config.json").write_text(json.dumps(config | _UNTIED))
+            if finish:
+                finish(draft)
+
+    hand_over(policy, write, untie)
+
+
+def _gathered(parameters: Iterable[torch.nn.Parameter]) -> AbstractContextManager[None]:
+    if not (sharded := [each for each in parameters if hasattr(each, "ds_id")]):
+        return nullcontext()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    gathering: AbstractContextManager[None] = GatheredParameters(sharded)
+    return gathering

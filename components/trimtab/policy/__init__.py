@@ -1,1 +1,0 @@
-"""Prompts, reply formats, model loading and prefix-tree scoring."""

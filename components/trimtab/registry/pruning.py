@@ -1,0 +1,81 @@
+"""Keeps a workspace that runs every night from filling its disk."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from mlflow.entities.model_registry import ModelVersion
+
+from trimtab.registry.lineage import WARM_START_TAG
+from trimtab.registry.promotion_log import REFUSED, VERDICT_TAG, PromotionLog
+from trimtab.registry.versions import files_of, uri_of
+from trimtab.settings import Settings
+from trimtab.stages.context import stage_names
+from trimtab.tracking.settings import RetentionSettings
+from trimtab.tracking.store import Store
+from trimtab.utils.files import remove
+from trimtab.workspace import Workspace
+
+Uncache = Callable[[set[str], set[str]], None]
+"""Takes the DVC hashes that may go, and those that must stay."""
+
+
+def prune_folders(workspace: Workspace, retention: RetentionSettings) -> None:
+    for stage in stage_names():
+        _keep_newest(workspace.state.glob(f"checkpoints/{stage}-*"), retention.unfinished_runs)
+    prune_downloads(workspace, retention)
+
+
+def prune_downloads(workspace: Workspace, retention: RetentionSettings) -> None:
+    _keep_newest(workspace.state.glob("downloads/[!.]*"), retention.downloads)
+
+
+def prune_versions(store: Store, settings: Settings, uncache: Uncache) -> list[str]:
+    """Deletes the older refused versions, and gives their numbers."""
+    name, keep = settings.registry.name, settings.retention.refused_versions
+    if keep is None:
+        return []
+    versions = store.client.search_model_versions(f"name = '{name}'")
+    versions.sort(key=lambda each: -int(each.version))
+    spared = _in_use(store, settings)
+    refused = [each for each in versions if each.tags.get(VERDICT_TAG) == REFUSED]
+    old = {uri_of(name, str(each.version)): each for each in refused[keep:]}
+    doomed = [
+        each for uri, each in old.items() if uri not in spared and not _is_a_start(store, uri)
+    ]
+    if doomed:
+        uncache(_data_of(doomed), _data_of(each for each in versions if each not in doomed))
+    return [str(each.version) for each in doomed if _delete(store, each)]
+
+
+def _in_use(store: Store, settings: Settings) -> set[str]:
+    """What has an alias, was ever champion, or is this workspace's start."""
+    name = settings.registry.name
+    aliased = store.client.get_registered_model(name).aliases.values()
+    champions = [change.champion for change in PromotionLog.read(store, name).changes]
+    named = (uri_of(name, str(number)) for number in (*aliased, *champions))
+    return {*named, *settings.model.sources.values()}
+
+
+def _is_a_start(store: Store, uri: str) -> bool:
+    """Of a version of any registered model."""
+    queries = (f"tags.`{tag}` = '{uri}'" for tag in ("base_model", WARM_START_TAG))
+    return any(store.client.search_model_versions(query, max_results=1) for query in queries)
+
+
+def _data_of(versions: Iterable[ModelVersion]) -> set[str]:
+    return {md5 for each in versions for tag, md5 in each.tags.items() if tag.startswith("dvc.")}
+
+
+def _delete(store: Store, version: ModelVersion) -> bool:
+    """Files first: a version that is still listed is found again after a crash."""
+    now = store.client.get_model_version(version.name, version.version)
+    if now.tags.get(VERDICT_TAG) != REFUSED:  # Somebody is promoting it by hand.
+        return False
+    files_of(store, version).delete_artifacts()
+    store.client.delete_model_version(version.name, version.version)
+    return True
+
+
+def _keep_newest(folders: Iterable[Path], count: int) -> None:
+    for folder in sorted(folders, key=lambda each: -each.stat().st_mtime_ns)[count:]:
+        remove(folder)

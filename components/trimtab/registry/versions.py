@@ -1,0 +1,112 @@
+"""The MLflow model registry. A model folder is registered once, however often it is offered."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from trimtab.errors import DataError, SettingsError
+from trimtab.models.card import ModelCard
+from trimtab.registry.promotion_log import create_model
+from trimtab.tracking.runs import find_producing_run
+from trimtab.tracking.settings import REGISTRY_SCHEME
+from trimtab.tracking.store import Store, unless_missing
+from trimtab.utils.files import atomic_write
+from trimtab.utils.hashing import digest, digest_path
+from trimtab.utils.locks import hold_lock
+
+NEWEST_ALIAS = "challenger"
+_HASH_TAG = "trimtab.model_hash"
+_COMPLETE_TAG = "trimtab.complete"
+_DOWNLOAD_SECONDS = 3600
+
+
+def registered_version(store: Store, name: str, folder: Path) -> str | None:
+    version = _find(store, name, digest_path(folder))
+    return str(version.version) if version and _COMPLETE_TAG in version.tags else None
+
+
+def register(
+    store: Store, name: str, folder: Path, tags: Mapping[str, str], extras: Path | None = None
+) -> str:
+    """Gives the folder's version number. Each step is safe to repeat after a crash.
+
+    The files in `extras` are stored beside the model's.
+    """
+    client, content = store.client, digest_path(folder)
+    version = _find(store, name, content)
+    if version is None:
+        card = ModelCard.read(folder)
+        run_id = find_producing_run(store, name, card.stage, card.key)
+        # By content, so that a second model of one run cannot overwrite the first.
+        place = f"model/{content}"
+        for part in filter(None, (folder, extras)):
+            client.log_artifacts(run_id, str(part), place)
+        create_model(store, name)
+        source = f"{client.get_run(run_id).info.artifact_uri}/{place}"
+        version = client.create_model_version(name, source, run_id, {**tags, _HASH_TAG: content})
+    if _COMPLETE_TAG not in version.tags:
+        client.set_registered_model_alias(name, NEWEST_ALIAS, version.version)
+        client.set_model_version_tag(name, version.version, _COMPLETE_TAG, "true")
+    return str(version.version)
+
+
+def uri_of(name: str, given: str) -> str:
+    """Users may name a version of the workspace's model by its number or its alias alone."""
+    if given.startswith(REGISTRY_SCHEME):
+        return given
+    return f"{REGISTRY_SCHEME}{name}{'/' if given.isdecimal() else '@'}{given.removeprefix('@')}"
+
+
+def require_model(store: Store, name: str) -> RegisteredModel:
+    if not (models := store.client.search_registered_models(f"name = '{name}'")):
+        raise SettingsError(f"No model '{name}' is registered at {store}. `trimtab run` does that.")
+    model: RegisteredModel = models[0]
+    return model
+
+
+def find_version(store: Store, uri: str) -> ModelVersion:
+    parts = re.fullmatch(r"models:/([\w.-]+)(?:/([0-9]{1,9})|@([\w-]+))", uri)
+    if parts is None:
+        raise SettingsError(f"'{uri}' is neither models:/NAME/VERSION nor models:/NAME@ALIAS.")
+    name, number, alias = parts.groups()
+    model = require_model(store, name)
+    with unless_missing():
+        if number := number or model.aliases.get(alias):
+            return store.client.get_model_version(name, str(int(number)))
+    aliases = ", ".join(f"{key} is {value}" for key, value in model.aliases.items())
+    raise SettingsError(f"There is no {uri}. Of its versions, {aliases or 'none has an alias'}.")
+
+
+def files_of(store: Store, version: ModelVersion) -> ArtifactRepository:
+    source = store.client.get_model_version_download_uri(version.name, version.version)
+    return get_artifact_repository(source, tracking_uri=store.client.tracking_uri)
+
+
+def require_files(store: Store, version: ModelVersion) -> None:
+    """MLflow downloads a folder that is not there without a word."""
+    if not any(not each.is_dir for each in files_of(store, version).list_artifacts("")):
+        raise DataError(f"Version {version.version} of {version.name} has lost its files.")
+
+
+def download(store: Store, uri: str) -> Path:
+    """The folder of `models:/NAME/VERSION` or `models:/NAME@ALIAS`, kept for the next time."""
+    files = files_of(store, version := find_version(store, uri))
+    folder = store.state / "downloads" / digest(files.artifact_uri)
+    with hold_lock(store.state / "downloads.lock", "The downloads folder", _DOWNLOAD_SECONDS):
+        if not folder.exists():
+            require_files(store, version)
+            with atomic_write(folder) as draft:
+                draft.mkdir()
+                files.download_artifacts("", str(draft))
+        os.utime(folder)  # Those used longest ago are pruned.
+    return folder
+
+
+def _find(store: Store, name: str, content: str) -> ModelVersion | None:
+    query = f"name = '{name}' and tags.`{_HASH_TAG}` = '{content}'"
+    return next(iter(store.client.search_model_versions(query)), None)

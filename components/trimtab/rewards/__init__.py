@@ -1,1 +1,0 @@
-"""Rewards beside the environment's own: the user's functions and judge models."""

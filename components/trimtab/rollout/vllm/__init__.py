@@ -1,1 +1,0 @@
-"""vLLM as a sampler. It has an environment of its own, so all goes over HTTP."""

@@ -1,1 +1,0 @@
-"""Signals that tell a healthy run from a failing one."""

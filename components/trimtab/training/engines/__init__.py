@@ -1,0 +1,1 @@
+"""Training engines, which own the optimizer: plain PyTorch and DeepSpeed."""

@@ -1,0 +1,252 @@
+"""Measures of a batch of rollouts. Give them every group sampled: filtering flatters a policy."""
+
+import math
+import random
+import time
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import product
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trimtab.algorithms.filters import Batch, is_flat
+from trimtab.algorithms.losses import LossInputs, kl_estimate, row_means
+from trimtab.algorithms.settings import FLAT_TOLERANCE
+from trimtab.chat.markup import split_reasoning
+from trimtab.chat.tokenization import ChatTokenizer
+from trimtab.episodes import (
+    Episode,
+    Group,
+    Ids,
+    Row,
+    StopReason,
+    Turn,
+    episodes_of,
+    mean,
+    reward_parts,
+    turns_of,
+    valid_share,
+)
+from trimtab.models.logprobs import LogprobModel
+from trimtab.training.state import Record
+
+_FIRST_ITERATIONS = 10
+
+
+def rollout_metrics(groups: Sequence[Group], tolerance: float = FLAT_TOLERANCE) -> dict[str, float]:
+    episodes = episodes_of(groups)
+    turns = turns_of(episodes)
+    errors = sum(len(group.errors) for group in groups)
+    return {
+        "success": mean(episode.success for episode in episodes),
+        "reward": mean(episode.total_reward for episode in episodes),
+        "reward_std": mean(
+            float(np.std(group.returns, ddof=1)) for group in groups if len(group.episodes) > 1
+        ),
+        "valid_format": valid_share(episodes),
+        "turns": mean(len(episode.turns) for episode in episodes),
+        "flat_share": mean(is_flat(group, tolerance) for group in groups),
+        "revisited_share": sum(map(_revisits, groups)) / max(len(turns), 1),
+        "reply_limit_share": mean(turn.stop_reason is StopReason.REPLY_LIMIT for turn in turns),
+        "turn_limit_share": mean(each.stop_reason is StopReason.TURN_LIMIT for each in episodes),
+        "prompt_limit_share": mean(
+            each.stop_reason is StopReason.PROMPT_LIMIT for each in episodes
+        ),
+        "void_share": mean(each.stop_reason is StopReason.VOID for each in episodes),
+        "diverged_share": mean(each.stop_reason is StopReason.DIVERGED for each in episodes),
+        "error_share": errors / (errors + len(episodes)),
+        "score": mean(episode.score for episode in episodes),
+        **{f"reward/{name}": value for name, value in reward_parts(episodes).items()},
+    }
+
+
+def _revisits(group: Group) -> int:
+    """The turns whose state is met more than once, and so can have a step advantage."""
+    visits = Counter(turn.state_key for turn in turns_of(group.episodes))
+    return sum(count for count in visits.values() if count > 1)
+
+
+def echo_trap_signs(records: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The last record against those before it: RAGEN's early signs, and its late one."""
+    *earlier, now = records
+    signs = {}
+    for name in ("reward_std", "grad_norm"):
+        at_first = mean(record[name] for record in records[:_FIRST_ITERATIONS] if name in record)
+        if at_first and name in now:
+            signs[f"{name}_vs_start"] = now[name] / at_first
+    if earlier and "entropy" in earlier[-1] and "entropy" in now:
+        signs["entropy_change"] = now["entropy"] - earlier[-1]["entropy"]
+    return signs
+
+
+def env_steps(groups: Sequence[Group]) -> int:
+    """One for each action, and for a turn with none. Filtered and broken episodes count."""
+    return sum(max(len(turn.actions), 1) for turn in turns_of(_played(groups)))
+
+
+def account(batch: Batch, stale: list[Group], tolerance: float) -> Record:
+    """What became of the groups and tokens. The update accounts for those that reached it."""
+    flat = [group for group in batch.dropped if is_flat(group, tolerance)]
+    surplus = [group for group in batch.dropped if not is_flat(group, tolerance)]
+    kept, padded = episodes_of(batch.kept), sum(is_flat(group, tolerance) for group in batch.kept)
+    broken = [episode for group in batch.sampled for episode in group.errors]
+    tokens = {
+        "tokens_sampled": _played(batch.sampled + stale),
+        "tokens_dropped_stale": _played(stale),
+        "tokens_dropped_flat": episodes_of(flat),
+        "tokens_dropped_surplus": episodes_of(surplus),
+        "tokens_dropped_error": broken,
+        "tokens_dropped_void": [each for each in kept if each.stop_reason is StopReason.VOID],
+    }
+    return {
+        "rounds": batch.rounds,
+        "groups_sampled": len(batch.sampled),
+        "groups_kept": len(batch.kept) - padded,
+        "groups_padded": padded,
+        "groups_stale": len(stale),
+        **{name: sum(each.sampled_tokens for each in which) for name, which in tokens.items()},
+    }
+
+
+def policy_lags(batch: Batch, version: int, bound: int) -> Record:
+    """By how many versions the kept turns are behind the policy that is to train on them."""
+    versions = (turn.policy_version for turn in turns_of(episodes_of(batch.kept)))
+    lags = Counter(version - each for each in versions if each is not None)
+    if not (bound and lags):
+        return {}
+    return {
+        "policy_lag_mean": sum(lags.elements()) / lags.total(),
+        "policy_lag_max": max(lags),
+        **{f"policy_lag/{lag}": lags[lag] / lags.total() for lag in range(bound + 1)},
+    }
+
+
+def _played(groups: Sequence[Group]) -> list[Episode]:
+    return [each for group in groups for each in (*group.episodes, *group.errors)]
+
+
+_LOW, _HIGH = 0.8, 1.2
+_BUCKETS = [
+    f"kl_share/{sign}_{ratio}_{entropy}"
+    for sign, ratio, entropy in product(("neg", "pos"), ("fell", "rose"), ("sure", "unsure"))
+]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Sums, so that those of micro-batches add up."""
+
+    tokens: int = 0
+    too_low: int = 0
+    too_high: int = 0
+    kl_by_bucket: NDArray[np.float64] = field(default_factory=lambda: np.zeros(len(_BUCKETS)))
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, inputs: LossInputs, ref_logp: Tensor, entropy: Tensor, high_entropy: float) -> Self:
+        mask, ratio, advantages = inputs.mask, inputs.ratio, inputs.advantages
+        bucket = (
+            4 * (row_means(advantages, mask) > 0)
+            + 2 * (row_means(inputs.log_ratio, mask) > 0)
+            + (row_means(entropy, mask) > high_entropy)
+        )
+        kl = row_means(kl_estimate(inputs.logp, ref_logp, mask, "k3"), mask)
+        sums = np.bincount(bucket.flatten().tolist(), kl.flatten().tolist(), len(_BUCKETS))
+        return cls(
+            tokens=int(mask.sum()),
+            too_low=int((mask & (advantages < 0) & (ratio < _LOW)).sum()),
+            too_high=int((mask & (advantages > 0) & (ratio > _HIGH)).sum()),
+            kl_by_bucket=sums.astype(np.float64),
+        )
+
+    def __add__(self, other: "Drift") -> "Drift":
+        return Drift(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def metrics(self) -> dict[str, float]:
+        shares = self.kl_by_bucket / (self.kl_by_bucket.sum() or 1.0)
+        return {
+            "out_of_bounds_low": self.too_low / max(self.tokens, 1),
+            "out_of_bounds_high": self.too_high / max(self.tokens, 1),
+            **dict(zip(_BUCKETS, shares.tolist(), strict=True)),
+        }
+
+
+class Thought(NamedTuple):
+    prompt: Ids
+    opening: Ids
+    ids: Ids
+    """The sampled tokens between the tags."""
+
+
+def thoughts_of(turns: Sequence[Turn], codec: ChatTokenizer) -> list[Thought]:
+    """Those that are not empty."""
+    return list(filter(None, (_thought(turn, codec) for turn in turns)))
+
+
+def _thought(turn: Turn, codec: ChatTokenizer) -> Thought | None:
+    tagged = split_reasoning(turn.reply)[0].removesuffix("</think>")
+    before, tag, text = tagged.partition("<think>")
+    if not turn.tokens or not text.strip():
+        return None
+    reply = turn.tokens.reply
+
+    def characters(tokens: int) -> int:
+        return len(codec.decode_reply(reply[:tokens]))
+
+    start = bisect_left(range(len(reply)), len(before + tag), key=characters)
+    end = bisect_right(range(len(reply) + 1), len(tagged), key=characters) - 1
+    return Thought(turn.tokens.prompt, reply[:start], reply[start:end]) if end > start else None
+
+
+def template_metrics(
+    thoughts: Sequence[Thought], logprob_model: LogprobModel, prompts: int, samples: int, seed: int
+) -> dict[str, float]:
+    """TokenLogprobs a sample of thoughts after each other's prompts. Nothing, with under two prompts."""
+    by_prompt: defaultdict[Ids, list[Thought]] = defaultdict(list)
+    for thought in thoughts:
+        by_prompt[thought.prompt].append(thought)
+    if len(by_prompt) < 2:
+        return {}
+    chosen = random.Random(seed).sample(list(by_prompt), min(prompts, len(by_prompt)))
+    each = max(1, samples // len(chosen))
+    texts = [(own, text) for own, prompt in enumerate(chosen) for text in by_prompt[prompt][:each]]
+    rows = [Row.of_turn(prompt + text.opening, text.ids) for _, text in texts for prompt in chosen]
+    return mutual_information(
+        logprob_model.compute_logprobs(rows).logp.sum(1).view(len(texts), -1).double().cpu(),
+        torch.tensor([len(text.ids) for _, text in texts]),
+        torch.tensor([own for own, _ in texts]),
+    )
+
+
+def mutual_information(logp_sums: Tensor, lengths: Tensor, own_prompt: Tensor) -> dict[str, float]:
+    """`logp_sums` is [texts, prompts]. Near 0, the reasoning is a template."""
+
+    def own(scores: Tensor) -> Tensor:
+        return scores.gather(1, own_prompt[:, None]).squeeze(1)
+
+    def information(scores: Tensor) -> float:
+        return (own(scores) - scores.logsumexp(1)).mean().item() + math.log(scores.shape[1])
+
+    per_token = logp_sums / lengths[:, None]
+    return {
+        "mi": information(per_token),
+        "mi_seq": information(logp_sums),
+        "conditional_entropy": -own(per_token).mean().item(),
+        "retrieval_accuracy": (per_token.argmax(1) == own_prompt).double().mean().item(),
+    }
+
+
+@contextmanager
+def timed(record: Record, phase: str) -> Iterator[None]:
+    started, key = time.perf_counter(), f"seconds_{phase}"
+    yield
+    record[key] = record.get(key, 0.0) + time.perf_counter() - started

@@ -1,0 +1,70 @@
+"""Loads what settings name as `file.py:Name` or `package.module:Name`, and reports its errors."""
+
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trimtab.errors import SettingsError, TrimtabError
+from trimtab.utils.hashing import digest
+from trimtab.utils.settings import suggest
+
+_LIBRARIES = (str(Path(__file__).parent), "<", *map(sysconfig.get_path, ("stdlib", "purelib")))
+
+
+def load(reference: str) -> Any:
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise SettingsError(f"'{reference}' should be file.py:Name or package.module:Name.")
+    module = load_module(source)
+    if not hasattr(module, name):
+        public = [each for each in vars(module) if not each.startswith("_")]
+        raise SettingsError(f"{source} has no '{name}'. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+def load_module(source: str) -> ModuleType:
+    with explaining(f"Cannot load {source}"):
+        return _run_file(Path(source)) if source.endswith(".py") else import_module(source)
+
+
+def _run_file(given: Path) -> ModuleType:
+    path = given.expanduser().resolve()
+    name = f"{path.stem}_{digest(str(path))}"
+    if name not in sys.modules:
+        if not path.is_file():
+            raise SettingsError(f"There is no file {given}.")
+        sys.path.append(str(path.parent))  # For the modules beside it.
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def describe(error: BaseException) -> str:
+    """One line with the error and, if the user's code raised it, where."""
+    if isinstance(error, TrimtabError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{where}"
+
+
+@contextmanager
+def explaining(what: str) -> Iterator[None]:
+    try:
+        yield
+    except TrimtabError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise SettingsError(f"{what}: {describe(error)}") from error

@@ -1,0 +1,102 @@
+"""`trimtab init`."""
+
+import logging
+import shlex
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dvc.repo import Repo
+
+from trimtab.envs.registry import find_environment
+from trimtab.errors import SettingsError
+from trimtab.recipes import recipe_text
+from trimtab.settings import check_settings, dump_yaml, parse_yaml
+from trimtab.stages.context import pipeline_text
+from trimtab.tracking.provenance import git
+from trimtab.utils.files import write_text
+
+_IGNORED = "\n# Trimtab's checkpoints, locks and embedded services\n/.trimtab/\n__pycache__/\n"
+
+
+def main(folder: Path, recipe: str, changes: list[str]) -> None:
+    params = _customise(recipe_text(recipe), changes, folder)
+    _check(parse_yaml(params, recipe), folder, f"{recipe} with --set")
+    for name in ("params.yaml", "dvc.yaml"):
+        if (folder / name).exists():
+            raise SettingsError(f"{folder / name} already exists. Choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    make_repositories(folder)
+    write_text(folder / "dvc.yaml", pipeline_text())
+    write_text(folder / "params.yaml", params)
+    print(f"Made a workspace from the {recipe} recipe. Next:")
+    print(f"  cd {shlex.quote(str(folder))} && trimtab run")
+
+
+def make_repositories(folder: Path) -> None:
+    if not (folder / ".git").exists():
+        subprocess.run(["git", "init", "--quiet", "--initial-branch=main"], cwd=folder, check=True)
+    if not (folder / ".dvc").exists():
+        logging.getLogger("dvc").setLevel(logging.ERROR)
+        with Repo.init(str(folder)) as repo, repo.config.edit() as config:
+            config["core"].update(analytics=False, check_update=False)
+    if git(folder, "check-ignore", "--quiet", ".trimtab/") is None:
+        with (folder / ".gitignore").open("a", encoding="utf-8") as ignored:
+            ignored.write(_IGNORED if ignored.tell() else _IGNORED.lstrip())
+
+
+def _check(params: Any, folder: Path, where: str) -> None:
+    env = params.get("env")
+    if isinstance(env, dict) and isinstance(env.get("name"), str):
+        if (name := _seen_from_here(env["name"], folder)) is None:
+            print(f"Put {env['name']} into {folder} before you run. The settings are checked then.")
+            return
+        env["name"] = name
+    check_settings(params, where)
+
+
+def _seen_from_here(name: str, folder: Path) -> str | None:
+    """An environment's file lies in the workspace. None if it is not there yet."""
+    source, _, kind = name.rpartition(":")
+    if not source.endswith(".py"):
+        return name
+    path = folder / Path(source).expanduser()
+    return f"{path}:{kind}" if path.exists() else None
+
+
+def _customise(recipe: str, changes: list[str], folder: Path) -> str:
+    """The recipe with the changes made and its comments kept."""
+    if not changes:
+        return recipe
+    document = parse_yaml(recipe, "the recipe", kind="rt")
+    # Names first, since a new name clears its section.
+    for change in sorted(changes, key=lambda change: ".name=" not in change):
+        _apply(document, change)
+        if change.startswith("env.name="):
+            _drop_prompt_of_another_format(document, folder)
+    return dump_yaml(document)
+
+
+def _drop_prompt_of_another_format(document: Any, folder: Path) -> None:
+    name = _seen_from_here(str(document["env"]["name"]), folder)
+    with suppress(ValueError, SettingsError):  # The check of the settings will say so.
+        if name and find_environment(name).reply_format != "tags":
+            document["prompt"] = {}
+
+
+def _apply(document: Any, change: str) -> None:
+    key, equals, value = change.partition("=")
+    *sections, name = key.strip().split(".")
+    if not equals or not all((*sections, name)):
+        raise SettingsError(f"--set takes KEY=VALUE, as in rl.iterations=50, not '{change}'.")
+    for section in sections:
+        if document.get(section) is None:
+            document[section] = {}
+        document = document[section]
+        if not isinstance(document, dict):
+            raise SettingsError(f"--set {change}: '{section}' is a value, with no keys under it.")
+    parsed = parse_yaml(value, f"--set {key}", kind="rt")
+    if key in ("env.name", "model.name") and parsed != document.get(name):
+        document.clear()  # The recipe's other keys were for its own environment or model.
+    document[name] = parsed

@@ -1,0 +1,60 @@
+"""What the user sees: progress while work goes on, and the results after it."""
+
+import math
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from trimtab.settings import Settings
+from trimtab.training.state import events_of
+from trimtab.utils.files import read_json, read_jsonl
+from trimtab.workspace import Workspace
+
+
+def show_results(results: Mapping[str, Mapping[str, Any]]) -> None:
+    k = min((max(map(int, result["pass_at_k"])) for result in results.values()), default=1)
+    passes = [f"pass@{k}"] if k > 1 else []
+    headings = ("success", "95% interval", *passes, "score", "valid format", "tasks")
+    columns = (Column(heading, justify="right") for heading in headings)
+    table = Table("model", *columns, box=box.SIMPLE_HEAD)
+    for name, result in results.items():
+        table.add_row(
+            Text(name),
+            f"{result['success']:.1%}",
+            f"{result['low']:.1%} to {result['high']:.1%}",
+            *(f"{result['pass_at_k'].get(str(k), math.nan):.1%}" for _ in passes),
+            f"{result['score']:.3g}",
+            f"{result['valid_format']:.1%}",
+            str(result["tasks"]),
+        )
+    Console().print(table)
+
+
+def show_run(workspace: Workspace, settings: Settings, version: str, standing: str) -> None:
+    evaluation = read_json(workspace.reports / "evaluation.json")
+    show_results({name: evaluation[name] for name in ("base", "sft", "rl")})
+    gain, low, high = (100 * evaluation["rl_vs_sft"][key] for key in ("difference", "low", "high"))
+    print(f"RL over SFT: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f}).")
+    for iteration, event in events_of(read_jsonl(workspace.reports / "rl.jsonl")):
+        print(f"Iteration {iteration}: {event.text}")
+    print(f"\nRegistered  models:/{settings.registry.name}/{version}, {standing}")
+    print(f"Report      {workspace.reports / 'index.html'}")
+    print(f"Watch it    {_program('trimtab')} play --model models/rl")
+    print(f"All curves  {_program('trimtab')} ui")
+
+
+def _program(name: str) -> str:
+    """How to call a program of this environment, which `make run` does not activate."""
+    program = Path(sys.executable).with_name(name)
+    if shutil.which(name) == str(program) or not program.exists():
+        return name
+    inside = program.is_relative_to(Path.cwd())
+    return shlex.quote(str(program.relative_to(Path.cwd()) if inside else program))

@@ -1,0 +1,78 @@
+"""`trimtab play`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice, takewhile
+
+from trimtab.chat.formats import ReplyFormat
+from trimtab.datasets.tasks import split_tasks, tasks_of
+from trimtab.episodes import Split, StopReason, Task
+from trimtab.errors import SettingsError
+from trimtab.rollout.source import ActorRequest, Reply
+from trimtab.settings import load_settings
+from trimtab.stages.context import Context
+from trimtab.transcripts import outcome, transcript
+from trimtab.workspace import Workspace
+
+_HOW_TO_TYPE = {
+    "tags": "Type only the action, or quit.",
+    "tools": 'Type a reply, a call such as `name {"argument": 1}`, or quit.',
+    "code": "Type a reply on one line, with \\n for a line break, or quit.",
+}
+
+
+@dataclass(frozen=True)
+class _Keyboard:
+    """Shows what the model would be shown, and wraps what is typed in the reply format."""
+
+    format: ReplyFormat
+    is_code: bool
+
+    def __call__(self, cues: Sequence[ActorRequest]) -> list[Reply | StopReason]:
+        (cue,) = cues
+        news = takewhile(lambda message: message["role"] in ("user", "tool"), cue.messages[::-1])
+        print("", *reversed([message["content"] for message in news]), sep="\n")
+        try:
+            typed = input("> ").strip()
+        except (EOFError, KeyboardInterrupt):
+            typed = "quit"
+        name, _, arguments = typed.partition(" ")
+        if any(name == tool["function"]["name"] for tool in cue.tools):
+            typed = f'<tool_call>{{"name": "{name}", "arguments": {arguments or "{}"}}}</tool_call>'
+        text = self.format.write(typed.replace("\\n", "\n") if self.is_code else typed)
+        return [StopReason.DONE if typed == "quit" else Reply(text)]
+
+
+def main(model: str | None, split: Split | None, task: int) -> None:
+    workspace = Workspace.current()
+    context = Context("evaluate", workspace, load_settings(workspace.params))
+    chosen = _choose_task(context, split, task)
+    if model:
+        _watch(context, model, chosen)
+        return
+    settings = context.settings
+    rollouts = context.build.episode_source()
+    tools = (json.dumps(tool["function"]) for tool in rollouts.prompts.tools)
+    print(rollouts.prompts.rules, *tools, _HOW_TO_TYPE[settings.prompt.format], sep="\n")
+    keyboard = _Keyboard(rollouts.prompts.format, settings.prompt.format == "code")
+    episode = rollouts.rollout_one(keyboard, chosen, settings.seed)
+    print(f"\nYou {outcome(episode)}.")
+
+
+def _watch(context: Context, model: str, task: Task) -> None:
+    from trimtab.rollout.actors import local_actor
+
+    policy = context.build.policy(model)
+    rollouts = context.build.episode_source(policy.prompt)
+    actor = local_actor(policy, rollouts.limits, context.settings.evaluate.temperature)
+    print(transcript(rollouts.rollout_one(actor, task, context.settings.seed)))
+
+
+def _choose_task(context: Context, split: Split | None, place: int) -> Task:
+    # Drawn afresh: the lists on disk may be absent or out of date.
+    env = context.build.make_env()
+    tasks = split_tasks(env, context.settings.tasks)[split] if split else tasks_of(env)
+    if place < 0 or (task := next(islice(tasks, place, None), None)) is None:
+        raise SettingsError(f"There is no task {place}.")
+    return task

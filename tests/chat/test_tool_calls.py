@@ -1,0 +1,216 @@
+"""Native tool calls, from the schema in the prompt to the result in the next one."""
+
+import json
+from dataclasses import replace
+from typing import Literal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import DESK, DESK_TASK, make_tokenizer, rollouts_for, scripted, tagged
+from trimtab import ToolCall
+from trimtab.chat.formats import ToolFormat
+from trimtab.chat.served_template import served_template, tool_parser
+from trimtab.chat.settings import PromptSettings
+from trimtab.chat.tokenization import ChatTokenizer
+from trimtab.chat.tool_calls import read_calls, write_calls
+from trimtab.envs.tools import Toolbox
+from trimtab.errors import SettingsError
+
+LOOK = ToolCall("look_up", {"order": "A1"})
+SETTLE = ToolCall("settle", {"order": "A1", "refund": True})
+# Each writes a call in the syntax of a family of models.
+SYNTAXES = {
+    "hermes": "<tool_call>\n{{ f | tojson }}\n</tool_call>",
+    "xml": "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments.items() %}"
+    "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    "llama": '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
+    "mistral": "[TOOL_CALLS][{{ f | tojson }}]",
+    "mistral-named": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+}
+
+
+def codec_with(syntax, thinking=True):
+    tokenizer = make_tokenizer()
+    if syntax:
+        tokenizer.chat_template = (
+            "{% if tools %}OWN {{ tools | tojson }}{% endif %}{% for m in messages %}"
+            "<|{{ m.role }}|>{{ m.content }}"
+            "{% for c in m.tool_calls or [] %}{% set f = c.function %}"
+            + syntax
+            + "{% endfor %}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|assistant|>"
+            "{% if not enable_thinking %}<think></think>{% endif %}{% endif %}"
+        )
+    return ChatTokenizer(tokenizer, PromptSettings(format="tools", thinking=thinking))
+
+
+def play(*replies):
+    rollouts = rollouts_for(DESK, PromptSettings(format="tools"))
+    return rollouts.rollout_one(scripted(*replies), DESK_TASK, 0)
+
+
+@pytest.fixture(scope="module")
+def episode():
+    lost = ToolCall("look_up", {"order": "B2"})
+    both = write_calls("<think>Try both.</think>One moment.", [lost, LOOK])
+    return play("<think>Hm.</think>Your number?", both, write_calls("", [SETTLE, LOOK]))
+
+
+def test_plain_replies_and_several_calls_a_turn_make_one_growing_chat(episode):
+    assert episode.success
+    assert [len(turn.actions) for turn in episode.turns] == [1, 2, 1]
+    assert episode.turns[0].actions == ("Your number?",)
+    *_, asked, lost, found = episode.turns[2].messages
+    assert [call["id"] for call in asked["tool_calls"]] == [
+        m["tool_call_id"] for m in (lost, found)
+    ]
+    assert json.loads(found["content"]) == {"item": "kettle", "days_ago": 3}
+    assert episode.turns[2].messages[:4] == episode.turns[1].messages
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+def test_the_models_own_template_shows_the_tools_and_writes_the_calls(episode, syntax):
+    codec, turn = codec_with(SYNTAXES[syntax]), episode.turns[2]
+    shown = codec.tokenizer.decode(codec.encode_prompt(turn.messages, turn.tools))
+    assert shown.startswith("OWN [")
+    assert "Its number, such as A123." in shown
+    assert '<|tool|>{"item": "kettle"' in shown
+    written = codec.decode_reply(codec.encode_reply(write_calls("", [LOOK])))
+    assert written in shown
+    assert play(written, "Bye.").turns[1].observation.startswith('{"item"')
+
+
+def test_a_template_without_tools_gets_them_spelt_out(episode):
+    codec, turn = codec_with(None), episode.turns[2]
+    shown = codec.tokenizer.decode(codec.encode_prompt(turn.messages, turn.tools))
+    assert '"name": "settle"' in shown.partition("<|user|>")[0]
+    assert str(LOOK) in shown
+    assert shown.count("<tool_response>") == 2
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("reply_format", ["tools", "tags"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        *(codec_with(syntax).tokenizer.chat_template for syntax in (None, *SYNTAXES.values())),
+        "\n{% for m in messages %}{{ m.content }}\n{% endfor %}<think>\n{{ '' }}\n",
+        "{% macro say(m) %}{{ m.role }}: {{ m.content }}{% endmacro %}{% for m in messages %}"
+        "{{ raise_exception('No.') if m.role == 'system' else say(m) }}{% endfor %}",
+    ],
+    ids=["no-tools", *SYNTAXES, "opens-think", "no-system"],
+)
+def test_a_server_renders_the_prompts_that_training_saw(episode, template, reply_format, thinking):
+    tokenizer, uses_tools = make_tokenizer(), reply_format == "tools"
+    tokenizer.chat_template = template
+    codec = ChatTokenizer(tokenizer, PromptSettings(format=reply_format, thinking=thinking))
+    served = served_template(codec, uses_tools)
+    for turn in episode.turns if uses_tools else episode.turns[:2]:
+        tools = turn.tools if uses_tools else ()
+        text = tokenizer.apply_chat_template(
+            list(turn.messages),
+            list(tools) or None,
+            chat_template=served,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        assert codec.encode(text) == codec.encode_prompt(turn.messages, tools)
+
+
+def test_each_syntax_gets_its_parser_in_vllm():
+    parsers = [tool_parser(codec_with(syntax)) for syntax in (None, *SYNTAXES.values())]
+    assert parsers == ["hermes", "hermes", "qwen3_coder", "llama3_json", "mistral", "mistral"]
+
+
+def test_a_syntax_that_cannot_be_read_is_refused(episode):
+    with pytest.raises(SettingsError, match="CALL probe_tool"):
+        codec_with("CALL {{ f.name }}").row(episode.turns[0])
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_thinking_is_the_templates_switch(episode, thinking):
+    codec, turn = codec_with(SYNTAXES["hermes"], thinking), episode.turns[0]
+    shown = codec.tokenizer.decode(codec.encode_prompt(turn.messages, turn.tools))
+    assert shown.endswith("</think>") != thinking
+    assert ToolFormat(thinking).parse(turn.reply).well_formed == thinking
+
+
+def test_a_template_that_opens_the_reasoning_itself_neither_leaks_nor_doubles_it(episode):
+    def codec_for(**prompt):
+        tokenizer = make_tokenizer()
+        tokenizer.chat_template = "{{ messages[-1].content }}<|assistant|><think>\n{{ '' }}"
+        return ChatTokenizer(tokenizer, PromptSettings(**prompt))
+
+    def continuation(codec, reply):
+        row = codec.row(replace(episode.turns[0], reply=reply))
+        return codec.tokenizer.decode(row.ids).partition("<|assistant|>")[2]
+
+    tools, closed = codec_for(format="tools"), "<think>\n\n</think>\n\nHi<|end|>"
+    assert ToolFormat().parse(tools.decode_reply(tools.encode("cut off in mid"))).actions == ()
+    assert continuation(tools, "<think>Hm</think>Hi") == "<think>\nHm</think>Hi<|end|>"
+    assert continuation(tools, "Hi") == closed
+    assert continuation(codec_for(format="tools", thinking=False), "Hi") == closed
+    assert continuation(codec_for(), tagged("up")) == tagged("up") + "<|end|>"
+
+
+@pytest.mark.parametrize(
+    ("reply", "told"),
+    [
+        ('<tool_call>{"name": "look_up"', "not closed"),
+        ("<tool_call>look it up</tool_call>", "could not be read"),
+        (f"<tool_call>{'[' * 5000}</tool_call>", "too deeply"),
+        ("<think>and on and on", "empty"),
+        (write_calls("", [ToolCall("lookup")]), "Did you mean 'look_up'?"),
+        (write_calls("", [ToolCall("look_up")]), "order: Field required"),
+        (write_calls("", [ToolCall("settle", {"order": "A1", "refund": "maybe"})]), "boolean"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_call_is_an_invalid_turn_that_the_model_hears_about(reply, told):
+    first, second = play(reply, write_calls("", [SETTLE])).turns
+    assert (first.valid, second.valid) == (False, True)
+    assert told in second.messages[-1]["content"]
+
+
+texts = st.text(st.characters(codec="utf-8")) | st.just("</tool_call>")
+values = st.recursive(st.none() | st.integers() | texts, st.lists, max_leaves=4)
+
+
+@given(st.lists(st.builds(ToolCall, texts, st.dictionaries(texts, values, max_size=3)), max_size=3))
+def test_calls_read_back(calls):
+    assert read_calls(write_calls("Hello.", calls)) == ("Hello.", tuple(calls))
+
+
+@given(st.lists(st.sampled_from([*'{}[]":,a', "<tool_call>", "</tool_call>", "[TOOL_CALLS]"])))
+def test_no_reply_raises(pieces):
+    parsed = ToolFormat().parse("".join(pieces))
+    assert parsed.well_formed == bool(parsed.calls or parsed.actions) != bool(parsed.complaint)
+
+
+def test_a_plain_function_is_a_tool():
+    def convert(amount: float, schema: Literal["eur", "usd"] = "eur") -> dict:
+        """Converts money.
+
+        Args:
+            amount: How much,
+                in pounds.
+        """
+        return {schema: amount * 2}
+
+    toolbox = Toolbox([convert])
+    assert toolbox.schemas[0]["function"] == {
+        "name": "convert",
+        "description": "Converts money.",
+        "parameters": {
+            "type": "object",
+            "required": ["amount"],
+            "properties": {
+                "amount": {"type": "number", "description": "How much, in pounds."},
+                "schema": {"type": "string", "enum": ["eur", "usd"], "default": "eur"},
+            },
+        },
+    }
+    assert toolbox.call(ToolCall("convert", {"amount": "2"}))[0].observation.text == '{"eur": 4.0}'
+    with pytest.raises(SettingsError, match="docstring"):
+        Toolbox([lambda: 1])
