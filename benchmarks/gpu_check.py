@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from lake_run import PROMPT, LakeRun, validations
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.episodes import Row
-from trimtab.inference.base import Request
+from trimtab.inference.base import SamplingRequest
 from trimtab.inference.local import local_sampler
 from trimtab.models import scratch
 from trimtab.models.logprobs import LogprobModel
@@ -133,7 +133,7 @@ def _reply_tokens_a_second(policy: Policy, rows: list[Row]) -> tuple[float, floa
         return len(rows) * REPLY_TOKENS
 
     def sample() -> int:
-        requests = [Request(row.ids[:PROMPT_TOKENS], seed) for seed, row in enumerate(own)]
+        requests = [SamplingRequest(row.ids[:PROMPT_TOKENS], seed) for seed, row in enumerate(own)]
         samples = local_sampler(policy).sample(requests, 1.0, REPLY_TOKENS)
         return sum(ranks.gather(sum(len(each.ids) for each in samples)))
 

@@ -63,11 +63,11 @@ class LakeRun:
         model = scratch.build_model(Architecture(layers=2, width=64), tokenizer, 0)
         policy, rollouts = Policy.of(model, tokenizer, PROMPT, self.compute), self._rollouts()
         policy.logprob_model.ranks = self.ranks
-        expert = ExpertActor(policy.codec, rollouts.prompts.format, LIMITS)
+        expert = ExpertActor(policy.chat_tokenizer, rollouts.prompts.format, LIMITS)
         demos = episodes_of(rollouts.rollout(expert, _tasks()[-400:], 1, 0))
         settings = SFTSettings(learning_rate=2e-3, epochs=5, batch_rows=32)
         engine = make_engine(policy.logprob_model, settings, self.compute)
-        rows = list(map(policy.codec.row, turns_of(demos)))
+        rows = list(map(policy.chat_tokenizer.row, turns_of(demos)))
         train_sft(engine, rows, settings, 0, self._checkpoints("sft"))
         export(policy, self.folder / "start")
         engine.close()
@@ -87,7 +87,7 @@ class LakeRun:
             state=(state := RLState()),
             train_tasks=tasks[VALIDATION_TASKS:],
             validation_tasks=tasks[:VALIDATION_TASKS],
-            codec=policy.codec,
+            chat_tokenizer=policy.chat_tokenizer,
             sampler=CopySampler(policy, self._load()) if needs_copy else local_sampler(policy),
             learner=learner,
             checkpoints=self._checkpoints(f"rl-{seed}-{settings.max_staleness}"),

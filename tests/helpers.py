@@ -71,7 +71,7 @@ def lake_task(picture):
 
 def always(text):
     """An actor that has one thing to say."""
-    return lambda cues: [Reply(text) for _ in cues]
+    return lambda requests: [Reply(text) for _ in requests]
 
 
 def tagged(action):

@@ -26,9 +26,11 @@ EVERY_TIME = CheckpointSettings(time_share=1)
 @pytest.fixture(scope="session")
 def demo_rows():
     policy = make_policy()
-    actor = local_actor(policy, LIMITS, 5.0, Grammars(policy.codec, TagFormat(), 0))
+    actor = local_actor(policy, LIMITS, 5.0, Grammars(policy.chat_tokenizer, TagFormat(), 0))
     groups = make_rollouts().rollout(actor, lake_tasks(16), 2, 0)
-    return [policy.codec.row(turn) for group in groups for turn in turns_of(group.episodes)]
+    return [
+        policy.chat_tokenizer.row(turn) for group in groups for turn in turns_of(group.episodes)
+    ]
 
 
 @pytest.fixture(scope="session")
@@ -73,7 +75,7 @@ def make_loop(warm_start, tmp_path):
             source=source,
             train_tasks=tasks,
             validation_tasks=tasks,
-            codec=policy.codec,
+            chat_tokenizer=policy.chat_tokenizer,
             sampler=CopySampler(policy, warm_start()) if is_ahead else local_sampler(policy),
             learner=learner,
             checkpoints=checkpoints,

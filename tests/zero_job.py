@@ -90,7 +90,9 @@ def run_case(folder, name, zero, ranks):
         return {key: value for key, value in record.items() if not key.startswith("seconds")}
 
     if is_sft:
-        demos = [policy.codec.row(t) for g in groups for e in g.episodes for t in e.turns][:33]
+        demos = [policy.chat_tokenizer.row(t) for g in groups for e in g.episodes for t in e.turns][
+            :33
+        ]
         checkpoints = Checkpoints(saved, CheckpointSettings(), ranks)
         train_sft(engine, demos, SFTSettings(**common, epochs=1), 0, checkpoints)
         return {"moved": flat(policy.model) - start, "records": [], "replays": []}

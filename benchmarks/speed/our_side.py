@@ -34,7 +34,7 @@ def spell(ids: Sequence[int]) -> str:
     return " ".join(map(str, ids))
 
 
-class IdCodec(ChatTokenizer):
+class IdTokenizer(ChatTokenizer):
     """Text is ids in digits, with no template and no end token, so every length is exact."""
 
     def encode(self, text: str) -> Ids:
@@ -100,7 +100,7 @@ def measure(
             source=Rollouts(partial(Game, work), prompt, limits),
             train_tasks=[Task(str(task), {}) for task in range(work.groups * iterations)],
             validation_tasks=[],
-            codec=policy.codec,
+            chat_tokenizer=policy.chat_tokenizer,
             sampler=local_sampler(policy),
             learner=CountingLearner(
                 make_engine(policy.logprob_model, settings), load().logprob_model
@@ -151,9 +151,9 @@ def _load(
         policy = Policy.of(model, AutoTokenizer.from_pretrained(MODEL), prompt, compute)
     else:
         policy = Policy.load(MODEL, prompt, compute)
-    codec = IdCodec(policy.codec.tokenizer, prompt)
-    codec.stop_ids = frozenset()
-    return replace(policy, codec=codec)
+    chat_tokenizer = IdTokenizer(policy.chat_tokenizer.tokenizer, prompt)
+    chat_tokenizer.stop_ids = frozenset()
+    return replace(policy, chat_tokenizer=chat_tokenizer)
 
 
 def _settings(work: Workload) -> RLSettings:

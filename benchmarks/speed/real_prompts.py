@@ -32,14 +32,14 @@ class Wanderer:
     format: ReplyFormat
     follows_expert = True
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> list[Reply]:
-        return [Reply(write_action(self.format, self._choose(cue))) for cue in cues]
+    def __call__(self, requests: Sequence[ActorRequest]) -> list[Reply]:
+        return [Reply(write_action(self.format, self._choose(request))) for request in requests]
 
-    def _choose(self, cue: ActorRequest) -> Any:
-        rng = random.Random(cue.seed)
-        others = [action for action in cue.admissible or () if not action.startswith("search[")]
-        strays = others and (cue.expert_action is None or rng.random() < _STRAYING)
-        return rng.choice(others) if strays else cue.expert_action
+    def _choose(self, request: ActorRequest) -> Any:
+        rng = random.Random(request.seed)
+        others = [action for action in request.admissible or () if not action.startswith("search[")]
+        strays = others and (request.expert_action is None or rng.random() < _STRAYING)
+        return rng.choice(others) if strays else request.expert_action
 
 
 def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> dict[str, Any]:
@@ -53,8 +53,8 @@ def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> di
     policy = Policy.load(MODEL, settings.prompt, ComputeSettings(device="cpu"))
     rows = [
         Row.of_turn(
-            policy.codec.encode_prompt(turn.messages),
-            (*words(_REASONING, number), *policy.codec.encode_reply(turn.reply)),
+            policy.chat_tokenizer.encode_prompt(turn.messages),
+            (*words(_REASONING, number), *policy.chat_tokenizer.encode_reply(turn.reply)),
         )
         for number, turn in enumerate(turns_of(group.episodes))
     ]

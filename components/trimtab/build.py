@@ -178,7 +178,7 @@ class Builder:
         from trimtab.rollout.actors import ModelActor
 
         (sampler := self._sampler(policy)).update_weights(0)
-        return ModelActor(policy.codec, sampler, self.settings.rollout, temperature)
+        return ModelActor(policy.chat_tokenizer, sampler, self.settings.rollout, temperature)
 
     def evaluate(self, policy: Policy, tasks: Sequence[Task], name: str) -> Results:
         """Evaluates a policy as the `evaluate` section says. `name` labels the progress bar."""
@@ -214,7 +214,7 @@ class Builder:
 
         check_context(policy, self.settings.rollout)
         if self.settings.sampler.engine == "vllm":
-            return VllmSampler(self._server_pool, policy, self.settings.rollout.longest)
+            return VllmSampler(self._server_pool, policy, self.settings.rollout.max_total_tokens)
         if load_copy and self.settings.sampler_needs_copy(self.ranks.size):
             return CopySampler(policy, load_copy())
         return local_sampler(policy)
@@ -226,7 +226,9 @@ class Builder:
         settings, logs = self.settings.sampler, (self.server_folder or self.state).resolve()
         store = settings.folder.expanduser().resolve() if settings.folder else logs
         weights = store / f"sampler-{digest(str(logs))}"
-        return ServerPool(settings, self.settings.rollout.longest, weights, logs, self.ranks)
+        return ServerPool(
+            settings, self.settings.rollout.max_total_tokens, weights, logs, self.ranks
+        )
 
     # Training
 
@@ -280,7 +282,7 @@ class Builder:
                 source=source or self.episode_source(),
                 train_tasks=train_tasks,
                 validation_tasks=validation_tasks,
-                codec=policy.codec,
+                chat_tokenizer=policy.chat_tokenizer,
                 sampler=self._sampler(policy, load_policy),
                 learner=learner,
                 checkpoints=checkpoints,

@@ -78,7 +78,7 @@ class Doctor:
         return "the environment has tasks, and its code and files load"
 
     def _check_model(self) -> str:
-        longest, text = self._settings.rollout.longest, self._config.get_text_config()
+        longest, text = self._settings.rollout.max_total_tokens, self._config.get_text_config()
         if longest > (context := getattr(text, "max_position_embeddings", longest)):
             raise SettingsError(f"It takes {context} tokens, and `rollout` allows {longest}.")
         return f"{text.model_type}, {Shape.of(self._config, None).parameters:,} parameters"
@@ -136,7 +136,7 @@ class Doctor:
             return f"stages will start {' '.join(server_command(sampler))}"
         for url in sampler.servers:
             with closing(VllmClient(url, min(sampler.timeout, _SECONDS_TO_ANSWER))) as client:
-                check_length(client, self._settings.rollout.longest)
+                check_length(client, self._settings.rollout.max_total_tokens)
                 client.call("/is_paused", method="GET")
         return f"all {len(sampler.servers)} vLLM servers answer, and can take new weights"
 
@@ -150,7 +150,7 @@ class Doctor:
 
     def _estimate(self, stage: Stage) -> Estimate:
         settings, own, rl = self._settings, self._of(stage), self._settings.rl
-        shape, longest = Shape.of(self._config, own.lora), settings.rollout.longest
+        shape, longest = Shape.of(self._config, own.lora), settings.rollout.max_total_tokens
         if stage == "sft":
             return estimate(shape, settings.compute, own.processes, longest)
         is_local = settings.sampler.engine == "local"

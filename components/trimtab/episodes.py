@@ -157,13 +157,10 @@ class Row:
     ids: Ids
     mask: tuple[bool, ...]
     """True on the tokens that the model produced. Never on the first, which nothing predicts."""
-    turn_ends: tuple[int, ...]
-    """The position of each turn's last produced token."""
 
     @classmethod
     def of_turn(cls, prompt: Ids, reply: Ids) -> Self:
-        ids = prompt + reply
-        return cls(ids, (False,) * len(prompt) + (True,) * len(reply), (len(ids) - 1,))
+        return cls(prompt + reply, (False,) * len(prompt) + (True,) * len(reply))
 
     @property
     def trained_positions(self) -> list[int]:

@@ -42,8 +42,8 @@ def test_full_history_is_one_growing_chat():
 def test_a_template_that_rewrites_earlier_turns_is_scored_as_it_was_shown():
     policy, tokenizer = make_policy(), make_tokenizer()
     tokenizer.chat_template = FORGETFUL
-    codec = ChatTokenizer(tokenizer, PromptSettings())
-    rows = [codec.row(turn) for turn in turns_with("all")]
+    chat_tokenizer = ChatTokenizer(tokenizer, PromptSettings())
+    rows = [chat_tokenizer.row(turn) for turn in turns_with("all")]
     assert rows[1].ids[: len(rows[0].ids)] != rows[0].ids
     alone = [LogprobModel(policy.model, False, 64).compute_logprobs([row]).logp for row in rows]
     torch.testing.assert_close(policy.logprob_model.compute_logprobs(rows).logp, torch.cat(alone))
@@ -62,11 +62,11 @@ def test_templates_that_refuse_a_system_message_or_are_absent_still_show_the_rul
 
 
 def test_ids_of_another_tokenizer_are_not_trained_on():
-    codec, turn = make_policy().codec, turns_with(0)[0]
-    own = replace(turn, tokens=Tokens(codec.hash, (1, 2), (3,), (0.0,)))
+    chat_tokenizer, turn = make_policy().chat_tokenizer, turns_with(0)[0]
+    own = replace(turn, tokens=Tokens(chat_tokenizer.hash, (1, 2), (3,), (0.0,)))
     foreign = replace(turn, tokens=Tokens("another", (1, 2), (3,), (0.0,)))
-    assert codec.row(own) == Row((1, 2, 3), (False, False, True), (2,))
-    assert codec.row(foreign) == codec.row(turn)
+    assert chat_tokenizer.row(own) == Row((1, 2, 3), (False, False, True))
+    assert chat_tokenizer.row(foreign) == chat_tokenizer.row(turn)
 
 
 def test_history_is_left_out_of_a_prompt_that_would_be_too_long():

@@ -31,7 +31,7 @@ SYNTAXES = {
 }
 
 
-def codec_with(syntax, thinking=True):
+def tokenizer_with(syntax, thinking=True):
     tokenizer = make_tokenizer()
     if syntax:
         tokenizer.chat_template = (
@@ -71,19 +71,19 @@ def test_plain_replies_and_several_calls_a_turn_make_one_growing_chat(episode):
 
 @pytest.mark.parametrize("syntax", SYNTAXES)
 def test_the_models_own_template_shows_the_tools_and_writes_the_calls(episode, syntax):
-    codec, turn = codec_with(SYNTAXES[syntax]), episode.turns[2]
-    shown = codec.tokenizer.decode(codec.encode_prompt(turn.messages, turn.tools))
+    chat_tokenizer, turn = tokenizer_with(SYNTAXES[syntax]), episode.turns[2]
+    shown = chat_tokenizer.tokenizer.decode(chat_tokenizer.encode_prompt(turn.messages, turn.tools))
     assert shown.startswith("OWN [")
     assert "Its number, such as A123." in shown
     assert '<|tool|>{"item": "kettle"' in shown
-    written = codec.decode_reply(codec.encode_reply(write_calls("", [LOOK])))
+    written = chat_tokenizer.decode_reply(chat_tokenizer.encode_reply(write_calls("", [LOOK])))
     assert written in shown
     assert play(written, "Bye.").turns[1].observation.startswith('{"item"')
 
 
 def test_a_template_without_tools_gets_them_spelt_out(episode):
-    codec, turn = codec_with(None), episode.turns[2]
-    shown = codec.tokenizer.decode(codec.encode_prompt(turn.messages, turn.tools))
+    chat_tokenizer, turn = tokenizer_with(None), episode.turns[2]
+    shown = chat_tokenizer.tokenizer.decode(chat_tokenizer.encode_prompt(turn.messages, turn.tools))
     assert '"name": "settle"' in shown.partition("<|user|>")[0]
     assert str(LOOK) in shown
     assert shown.count("<tool_response>") == 2
@@ -94,7 +94,7 @@ def test_a_template_without_tools_gets_them_spelt_out(episode):
 @pytest.mark.parametrize(
     "template",
     [
-        *(codec_with(syntax).tokenizer.chat_template for syntax in (None, *SYNTAXES.values())),
+        *(tokenizer_with(syntax).tokenizer.chat_template for syntax in (None, *SYNTAXES.values())),
         "\n{% for m in messages %}{{ m.content }}\n{% endfor %}<think>\n{{ '' }}\n",
         "{% macro say(m) %}{{ m.role }}: {{ m.content }}{% endmacro %}{% for m in messages %}"
         "{{ raise_exception('No.') if m.role == 'system' else say(m) }}{% endfor %}",
@@ -104,8 +104,10 @@ def test_a_template_without_tools_gets_them_spelt_out(episode):
 def test_a_server_renders_the_prompts_that_training_saw(episode, template, reply_format, thinking):
     tokenizer, uses_tools = make_tokenizer(), reply_format == "tools"
     tokenizer.chat_template = template
-    codec = ChatTokenizer(tokenizer, PromptSettings(format=reply_format, thinking=thinking))
-    served = served_template(codec, uses_tools)
+    chat_tokenizer = ChatTokenizer(
+        tokenizer, PromptSettings(format=reply_format, thinking=thinking)
+    )
+    served = served_template(chat_tokenizer, uses_tools)
     for turn in episode.turns if uses_tools else episode.turns[:2]:
         tools = turn.tools if uses_tools else ()
         text = tokenizer.apply_chat_template(
@@ -115,43 +117,43 @@ def test_a_server_renders_the_prompts_that_training_saw(episode, template, reply
             add_generation_prompt=True,
             tokenize=False,
         )
-        assert codec.encode(text) == codec.encode_prompt(turn.messages, tools)
+        assert chat_tokenizer.encode(text) == chat_tokenizer.encode_prompt(turn.messages, tools)
 
 
 def test_each_syntax_gets_its_parser_in_vllm():
-    parsers = [tool_parser(codec_with(syntax)) for syntax in (None, *SYNTAXES.values())]
+    parsers = [tool_parser(tokenizer_with(syntax)) for syntax in (None, *SYNTAXES.values())]
     assert parsers == ["hermes", "hermes", "qwen3_coder", "llama3_json", "mistral", "mistral"]
 
 
 def test_a_syntax_that_cannot_be_read_is_refused(episode):
     with pytest.raises(SettingsError, match="CALL probe_tool"):
-        codec_with("CALL {{ f.name }}").row(episode.turns[0])
+        tokenizer_with("CALL {{ f.name }}").row(episode.turns[0])
 
 
 @pytest.mark.parametrize("thinking", [True, False])
 def test_thinking_is_the_templates_switch(episode, thinking):
-    codec, turn = codec_with(SYNTAXES["hermes"], thinking), episode.turns[0]
-    shown = codec.tokenizer.decode(codec.encode_prompt(turn.messages, turn.tools))
+    chat_tokenizer, turn = tokenizer_with(SYNTAXES["hermes"], thinking), episode.turns[0]
+    shown = chat_tokenizer.tokenizer.decode(chat_tokenizer.encode_prompt(turn.messages, turn.tools))
     assert shown.endswith("</think>") != thinking
     assert ToolFormat(thinking).parse(turn.reply).well_formed == thinking
 
 
 def test_a_template_that_opens_the_reasoning_itself_neither_leaks_nor_doubles_it(episode):
-    def codec_for(**prompt):
+    def tokenizer_for(**prompt):
         tokenizer = make_tokenizer()
         tokenizer.chat_template = "{{ messages[-1].content }}<|assistant|><think>\n{{ '' }}"
         return ChatTokenizer(tokenizer, PromptSettings(**prompt))
 
-    def continuation(codec, reply):
-        row = codec.row(replace(episode.turns[0], reply=reply))
-        return codec.tokenizer.decode(row.ids).partition("<|assistant|>")[2]
+    def continuation(chat_tokenizer, reply):
+        row = chat_tokenizer.row(replace(episode.turns[0], reply=reply))
+        return chat_tokenizer.tokenizer.decode(row.ids).partition("<|assistant|>")[2]
 
-    tools, closed = codec_for(format="tools"), "<think>\n\n</think>\n\nHi<|end|>"
+    tools, closed = tokenizer_for(format="tools"), "<think>\n\n</think>\n\nHi<|end|>"
     assert ToolFormat().parse(tools.decode_reply(tools.encode("cut off in mid"))).actions == ()
     assert continuation(tools, "<think>Hm</think>Hi") == "<think>\nHm</think>Hi<|end|>"
     assert continuation(tools, "Hi") == closed
-    assert continuation(codec_for(format="tools", thinking=False), "Hi") == closed
-    assert continuation(codec_for(), tagged("up")) == tagged("up") + "<|end|>"
+    assert continuation(tokenizer_for(format="tools", thinking=False), "Hi") == closed
+    assert continuation(tokenizer_for(), tagged("up")) == tagged("up") + "<|end|>"
 
 
 @pytest.mark.parametrize(
@@ -185,7 +187,7 @@ def test_calls_read_back(calls):
 @given(st.lists(st.sampled_from([*'{}[]":,a', "<tool_call>", "</tool_call>", "[TOOL_CALLS]"])))
 def test_no_reply_raises(pieces):
     parsed = ToolFormat().parse("".join(pieces))
-    assert parsed.well_formed == bool(parsed.calls or parsed.actions) != bool(parsed.complaint)
+    assert parsed.well_formed == bool(parsed.calls or parsed.actions) != bool(parsed.error)
 
 
 def test_a_plain_function_is_a_tool():

@@ -23,7 +23,7 @@ SUITE = DemoSuite(DemoThresholds(), COLLECT, LIMITS, TagFormat(), held_out={"hel
 
 @pytest.fixture(scope="module")
 def episodes():
-    expert = ExpertActor(make_policy().codec, TagFormat(), LIMITS)
+    expert = ExpertActor(make_policy().chat_tokenizer, TagFormat(), LIMITS)
     return collect_demonstrations(make_rollouts(), expert, lake_tasks(16), COLLECT, 0).kept
 
 

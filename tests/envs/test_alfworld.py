@@ -28,8 +28,8 @@ def home(archive="games"):
     return {"name": "alfworld", "data": str(alfworld_folder(archive))}
 
 
-def expert(cues):
-    return [Reply(tagged(cue.expert_action)) for cue in cues]
+def expert(requests):
+    return [Reply(tagged(request.expert_action)) for request in requests]
 
 
 expert.follows_expert = True

@@ -17,7 +17,7 @@ from trimtab.datasets.tasks import tasks_of
 from trimtab.envs.maths.grading import is_correct
 from trimtab.envs.maths.problems import read_problem
 from trimtab.episodes import Group, StopReason
-from trimtab.inference.base import Request
+from trimtab.inference.base import SamplingRequest
 from trimtab.inference.sampling import SequenceState
 from trimtab.training.batch import prepare
 from trimtab.training.settings import RLSettings
@@ -128,7 +128,9 @@ def test_a_void_turn_masks_its_episode_whose_return_still_counts(play):
     void, won = play(block("1"), "It is 42."), play(r"\boxed{42}")
     assert (void.stop_reason, [turn.train for turn in void.turns]) == (StopReason.VOID, [False] * 2)
     for turn in (*void.turns, *won.turns):
-        object.__setattr__(turn, "tokens", policy.codec.tokens_for(turn.messages, (), turn.reply))
+        object.__setattr__(
+            turn, "tokens", policy.chat_tokenizer.tokens_for(turn.messages, (), turn.reply)
+        )
     experience = prepare(
         [Group(TASK, (void, won))], policy.logprob_model, policy.logprob_model, settings, 1.0
     )
@@ -137,18 +139,23 @@ def test_a_void_turn_masks_its_episode_whose_return_still_counts(play):
 
 
 def test_an_episode_is_one_text_in_which_only_the_replies_are_trained(play):
-    codec = ChatTokenizer(make_tokenizer(), CODE)
-    first, second = map(codec.row, play(block("print(42)"), r"\boxed{42}").turns)
+    chat_tokenizer = ChatTokenizer(make_tokenizer(), CODE)
+    first, second = map(chat_tokenizer.row, play(block("print(42)"), r"\boxed{42}").turns)
     assert second.ids[: len(first.ids)] == first.ids
-    rest = codec.tokenizer.decode(second.ids[len(first.ids) :])
+    rest = chat_tokenizer.tokenizer.decode(second.ids[len(first.ids) :])
     assert rest == "\nCode execution result: 42\n\\boxed{42}<|end|>"
     assert sum(second.mask) == len(r"\boxed{42}") + 1
 
 
 def test_sampling_stops_at_the_end_of_the_first_python_block():
-    codec, kept = ChatTokenizer(make_tokenizer(), CODE), "```text\nno\n```\n" + block("1")
-    reply = SequenceState(Request((1,), 0, None, codec.closes_code), 0, 99, codec.stop_ids)
-    for token in codec.encode(kept + "\nMade-up output"):
+    chat_tokenizer, kept = ChatTokenizer(make_tokenizer(), CODE), "```text\nno\n```\n" + block("1")
+    reply = SequenceState(
+        SamplingRequest((1,), 0, None, chat_tokenizer.closes_code), 0, 99, chat_tokenizer.stop_ids
+    )
+    for token in chat_tokenizer.encode(kept + "\nMade-up output"):
         if not reply.stop_reason:
-            reply.draw(torch.eye(len(codec.tokenizer))[token].log().numpy())
-    assert (codec.decode_reply(reply.finish(0).ids), reply.stop_reason) == (kept, "end_of_reply")
+            reply.draw(torch.eye(len(chat_tokenizer.tokenizer))[token].log().numpy())
+    assert (chat_tokenizer.decode_reply(reply.finish(0).ids), reply.stop_reason) == (
+        kept,
+        "end_of_reply",
+    )

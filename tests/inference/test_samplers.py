@@ -10,7 +10,7 @@ from trimtab.chat.formats import TagFormat
 from trimtab.chat.grammar import Grammars
 from trimtab.episodes import Row, StopReason
 from trimtab.errors import TrimtabError
-from trimtab.inference.base import Request
+from trimtab.inference.base import SamplingRequest
 from trimtab.inference.hf import HFSampler
 from trimtab.inference.prefix_cache import PrefixCacheSampler
 
@@ -20,7 +20,7 @@ ACTIONS = ("left", "left twice", "up")
 def requests(count=24, grammar=None, first_seed=0):
     rng = random.Random(0)
     prompts = [(*range(30), *rng.choices(range(4), k=rng.randint(0, 9))) for _ in range(6)]
-    return [Request(prompts[at % 6], first_seed + at, grammar) for at in range(count)]
+    return [SamplingRequest(prompts[at % 6], first_seed + at, grammar) for at in range(count)]
 
 
 def assert_same(samples, expected):
@@ -54,7 +54,7 @@ def test_tokens_are_drawn_with_the_models_probabilities():
     policy, draws = make_policy(), 4000
     sampler, counts = PrefixCacheSampler(policy), Counter()
     for half in (range(draws // 2), range(draws // 2, draws)):  # Cold, then cached.
-        samples = sampler.sample([Request((1, 2, 3), seed) for seed in half], 0.2, 1)
+        samples = sampler.sample([SamplingRequest((1, 2, 3), seed) for seed in half], 0.2, 1)
         counts.update(sample.ids[0] for sample in samples)
     with torch.no_grad():
         chances = (policy.model(torch.tensor([[1, 2, 3]])).logits[0, -1] / 0.2).softmax(0).numpy()
@@ -77,7 +77,7 @@ def test_known_prefixes_cost_nothing_until_the_weights_change():
     )
     sampler, asked = (
         PrefixCacheSampler(policy),
-        [Request(tuple(range(50)), seed) for seed in range(8)],
+        [SamplingRequest(tuple(range(50)), seed) for seed in range(8)],
     )
     before = sampler.sample(asked, 0.0, 4)
     assert sampler.sample(asked, 0.0, 4) == before
@@ -92,9 +92,9 @@ def test_known_prefixes_cost_nothing_until_the_weights_change():
 @pytest.mark.parametrize(("thinking", "think_tokens"), [(True, 0), (True, 5), (False, 5)])
 def test_a_grammar_makes_an_untrained_model_reply_validly(sampler, thinking, think_tokens):
     policy, tags = make_policy(), TagFormat(thinking)
-    grammar = Grammars(policy.codec, tags, think_tokens)(ACTIONS)
+    grammar = Grammars(policy.chat_tokenizer, tags, think_tokens)(ACTIONS)
     samples = sampler(policy).sample(requests(40, grammar), 1.0, 30)
-    texts = [policy.codec.decode_reply(sample.ids) for sample in samples]
+    texts = [policy.chat_tokenizer.decode_reply(sample.ids) for sample in samples]
     assert all(tags.parse(text).well_formed for text in texts)
     assert {tags.parse(text).actions[0] for text in texts} == set(ACTIONS)
     assert (len(set(texts)) > len(ACTIONS)) == bool(thinking and think_tokens)
@@ -115,12 +115,12 @@ def test_episodes_that_outgrow_the_cache_pay_only_for_the_part_that_does_not_fit
             lambda _, inputs: seen.append(inputs[0].numel())
         )
         sampler = PrefixCacheSampler(policy)
-        asked = [Request((first, *range(40)), first) for first in range(8)]
+        asked = [SamplingRequest((first, *range(40)), first) for first in range(8)]
         for _ in range(4):
             seen.clear()
             samples = sampler.sample(asked, 1.0, 2)
             asked = [
-                Request((*each.prompt, *sample.ids, 5), each.seed)
+                SamplingRequest((*each.prompt, *sample.ids, 5), each.seed)
                 for each, sample in zip(asked, samples, strict=True)
             ]
         return samples, sum(seen)

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from helpers import PROMPT, gradient_of, make_policy, make_tokenizer
 from trimtab.episodes import Row
-from trimtab.inference.base import Request
+from trimtab.inference.base import SamplingRequest
 from trimtab.inference.local import local_sampler
 from trimtab.models.kernels import chunked_logprobs, onednn_linear
 from trimtab.models.logprobs import LogprobModel
@@ -42,7 +42,7 @@ def branching_rows(seed, count=23):
         stem = rng.choice(rows).ids
         ids = stem[: rng.randint(1, len(stem))] + tuple(rng.choices(range(9), k=rng.randint(1, 30)))
         mask = (False, *(rng.random() < 0.4 for _ in ids[2:]), True)
-        rows.append(Row(ids, mask, (len(ids) - 1,)))
+        rows.append(Row(ids, mask))
     return [*rows, rows[-1]]
 
 
@@ -156,9 +156,9 @@ def test_smollm2_matches_the_plain_path():
         "HuggingFaceTB/SmolLM2-135M-Instruct", PROMPT, ComputeSettings(device="cpu")
     )
     rows = [
-        Row.of_turn(policy.codec.encode(f"Cross the lake. The goal is {goal}."), reply)
+        Row.of_turn(policy.chat_tokenizer.encode(f"Cross the lake. The goal is {goal}."), reply)
         for goal in ("up", "down and left")
-        for reply in map(policy.codec.encode_reply, (" Go up.", " Go left now."))
+        for reply in map(policy.chat_tokenizer.encode_reply, (" Go up.", " Go left now."))
     ]
     assert_tree_matches_plain(policy, rows, tolerance=2e-4)
 
@@ -195,6 +195,6 @@ def test_a_model_that_cannot_take_a_tree_takes_the_plain_path(kind, changes):
     policy = policy_of(kind, **changes)
     assert not policy.logprob_model.use_tree
     prompt = tuple(range(3, 40))
-    (sample,) = local_sampler(policy).sample([Request(prompt, 0)], 1.0, 5)
+    (sample,) = local_sampler(policy).sample([SamplingRequest(prompt, 0)], 1.0, 5)
     scored = policy.logprob_model.compute_logprobs([Row.of_turn(prompt, sample.ids)]).logp[0]
     assert scored.tolist() == pytest.approx(sample.logprobs, abs=1e-4)

@@ -36,7 +36,7 @@ def test_every_cut_has_its_reason_and_no_prompt_is_shortened():
     assert episode.stop_reason is StopReason.PROMPT_LIMIT
     assert {turn.stop_reason for turn in episode.turns} == {StopReason.REPLY_LIMIT}
     for turn in episode.turns:
-        assert turn.tokens.prompt == policy.codec.encode_prompt(turn.messages)
+        assert turn.tokens.prompt == policy.chat_tokenizer.encode_prompt(turn.messages)
 
 
 def test_limits_beyond_the_models_context_are_refused():
@@ -92,16 +92,16 @@ def test_collection_accounts_for_every_episode():
 
 
 def test_only_the_valid_turns_of_a_kept_episode_are_trained_on():
-    def sloppy_at_first(cues):
-        is_first = cues[0].messages[-1]["content"] == "P_G"
-        return always("right" if is_first else tagged("right"))(cues)
+    def sloppy_at_first(requests):
+        is_first = requests[0].messages[-1]["content"] == "P_G"
+        return always("right" if is_first else tagged("right"))(requests)
 
     (episode,) = collect(sloppy_at_first, [lake_task("P_G")], attempts=1).kept
     assert [turn.train for turn in episode.turns] == [False, True]
 
 
 def test_the_expert_gives_valid_wins_with_ids():
-    expert = ExpertActor(make_policy().codec, TagFormat(), LIMITS)
+    expert = ExpertActor(make_policy().chat_tokenizer, TagFormat(), LIMITS)
     found = collect(expert, lake_tasks(20), attempts=1)
     assert len(found.kept) + found.rejected["failed"] == 20 > 2 * found.rejected["failed"]
     assert all(turn.valid and turn.tokens for turn in turns_of(found.kept))

@@ -48,9 +48,9 @@ def test_too_many_faults_stop_the_run_without_waiting_for_the_rest(tmp_path):
     pids = tmp_path / "pids"
     hanging = Task.of(**{"fault": "hangs", "in": "reset", "pids": str(pids)})
 
-    def once_it_hangs(cues):
+    def once_it_hangs(requests):
         wait_for(lambda: pids.exists() and pids.read_text())
-        return GO(cues)
+        return GO(requests)
 
     rollouts = faulty(0.1, timeout=600, patience=0.1)
     with pytest.raises(TrimtabError, match=r"1 of 2 episodes broke.*process died"):
@@ -62,10 +62,10 @@ def test_too_many_faults_stop_the_run_without_waiting_for_the_rest(tmp_path):
 def test_a_slow_episode_does_not_hold_up_the_others(tmp_path):
     gate = tmp_path / "gate"
 
-    def opening_the_gate_at_the_others_last_turn(cues):
-        if any(cue.messages[-1]["content"] == "quick 2" for cue in cues):
+    def opening_the_gate_at_the_others_last_turn(requests):
+        if any(request.messages[-1]["content"] == "quick 2" for request in requests):
             gate.touch()
-        return GO(cues)
+        return GO(requests)
 
     tasks = [Task.of(fault="waits", until=str(gate)), Task.of(name="quick")]
     rollouts = faulty(0, timeout=20, patience=0.05)
@@ -91,7 +91,9 @@ def test_no_worker_outlives_a_run_that_is_killed(tmp_path):
     script = f"""
 from trimtab import Task
 from trimtab.envs.registry import EnvFactory
-from trimtab.rollout.loop import *
+from trimtab.chat.settings import PromptSettings
+from trimtab.rollout.scheduler import Rollouts
+from trimtab.rollout.settings import RolloutSettings
 env = EnvFactory({{"name": "faulty.py:Faulty"}})
 task = Task.of(**{{"fault": "hangs", "in": "reset", "pids": {str(pids)!r}}})
 Rollouts(env, PromptSettings(), RolloutSettings()).rollout(None, [task], 1, 0)

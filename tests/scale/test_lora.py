@@ -69,9 +69,9 @@ def test_qwen_is_trained_on_what_it_saw_though_its_template_drops_reasoning(
         local_actor(policy, LIMITS, 1), lake_tasks(2), 2, 0
     )
     turns = turns_of(episodes_of(groups))
-    shown = {policy.codec.tokenizer.decode(turn.tokens.prompt)[-10:] for turn in turns}
+    shown = {policy.chat_tokenizer.tokenizer.decode(turn.tokens.prompt)[-10:] for turn in turns}
     assert shown == {"ssistant|>" if thinking else "</think>\n\n"}
-    scores = policy.logprob_model.compute_logprobs(list(map(policy.codec.row, turns)))
+    scores = policy.logprob_model.compute_logprobs(list(map(policy.chat_tokenizer.row, turns)))
     reported = [each for turn in turns for each in turn.tokens.logprobs]
     tolerance = 1e-4 if precision == "fp32" else 0.1
     assert scores.logp[scores.mask].tolist() == pytest.approx(reported, abs=tolerance)

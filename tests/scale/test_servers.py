@@ -26,8 +26,8 @@ MODELS = {"data": [{"id": "policy", "max_model_len": 64}]}
 def test_an_episode_does_not_wait_for_anothers_reply(enabled):
     fast_is_done = threading.Event()
 
-    def actor(cues):
-        ((*_, seen),) = (cue.messages for cue in cues)
+    def actor(requests):
+        ((*_, seen),) = (request.messages for request in requests)
         if "fast 2" in seen["content"]:
             fast_is_done.set()
         if "slow" in seen["content"]:
@@ -55,11 +55,11 @@ def test_a_sync_waits_for_the_requests_under_way_and_holds_back_new_ones():
         with context():
             order.append(name)
 
-    with gate.passing():
-        (sync := threading.Thread(target=within, args=(gate.shut, "sync"))).start()
+    with gate.sampling():
+        (sync := threading.Thread(target=within, args=(gate.updating, "sync"))).start()
         while not gate._is_shut:
             time.sleep(0.001)
-        (late := threading.Thread(target=within, args=(gate.passing, "late"))).start()
+        (late := threading.Thread(target=within, args=(gate.sampling, "late"))).start()
         order.append("early")
     sync.join()
     late.join()

@@ -13,7 +13,7 @@ from qwen import write_small_qwen
 from services import VLLM, VLLM_FLAGS, VLLM_PYTHON, needs_vllm
 from trimtab.episodes import Row, StopReason, episodes_of, turns_of
 from trimtab.errors import DivergedError, TrimtabError
-from trimtab.inference.base import Request
+from trimtab.inference.base import SamplingRequest
 from trimtab.inference.settings import SamplerSettings
 from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.pool import ServerPool
@@ -86,16 +86,16 @@ def test_after_each_sync_episodes_are_the_trainers_policys(sampler, policy):
         sampler.sleep()
         nudge(policy, 0.02)
         sampler.update_weights(version)
-        actor = ModelActor(policy.codec, sampler, rollouts.limits, temperature)
+        actor = ModelActor(policy.chat_tokenizer, sampler, rollouts.limits, temperature)
         turns = turns_of(episodes_of(rollouts.rollout(actor, lake_tasks(2), 3, 0)))
         assert {turn.policy_version for turn in turns} == {version}
         assert len({turn.tokens.reply for turn in turns}) > len(turns) / 2
         scores = policy.logprob_model.compute_logprobs(
-            list(map(policy.codec.row, turns)), temperature
+            list(map(policy.chat_tokenizer.row, turns)), temperature
         )
         reported = [each for turn in turns for each in turn.tokens.logprobs]
         assert scores.logp[scores.mask].tolist() == pytest.approx(reported, abs=1e-3)
-        assert sampler.measured["probe_gap"] < 1e-3
+        assert sampler.metrics["probe_gap"] < 1e-3
 
 
 def test_a_sync_that_is_skipped_stops_the_run(sampler, policy, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_sync_that_is_skipped_stops_the_run(sampler, policy, monkeypatch):
     with pytest.raises(TrimtabError, match="is not sampling from the policy"):
         sampler.update_weights(1)
     with pytest.raises(TrimtabError, match="last weight sync failed"):
-        sampler.sample([Request((5, 6), 0)], 1.0, 4)
+        sampler.sample([SamplingRequest((5, 6), 0)], 1.0, 4)
 
 
 def test_a_stale_prefix_cache_stops_the_run(sampler, policy, monkeypatch):
@@ -124,20 +124,22 @@ def test_diverged_weights_are_kept_from_the_server_and_left_to_the_guard(sampler
     nudge(policy, math.nan)
     sampler.update_weights(1)
     with pytest.raises(DivergedError):
-        sampler.sample([Request((5, 6), 0)], 1.0, 4)
+        sampler.sample([SamplingRequest((5, 6), 0)], 1.0, 4)
     policy.model.load_state_dict(healthy)
     nudge(policy)
     sampler.update_weights(1)
-    assert sampler.sample([Request((5, 6), 0)], 1.0, 4)[0].version == 1
+    assert sampler.sample([SamplingRequest((5, 6), 0)], 1.0, 4)[0].version == 1
 
 
 def test_a_reply_goes_on_past_a_fence_until_it_is_complete(pool, sampler, policy):
-    (tick,) = policy.codec.encode("`")
+    (tick,) = policy.chat_tokenizer.encode("`")
     policy.model.get_output_embeddings().weight.data[tick] *= 20  # So it repeats itself.
     policy.logprob_model.revision += 1
     sampler.update_weights(1)
     prompt = (5, 6, tick)
-    (sample,) = sampler.sample([Request(prompt, 0, is_complete=lambda ids: len(ids) == 8)], 0, 20)
+    (sample,) = sampler.sample(
+        [SamplingRequest(prompt, 0, is_complete=lambda ids: len(ids) == 8)], 0, 20
+    )
     assert (sample.ids, sample.stop_reason) == ((tick,) * 8, StopReason.END_OF_REPLY)
     expected = (
         policy.logprob_model.compute_logprobs([Row.of_turn(prompt, sample.ids)]).logp[0].tolist()

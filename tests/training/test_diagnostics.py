@@ -28,10 +28,10 @@ def sample_reasoning(folder, letters_for):
     policy, rng = make_policy(), random.Random(0)
     rows = [
         Row.of_turn(
-            policy.codec.encode_prompt(
+            policy.chat_tokenizer.encode_prompt(
                 [{"role": "system", "content": "Lake"}, {"role": "user", "content": lake}]
             ),
-            policy.codec.encode_reply(f"<think>{thought}</think><action>up</action>"),
+            policy.chat_tokenizer.encode_reply(f"<think>{thought}</think><action>up</action>"),
         )
         for lake in [*LETTERS] * 32
         for thought in ["".join(rng.choices(letters_for(lake), k=4))]
@@ -44,10 +44,12 @@ def sample_reasoning(folder, letters_for):
         local_actor(policy, limits, 1.0), [*map(lake_task, LETTERS)], 16, 0
     )
     turns = turns_of(episodes_of(groups))
-    thoughts = thoughts_of(turns, policy.codec)
+    thoughts = thoughts_of(turns, policy.chat_tokenizer)
     for turn in (turn for turn in turns if turn.valid):
-        (thought,) = thoughts_of([turn], policy.codec)
-        assert turn.reply.startswith(f"<think>{policy.codec.decode_reply(thought.ids)}</think>")
+        (thought,) = thoughts_of([turn], policy.chat_tokenizer)
+        assert turn.reply.startswith(
+            f"<think>{policy.chat_tokenizer.decode_reply(thought.ids)}</think>"
+        )
     assert len({thought.ids for thought in thoughts}) > 20
     return template_metrics(thoughts, policy.logprob_model, 8, 48, 0)
 

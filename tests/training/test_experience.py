@@ -44,15 +44,18 @@ def test_a_trajectory_scores_as_its_whole_dialogue_does_in_one_row(warm_start):
     policy = warm_start()
     rollouts = make_rollouts(prompt=PromptSettings(history="all", system="Lake"))
 
-    def goes_up(cues):
-        return [written_reply(tagged("up"), cue, policy.codec, LIMITS) for cue in cues]
+    def goes_up(requests):
+        return [
+            written_reply(tagged("up"), request, policy.chat_tokenizer, LIMITS)
+            for request in requests
+        ]
 
     (group,) = rollouts.rollout(goes_up, [lake_task("P_G")], 1, 0)
     turns = [turn.tokens for turn in group.episodes[0].turns]
     ids = turns[-1].prompt + turns[-1].reply
     spans = [range(len(each.prompt), len(each.prompt + each.reply)) for each in turns]
     mask = tuple(any(at in span for span in spans) for at in range(len(ids)))
-    whole = Row(ids, mask, tuple(span[-1] for span in spans))
+    whole = Row(ids, mask)
     experience = experience_of([group], policy, algorithm="starpo_grpo")
     torch.testing.assert_close(
         experience.old.logp, policy.logprob_model.compute_logprobs([whole]).logp

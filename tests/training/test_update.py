@@ -23,12 +23,12 @@ def test_training_sees_the_sampled_ids_even_when_their_text_encodes_to_others():
     policy = make_policy()  # Untrained, so it samples bytes that are no valid text.
     groups = roll_out(policy)
     turns = turns_of(episodes_of(groups))
-    assert any(policy.codec.encode(t.reply)[:7] != t.tokens.reply[:7] for t in turns)
+    assert any(policy.chat_tokenizer.encode(t.reply)[:7] != t.tokens.reply[:7] for t in turns)
 
     experience = prepare(groups, policy.logprob_model, policy.logprob_model, RLSettings(), 1.0)
     sampled = [turn.tokens.prompt + turn.tokens.reply for turn in turns]
     assert [row.ids for row in experience.sequences.rows] == sampled
-    assert [policy.codec.row(turn).ids for turn in turns] == sampled
+    assert [policy.chat_tokenizer.row(turn).ids for turn in turns] == sampled
     assert experience.metrics()["sampler_gap"] < 1e-4
 
 

@@ -12,13 +12,13 @@ from trimtab.episodes import ToolCall
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedReply:
     actions: tuple[str, ...]
     well_formed: bool
     calls: tuple[ToolCall, ...] = ()
-    said: str = ""
+    content: str = ""
     """The reply without its calls."""
-    complaint: str = ""
+    error: str = ""
     """What to tell the model if nothing in its reply can be played."""
 
 
@@ -27,7 +27,7 @@ class ReplyFormat(Protocol):
     def request(self) -> str:
         """The sentence that asks for this format."""
 
-    def parse(self, reply: str) -> Parsed: ...
+    def parse(self, reply: str) -> ParsedReply: ...
 
     def write(self, action: str, reasoning: str = "") -> str:
         """The well-formed reply that takes this action."""
@@ -54,7 +54,7 @@ class TagFormat:
             request += f" You may give up to {self.actions_per_turn} actions, joined by ||."
         return request
 
-    def parse(self, reply: str) -> Parsed:
+    def parse(self, reply: str) -> ParsedReply:
         pieces = _TAG.split(reply)
         texts, tags = pieces[::2], tuple(tag.lower() for tag in pieces[1::2])
         # With the tags in order, every other text lies outside the blocks.
@@ -64,7 +64,7 @@ class TagFormat:
         block = next(blocks, reply[-_FALLBACK_CHARACTERS:])
         listed = block.split("||") if self.actions_per_turn > 1 else [block]
         actions = tuple(filter(None, map(str.strip, listed)))[: self.actions_per_turn] or ("",)
-        return Parsed(actions, well_formed and not (self.forbid_cjk and _CJK.search(reply)))
+        return ParsedReply(actions, well_formed and not (self.forbid_cjk and _CJK.search(reply)))
 
     def write(self, action: str, reasoning: str = "") -> str:
         thought = f"<think>{reasoning}</think>" if self.thinking else ""
@@ -78,17 +78,17 @@ class ToolFormat:
     thinking: bool = True
     request = ""
 
-    def parse(self, reply: str) -> Parsed:
+    def parse(self, reply: str) -> ParsedReply:
         reasoning, rest = split_reasoning(reply)
         try:
-            said, calls = read_calls(rest)
+            content, calls = read_calls(rest)
         except ValueError as error:
-            return Parsed((), False, complaint=f"Your tool call could not be read: {error}.")
-        if not said and not calls:
-            return Parsed((), False, complaint="Your reply was empty.")
+            return ParsedReply((), False, error=f"Your tool call could not be read: {error}.")
+        if not content and not calls:
+            return ParsedReply((), False, error="Your reply was empty.")
         thought = reasoning.removesuffix("</think>").replace("<think>", "", 1).strip()
-        return Parsed(
-            () if calls else (said,), self.thinking or not thought, calls, reasoning + said
+        return ParsedReply(
+            () if calls else (content,), self.thinking or not thought, calls, reasoning + content
         )
 
     def write(self, action: str, reasoning: str = "") -> str:
@@ -103,8 +103,8 @@ class CodeFormat:
 
     request = ""
 
-    def parse(self, reply: str) -> Parsed:
-        return Parsed((self.write(reply),), bool(first_code_block(reply)) or BOX in reply)
+    def parse(self, reply: str) -> ParsedReply:
+        return ParsedReply((self.write(reply),), bool(first_code_block(reply)) or BOX in reply)
 
     def write(self, action: str, reasoning: str = "") -> str:
         block = first_code_block(action)

@@ -42,8 +42,10 @@ class Grammar:
 class Grammars:
     """Makes the grammar for a list of admissible actions."""
 
-    def __init__(self, codec: ChatTokenizer, reply_format: ReplyFormat, think_tokens: int) -> None:
-        self._codec = codec
+    def __init__(
+        self, chat_tokenizer: ChatTokenizer, reply_format: ReplyFormat, think_tokens: int
+    ) -> None:
+        self._chat_tokenizer = chat_tokenizer
         self._format = reply_format
         has_reasoning = _GAP in reply_format.write("", _GAP)
         self._think_tokens = think_tokens if has_reasoning else 0
@@ -56,18 +58,22 @@ class Grammars:
 
     def _make(self, actions: tuple[str, ...]) -> Grammar:
         if not self._think_tokens:  # Whole replies, so that they get their usual tokens.
-            replies = (self._codec.encode_reply(self._format.write(each)) for each in actions)
+            replies = (
+                self._chat_tokenizer.encode_reply(self._format.write(each)) for each in actions
+            )
             return Grammar((), np.array([], dtype=np.int64), 0, tuple(replies))
         halves = [self._format.write(action, _GAP).split(_GAP) for action in actions]
-        endings = tuple(self._codec.encode_reply(ending) for _, ending in halves)
-        return Grammar(self._codec.encode(halves[0][0]), self._prose, self._think_tokens, endings)
+        endings = tuple(self._chat_tokenizer.encode_reply(ending) for _, ending in halves)
+        return Grammar(
+            self._chat_tokenizer.encode(halves[0][0]), self._prose, self._think_tokens, endings
+        )
 
     @cached_property
     def _prose(self) -> TokenSet:
         """The tokens that can neither start a tag nor end the reply."""
-        tokenizer = self._codec.tokenizer
+        tokenizer = self._chat_tokenizer.tokenizer
         texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-        barred = {*tokenizer.all_special_ids, *self._codec.stop_ids}
+        barred = {*tokenizer.all_special_ids, *self._chat_tokenizer.stop_ids}
         return np.array(
             [token for token, text in enumerate(texts) if "<" not in text and token not in barred]
         )

@@ -11,7 +11,7 @@ from trimtab.episodes import Message, Turn
 
 
 @dataclass(frozen=True)
-class Scene:
+class PromptObservation:
     """What there is to show before a turn."""
 
     text: str
@@ -38,12 +38,12 @@ class PromptBuilder:
         default = "\n".join(filter(None, [self.rules, self.format.request]))
         self.system = default if settings.system is None else settings.system
 
-    def messages(self, past: Sequence[Turn], scene: Scene) -> tuple[Message, ...]:
-        now = "\n".join([scene.text, *_list_actions(scene.actions)])
+    def messages(self, past: Sequence[Turn], observation: PromptObservation) -> tuple[Message, ...]:
+        now = "\n".join([observation.text, *_list_actions(observation.actions)])
         history, limit = self.settings.history, self.settings.max_history_characters
         if past and history == "all":
-            return (*past[-1].messages, *self._follow_up(past[-1], now, scene.results))
-        goal = [scene.goal] if scene.goal else []
+            return (*past[-1].messages, *self._follow_up(past[-1], now, observation.results))
+        goal = [observation.goal] if observation.goal else []
         content = "\n\n".join([*goal, now])
         if past and isinstance(history, int) and history:
             recalled = "\n\n".join(
@@ -56,7 +56,7 @@ class PromptBuilder:
         if not results:
             return [_message("assistant", last.reply), _message("user", now)]
         parsed = self.format.parse(last.reply)
-        asked = calls_message(parsed.said, parsed.calls, len(last.messages))
+        asked = calls_message(parsed.content, parsed.calls, len(last.messages))
         return [asked, *map(result_message, asked["tool_calls"], results)]
 
 

@@ -50,17 +50,17 @@ _MERGE_SYSTEM = r"""
 _PARSERS = {"<function=": "qwen3_coder", "<tool_call>": "hermes", "[TOOL_CALLS]": "mistral"}
 
 
-def served_template(codec: ChatTokenizer, uses_tools: bool) -> str:
+def served_template(chat_tokenizer: ChatTokenizer, uses_tools: bool) -> str:
     template, own = (
-        codec.template,
-        codec.tokenizer.get_chat_template(tools=[] if uses_tools else None),
+        chat_tokenizer.template,
+        chat_tokenizer.tokenizer.get_chat_template(tools=[] if uses_tools else None),
     )
     before = f"{{%- set enable_thinking = {json.dumps(template.thinking)} %}}\n"
     if uses_tools and not template.knows_tools:
         before += _SPELL_OUT_TOOLS.replace("HOW_TO_CALL", json.dumps(HOW_TO_CALL))
     if not template.takes_system:
         before += _MERGE_SYSTEM
-    cut, added = codec.prompt_ending
+    cut, added = chat_tokenizer.prompt_ending
     own = own.removesuffix("\n")  # As Jinja does at the end of a template.
     ending = f"rendered.removesuffix({json.dumps(cut)}) ~ {json.dumps(added)}"
     return (
@@ -69,7 +69,7 @@ def served_template(codec: ChatTokenizer, uses_tools: bool) -> str:
     )
 
 
-def tool_parser(codec: ChatTokenizer) -> str:
+def tool_parser(chat_tokenizer: ChatTokenizer) -> str:
     """The name of vLLM's parser for the syntax in which this model writes calls."""
-    written = codec.template.write_calls("", [ToolCall("tool", {"word": "ice"})])
+    written = chat_tokenizer.template.write_calls("", [ToolCall("tool", {"word": "ice"})])
     return next((name for mark, name in _PARSERS.items() if mark in written), "llama3_json")

@@ -81,16 +81,16 @@ class ChatTemplate:
         merged = first | {"content": f"{system['content']}\n\n{first['content']}"}
         return self.render([merged, *rest], tools)
 
-    def write_calls(self, said: str, calls: Sequence[ToolCall]) -> str:
+    def write_calls(self, content: str, calls: Sequence[ToolCall]) -> str:
         """A reply with calls, as this model would have written it."""
         if not self.knows_tools:
-            return write_calls(said, calls)
+            return write_calls(content, calls)
         try:
             written = self._write_natively(calls)
         except TemplateError as error:
             raise EpisodeError(f"the chat template refuses the calls: {error}") from error
         # A call in bare JSON is a call only if it is the whole reply.
-        return written if written.startswith("{") else "\n".join(filter(None, [said, written]))
+        return written if written.startswith("{") else "\n".join(filter(None, [content, written]))
 
     def _write_natively(self, calls: Sequence[ToolCall]) -> str:
         def chat_ending_in(reply: Message) -> str:

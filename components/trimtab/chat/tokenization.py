@@ -39,7 +39,7 @@ class ChatTokenizer:
 
     @cached_property
     def hash(self) -> str:
-        """Changes whenever stored ids would no longer be what this codec makes of the messages."""
+        """Changes whenever stored ids would no longer be what the messages encode to."""
         tokenizer = self.tokenizer
         return digest(
             [tokenizer.get_vocab(), tokenizer.chat_template, self._thinking, self._format]
@@ -53,7 +53,7 @@ class ChatTokenizer:
 
     def encode_reply(self, text: str) -> Ids:
         if self._format == "tools" and (parsed := ToolFormat().parse(text)).calls:
-            text = self.template.write_calls(parsed.said, parsed.calls)
+            text = self.template.write_calls(parsed.content, parsed.calls)
         if self._prefill:
             reasoning, rest = split_reasoning(text)
             reasoning = reasoning.lstrip().removeprefix("<think>").lstrip("\n")

@@ -17,20 +17,20 @@ _BARE = re.compile(r'\s*(?:<\|python_tag\|>)?\s*(\{\s*"(?:name|type)".*"paramete
 
 
 def read_calls(text: str) -> tuple[str, tuple[ToolCall, ...]]:
-    """What is said beside the calls, and the calls. Raises ValueError on one that is broken."""
+    """What is content beside the calls, and the calls. Raises ValueError on one that is broken."""
     if "tool_call>" in text:
         if not text.count("<tool_call>") == text.count("</tool_call>"):
             raise ValueError("a <tool_call> tag is not closed")
-        said, bodies = _TAGGED.sub("", text), _TAGGED.findall(text)
-        if "tool_call>" in said:
+        content, bodies = _TAGGED.sub("", text), _TAGGED.findall(text)
+        if "tool_call>" in content:
             raise ValueError("the <tool_call> tags are out of order")
     elif _MISTRAL in text:
-        said, *bodies = text.split(_MISTRAL)
+        content, *bodies = text.split(_MISTRAL)
     elif bare := _BARE.match(text):
-        said, bodies = "", [bare[1]]
+        content, bodies = "", [bare[1]]
     else:
         return text.strip(), ()
-    return said.strip(), tuple(call for body in bodies for call in _read_body(body.strip()))
+    return content.strip(), tuple(call for body in bodies for call in _read_body(body.strip()))
 
 
 def _read_body(body: str) -> Iterator[ToolCall]:
@@ -70,13 +70,13 @@ def as_call(given: Any) -> ToolCall:
     return ToolCall(given["name"], arguments)
 
 
-def write_calls(said: str, calls: Sequence[ToolCall]) -> str:
+def write_calls(content: str, calls: Sequence[ToolCall]) -> str:
     """The Hermes syntax, in which replies that no model of ours sampled are stored."""
     blocks = (f"<tool_call>\n{call}\n</tool_call>" for call in calls)
-    return "\n".join(filter(None, [said, *blocks]))
+    return "\n".join(filter(None, [content, *blocks]))
 
 
-def calls_message(said: str, calls: Sequence[ToolCall], place: int) -> Message:
+def calls_message(content: str, calls: Sequence[ToolCall], place: int) -> Message:
     """The assistant's message at a `place` in the chat. Some templates want ids of nine letters."""
     listed = [
         {
@@ -86,7 +86,7 @@ def calls_message(said: str, calls: Sequence[ToolCall], place: int) -> Message:
         }
         for index, call in enumerate(calls)
     ]
-    return {"role": "assistant", "content": said} | ({"tool_calls": listed} if listed else {})
+    return {"role": "assistant", "content": content} | ({"tool_calls": listed} if listed else {})
 
 
 def from_openai_message(message: Message) -> Message:

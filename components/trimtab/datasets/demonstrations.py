@@ -12,7 +12,7 @@ from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.datasets.importers import Rejection, import_logs
 from trimtab.episodes import Episode, Group, StopReason, Task, Turn
 from trimtab.errors import DataError, EpisodeError
-from trimtab.rollout.scheduler import Journal, Rollouts
+from trimtab.rollout.scheduler import EpisodeCache, Rollouts
 from trimtab.rollout.settings import CollectSettings, RolloutSettings
 from trimtab.rollout.source import Actor
 from trimtab.utils.hashing import derive_seed
@@ -54,7 +54,7 @@ def collect_demonstrations(
     settings: CollectSettings,
     seed: int,
     callback: Callback = NO_CALLBACK,
-    journal: Journal | None = None,
+    episode_cache: EpisodeCache | None = None,
 ) -> Demonstrations:
     found = Demonstrations()
     tasks = tasks[: settings.tasks]
@@ -63,7 +63,7 @@ def collect_demonstrations(
     for start in range(0, len(tasks), at_once):
         batch = tasks[start : start + at_once]
         luck = derive_seed(seed, "collect")
-        for group in rollouts.rollout(actor, batch, settings.attempts, luck, journal):
+        for group in rollouts.rollout(actor, batch, settings.attempts, luck, episode_cache):
             _sift(group, settings, found)
         callback.on_progress("collect", start + len(batch), len(tasks), f"{len(found.kept)} kept")
     found.require_some()
@@ -119,7 +119,7 @@ class LogCollector:
     settings: CollectSettings
     limits: RolloutSettings
     prompts: PromptBuilder
-    codec: ChatTokenizer
+    chat_tokenizer: ChatTokenizer
 
     def collect(self, path: Path) -> tuple[Demonstrations, list[Rejection]]:
         reply_format = self.prompts.format
@@ -160,7 +160,7 @@ class LogCollector:
         )
         if not (turn.train and turn.valid):
             return turn
-        tokens = self.codec.tokens_for(turn.messages, turn.tools, turn.reply)
+        tokens = self.chat_tokenizer.tokens_for(turn.messages, turn.tools, turn.reply)
         if len(tokens.prompt) > self.limits.max_prompt_tokens:
             return replace(turn, stop_reason=StopReason.PROMPT_LIMIT)
         if len(tokens.reply) > self.limits.max_reply_tokens:

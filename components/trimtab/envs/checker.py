@@ -35,22 +35,22 @@ class _Player:
     choose: Callable[[ActorRequest], str | ToolCall | None]
     follows_expert: bool = False
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> list[Response]:
+    def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
         return [
             StopReason.DONE if action is None else Reply(write_action(self.format, action))
-            for action in map(self.choose, cues)
+            for action in map(self.choose, requests)
         ]
 
 
-def _nonsense(cue: ActorRequest) -> str:
-    return random.Random(cue.seed).choice(_NONSENSE)
+def _nonsense(request: ActorRequest) -> str:
+    return random.Random(request.seed).choice(_NONSENSE)
 
 
-def _at_random(cue: ActorRequest) -> str | ToolCall:
-    rng = random.Random(cue.seed)
-    if not cue.tools or rng.random() < 0.3:
-        return rng.choice(cue.admissible or _NONSENSE)
-    function = rng.choice(cue.tools)["function"]
+def _at_random(request: ActorRequest) -> str | ToolCall:
+    rng = random.Random(request.seed)
+    if not request.tools or rng.random() < 0.3:
+        return rng.choice(request.admissible or _NONSENSE)
+    function = rng.choice(request.tools)["function"]
     values = {"string": "xyzzy", "integer": 1, "number": 0.5, "boolean": True, "array": []}
     arguments = {
         name: rng.choice(kind.get("enum") or [values.get(str(kind.get("type")))])
@@ -136,7 +136,7 @@ class Checker:
 
     def _expert(self) -> str:
         try:
-            return _wins(self._play(lambda cue: cue.expert_action, follows_expert=True))
+            return _wins(self._play(lambda request: request.expert_action, follows_expert=True))
         except SettingsError as error:
             if "has no expert" not in str(error):
                 raise

@@ -10,7 +10,7 @@ from trimtab.episodes import Ids, StopReason
 
 
 @dataclass(frozen=True)
-class Request:
+class SamplingRequest:
     prompt: Ids
     seed: int
     grammar: Grammar | None = None
@@ -21,7 +21,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Sample:
+class SamplingResult:
     ids: Ids
     logprobs: tuple[float, ...]
     stop_reason: StopReason
@@ -35,7 +35,7 @@ class Sampler(ABC):
     """How many threads may ask it at once. None, if it wants one batch."""
     is_exact = False
     """Its log-probabilities are the trainer's, to fp32's rounding."""
-    measured: Mapping[str, float] = MappingProxyType({})
+    metrics: Mapping[str, float] = MappingProxyType({})
     """What the last sync found."""
 
     @abstractmethod
@@ -48,6 +48,6 @@ class Sampler(ABC):
 
     @abstractmethod
     def sample(
-        self, requests: Sequence[Request], temperature: float, max_tokens: int
-    ) -> list[Sample]:
+        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
+    ) -> list[SamplingResult]:
         """One sample per request, in order. A temperature of 0 takes the likeliest tokens."""

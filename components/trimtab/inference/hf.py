@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
-from trimtab.inference.base import Request, Sample, Sampler
+from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
 from trimtab.inference.sampling import SequenceState, to_logprobs
 from trimtab.models.policy import Policy
 from trimtab.models.prefix_tree import pack_padded
@@ -25,9 +25,9 @@ class HFSampler(Sampler):
         """It keeps nothing between calls."""
 
     def sample(
-        self, requests: Sequence[Request], temperature: float, max_tokens: int
-    ) -> list[Sample]:
-        stop_ids = self._policy.codec.stop_ids
+        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
+    ) -> list[SamplingResult]:
+        stop_ids = self._policy.chat_tokenizer.stop_ids
         replies = [
             SequenceState(request, temperature, max_tokens, stop_ids) for request in requests
         ]
@@ -37,7 +37,7 @@ class HFSampler(Sampler):
         return [reply.finish(self.version) for reply in replies]
 
     def _generate(self, replies: list[SequenceState], temperature: float, max_tokens: int) -> None:
-        model, codec = cast(Any, self._policy.model), self._policy.codec
+        model, chat_tokenizer = cast(Any, self._policy.model), self._policy.chat_tokenizer
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             """Draws each token here, and leaves `generate` no other choice."""
@@ -45,7 +45,9 @@ class HFSampler(Sampler):
             for row, logprobs in enumerate(to_logprobs(logits, temperature)):
                 if not replies[row].stop_reason:
                     replies[row].draw(logprobs)
-                chosen[row, codec.end_id if replies[row].stop_reason else replies[row].ids[-1]] = 0
+                chosen[
+                    row, chat_tokenizer.end_id if replies[row].stop_reason else replies[row].ids[-1]
+                ] = 0
             return chosen
 
         prompts = [torch.tensor(reply.request.prompt) for reply in replies]
@@ -58,8 +60,8 @@ class HFSampler(Sampler):
                 attention_mask=(ids >= 0).long().to(model.device),
                 logits_processor=LogitsProcessorList([choose]),
                 max_new_tokens=max_tokens,
-                eos_token_id=sorted(codec.stop_ids),
-                pad_token_id=codec.end_id,
+                eos_token_id=sorted(chat_tokenizer.stop_ids),
+                pad_token_id=chat_tokenizer.end_id,
             )
         finally:
             model.generation_config = defaults

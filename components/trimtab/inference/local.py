@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 
-from trimtab.inference.base import Request, Sample, Sampler
+from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
 from trimtab.inference.hf import HFSampler
 from trimtab.inference.prefix_cache import PrefixCacheSampler
 from trimtab.models.policy import Policy
@@ -35,7 +35,7 @@ class CopySampler(Sampler):
             self._sampler.sleep()
 
     def sample(
-        self, requests: Sequence[Request], temperature: float, max_tokens: int
-    ) -> list[Sample]:
+        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
+    ) -> list[SamplingResult]:
         with self._lock:
             return self._sampler.sample(requests, temperature, max_tokens)

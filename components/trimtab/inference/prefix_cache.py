@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from trimtab.episodes import Ids
 from trimtab.errors import DivergedError
-from trimtab.inference.base import Request, Sample, Sampler
+from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
 from trimtab.inference.sampling import SequenceState, to_logprobs
 from trimtab.models.kernels.tree_attention import run_tree
 from trimtab.models.policy import Policy
@@ -113,7 +113,7 @@ class PrefixCacheSampler(Sampler):
 
     def update_weights(self, version: int) -> None:
         self.version = version
-        self._proposer = NgramProposer(self._policy.codec.stop_ids)
+        self._proposer = NgramProposer(self._policy.chat_tokenizer.stop_ids)
         self._empty_cache()
 
     def sleep(self) -> None:
@@ -129,9 +129,9 @@ class PrefixCacheSampler(Sampler):
 
     @torch.inference_mode()
     def sample(
-        self, requests: Sequence[Request], temperature: float, max_tokens: int
-    ) -> list[Sample]:
-        stop_ids, budget = self._policy.codec.stop_ids, self._policy.compute.cache_tokens
+        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
+    ) -> list[SamplingResult]:
+        stop_ids, budget = self._policy.chat_tokenizer.stop_ids, self._policy.compute.cache_tokens
         replies = [
             SequenceState(request, temperature, max_tokens, stop_ids) for request in requests
         ]

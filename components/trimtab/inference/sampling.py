@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trimtab.episodes import StopReason
 from trimtab.errors import DivergedError
-from trimtab.inference.base import Request, Sample
+from trimtab.inference.base import SamplingRequest, SamplingResult
 
 Logprobs = NDArray[np.float32]
 
@@ -28,7 +28,11 @@ class SequenceState:
     """
 
     def __init__(
-        self, request: Request, temperature: float, max_tokens: int, stop_ids: frozenset[int]
+        self,
+        request: SamplingRequest,
+        temperature: float,
+        max_tokens: int,
+        stop_ids: frozenset[int],
     ) -> None:
         self.request = request
         self.ids: list[int] = []
@@ -63,9 +67,9 @@ class SequenceState:
         index, logprob = _pick(among - np.logaddexp.reduce(among), self._uniform)
         self._append(int(allowed[index]), logprob)
 
-    def finish(self, version: int) -> Sample:
+    def finish(self, version: int) -> SamplingResult:
         assert self.stop_reason is not None
-        return Sample(tuple(self.ids), tuple(self._logprobs), self.stop_reason, version)
+        return SamplingResult(tuple(self.ids), tuple(self._logprobs), self.stop_reason, version)
 
     def _append(self, token: int, logprob: float) -> None:
         self.ids.append(token)

@@ -29,7 +29,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 @dataclass(frozen=True)
 class Policy:
     model: PreTrainedModel
-    codec: ChatTokenizer
+    chat_tokenizer: ChatTokenizer
     logprob_model: LogprobModel
     prompt: PromptSettings
     compute: ComputeSettings

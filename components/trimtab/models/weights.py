@@ -67,7 +67,7 @@ def export(
         state = {name: tensor.to("cpu", copy=True) for name, tensor in tensors}
         with atomic_write(folder) as draft:
             policy.model.save_pretrained(draft, is_main_process=True, state_dict=state)
-            policy.codec.tokenizer.save_pretrained(draft)
+            policy.chat_tokenizer.tokenizer.save_pretrained(draft)
             if untie:
                 config = json.loads((draft / "config.json").read_text())
                 (draft / "config.json").write_text(json.dumps(config | _UNTIED))

@@ -98,12 +98,12 @@ class Service:
 def _prompt_flags(folder: Path, scratch: Path) -> list[str]:
     prompt = ModelCard.read(folder).prompt
     try:
-        codec = ChatTokenizer(AutoTokenizer.from_pretrained(folder), prompt)
+        chat_tokenizer = ChatTokenizer(AutoTokenizer.from_pretrained(folder), prompt)
     except (OSError, ValueError) as error:
         raise TrimtabError(f"Cannot load the tokenizer in {folder}: {error}") from error
     uses_tools, template = prompt.format == "tools", scratch / "chat_template.jinja"
-    template.write_text(served_template(codec, uses_tools), encoding="utf-8")
+    template.write_text(served_template(chat_tokenizer, uses_tools), encoding="utf-8")
     flags = [f"--chat-template={template}", "--chat-template-content-format=string"]
     if uses_tools:
-        flags += ["--enable-auto-tool-choice", f"--tool-call-parser={tool_parser(codec)}"]
+        flags += ["--enable-auto-tool-choice", f"--tool-call-parser={tool_parser(chat_tokenizer)}"]
     return flags

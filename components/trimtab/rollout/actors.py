@@ -11,7 +11,7 @@ from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.chat.tool_calls import as_call, write_calls
 from trimtab.episodes import Ids, StopReason, Tokens
 from trimtab.errors import DivergedError, EpisodeError, SettingsError
-from trimtab.inference.base import Request, Sampler
+from trimtab.inference.base import Sampler, SamplingRequest
 from trimtab.inference.local import local_sampler
 from trimtab.models.policy import Policy
 from trimtab.rollout.settings import RolloutSettings
@@ -19,27 +19,29 @@ from trimtab.rollout.source import ActorRequest, Reply, Response
 from trimtab.utils.http import Answer, Chat
 
 
-def prompt_for(cue: ActorRequest, codec: ChatTokenizer, limits: RolloutSettings) -> Ids | Response:
+def prompt_for(
+    request: ActorRequest, chat_tokenizer: ChatTokenizer, limits: RolloutSettings
+) -> Ids | Response:
     """The prompt's ids, or why there can be no reply to it."""
     try:
-        prompt = codec.encode_prompt(cue.messages, cue.tools)
+        prompt = chat_tokenizer.encode_prompt(request.messages, request.tools)
     except EpisodeError as error:
         return error
     return prompt if len(prompt) <= limits.max_prompt_tokens else StopReason.PROMPT_LIMIT
 
 
 def written_reply(
-    text: str, cue: ActorRequest, codec: ChatTokenizer, limits: RolloutSettings
+    text: str, request: ActorRequest, chat_tokenizer: ChatTokenizer, limits: RolloutSettings
 ) -> Reply:
     """A reply that the model did not sample, with the ids that it would have taken."""
-    tokens = codec.tokens_for(cue.messages, cue.tools, text)
+    tokens = chat_tokenizer.tokens_for(request.messages, request.tools, text)
     fits = len(tokens.reply) <= limits.max_reply_tokens
     return Reply(text, tokens=tokens) if fits else Reply(text, StopReason.REPLY_LIMIT)
 
 
 @dataclass(frozen=True)
 class ModelActor:
-    codec: ChatTokenizer
+    chat_tokenizer: ChatTokenizer
     sampler: Sampler
     limits: RolloutSettings
     temperature: float
@@ -49,32 +51,34 @@ class ModelActor:
     def concurrency(self) -> int | None:
         return self.sampler.concurrency
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> list[Response]:
-        prompts = [prompt_for(cue, self.codec, self.limits) for cue in cues]
-        is_complete = self.codec.closes_code if self.codec.stops_at_code else None
-        requests = [
-            Request(prompt, cue.seed, self._grammar(cue), is_complete, cue.group)
-            for cue, prompt in zip(cues, prompts, strict=True)
+    def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
+        prompts = [prompt_for(request, self.chat_tokenizer, self.limits) for request in requests]
+        is_complete = self.chat_tokenizer.closes_code if self.chat_tokenizer.stops_at_code else None
+        sampling_requests = [
+            SamplingRequest(
+                prompt, request.seed, self._grammar(request), is_complete, request.group
+            )
+            for request, prompt in zip(requests, prompts, strict=True)
             if isinstance(prompt, tuple)
         ]
         samples = iter(
-            self.sampler.sample(requests, self.temperature, self.limits.max_reply_tokens)
+            self.sampler.sample(sampling_requests, self.temperature, self.limits.max_reply_tokens)
         )
 
         def reply_to(prompt: Ids) -> Reply:
             sample = next(samples)
-            tokens = Tokens(self.codec.hash, prompt, sample.ids, sample.logprobs)
-            text = self.codec.decode_reply(sample.ids)
+            tokens = Tokens(self.chat_tokenizer.hash, prompt, sample.ids, sample.logprobs)
+            text = self.chat_tokenizer.decode_reply(sample.ids)
             return Reply(text, sample.stop_reason, tokens, sample.version)
 
         return [reply_to(prompt) if isinstance(prompt, tuple) else prompt for prompt in prompts]
 
-    def _grammar(self, cue: ActorRequest) -> Grammar | None:
+    def _grammar(self, request: ActorRequest) -> Grammar | None:
         if self.grammars is None:
             return None
-        if not cue.admissible:
+        if not request.admissible:
             raise SettingsError("collect.constrained needs an environment that lists its actions.")
-        return self.grammars(cue.admissible)
+        return self.grammars(request.admissible)
 
 
 @dataclass(frozen=True)
@@ -87,32 +91,35 @@ class DivergenceSafeActor:
     def concurrency(self) -> int | None:
         return self.actor.concurrency
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> list[Response]:
+    def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
         try:
-            return self.actor(cues)
+            return self.actor(requests)
         except DivergedError:
-            return [StopReason.DIVERGED] * len(cues)
+            return [StopReason.DIVERGED] * len(requests)
 
 
 @dataclass(frozen=True)
 class ExpertActor:
     """Plays the environment's expert, with empty reasoning. It resigns where it sees no win."""
 
-    codec: ChatTokenizer
+    chat_tokenizer: ChatTokenizer
     format: ReplyFormat
     limits: RolloutSettings
     follows_expert = True
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> list[Response]:
-        return [self._reply(cue) for cue in cues]
+    def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
+        return [self._reply(request) for request in requests]
 
-    def _reply(self, cue: ActorRequest) -> Response:
-        if not isinstance(prompt := prompt_for(cue, self.codec, self.limits), tuple):
+    def _reply(self, request: ActorRequest) -> Response:
+        if not isinstance(prompt := prompt_for(request, self.chat_tokenizer, self.limits), tuple):
             return prompt
-        if cue.expert_action is None:
+        if request.expert_action is None:
             return StopReason.DONE
         return written_reply(
-            write_action(self.format, cue.expert_action), cue, self.codec, self.limits
+            write_action(self.format, request.expert_action),
+            request,
+            self.chat_tokenizer,
+            self.limits,
         )
 
 
@@ -127,13 +134,17 @@ class EndpointActor:
     """Fields of each request. A None leaves one out."""
     reads_react: bool = False
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> Sequence[Response]:
-        return self.chat.client.map(self._reply, cues)
+    def __call__(self, requests: Sequence[ActorRequest]) -> Sequence[Response]:
+        return self.chat.client.map(self._reply, requests)
 
-    def _reply(self, cue: ActorRequest) -> Reply:
-        options = {"tools": list(cue.tools) or None, "seed": cue.seed % _SEEDS, **self.options}
+    def _reply(self, request: ActorRequest) -> Reply:
+        options = {
+            "tools": list(request.tools) or None,
+            "seed": request.seed % _SEEDS,
+            **self.options,
+        }
         # The seed tells one attempt from another, even if the server is not sent it.
-        answer = self.chat.ask(cue.messages, lambda answer: answer, cue.seed, **options)
+        answer = self.chat.ask(request.messages, lambda answer: answer, request.seed, **options)
         if answer.is_cut:
             return Reply(answer.text, StopReason.REPLY_LIMIT)
         return Reply(self._in_our_format(answer))
@@ -160,24 +171,28 @@ def _with_calls(answer: Answer) -> str:
 @dataclass(frozen=True)
 class TeacherActor:
     teacher: EndpointActor
-    codec: ChatTokenizer
+    chat_tokenizer: ChatTokenizer
     """The student's: a prompt that is too long for it is not worth paying for."""
     limits: RolloutSettings
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> list[Response]:
-        prompts = [prompt_for(cue, self.codec, self.limits) for cue in cues]
-        asked = [cue for cue, each in zip(cues, prompts, strict=True) if isinstance(each, tuple)]
+    def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
+        prompts = [prompt_for(request, self.chat_tokenizer, self.limits) for request in requests]
+        asked = [
+            request
+            for request, each in zip(requests, prompts, strict=True)
+            if isinstance(each, tuple)
+        ]
         replies = iter(self.teacher(asked))
 
-        def reply_to(cue: ActorRequest) -> Response:
+        def reply_to(request: ActorRequest) -> Response:
             reply = next(replies)
             if isinstance(reply, Reply) and reply.stop_reason is StopReason.END_OF_REPLY:
-                return written_reply(reply.text, cue, self.codec, self.limits)
+                return written_reply(reply.text, request, self.chat_tokenizer, self.limits)
             return reply
 
         return [
-            reply_to(cue) if isinstance(prompt, tuple) else prompt
-            for cue, prompt in zip(cues, prompts, strict=True)
+            reply_to(request) if isinstance(prompt, tuple) else prompt
+            for request, prompt in zip(requests, prompts, strict=True)
         ]
 
 
@@ -185,12 +200,12 @@ def local_actor(
     policy: Policy, limits: RolloutSettings, temperature: float, grammars: Grammars | None = None
 ) -> ModelActor:
     check_context(policy, limits)
-    return ModelActor(policy.codec, local_sampler(policy), limits, temperature, grammars)
+    return ModelActor(policy.chat_tokenizer, local_sampler(policy), limits, temperature, grammars)
 
 
 def check_context(policy: Policy, limits: RolloutSettings) -> None:
-    if (context := policy.context_length) and limits.longest > context:
+    if (context := policy.context_length) and limits.max_total_tokens > context:
         raise SettingsError(
-            f"rollout.max_prompt_tokens and max_reply_tokens add up to {limits.longest}, "
+            f"rollout.max_prompt_tokens and max_reply_tokens add up to {limits.max_total_tokens}, "
             f"but the model takes {context} tokens at most."
         )

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from trimtab.chat.formats import Parsed
+from trimtab.chat.formats import ParsedReply
 from trimtab.envs.contract import Environment, Observation, Step, inspecting
 from trimtab.envs.tools import Toolbox
 from trimtab.episodes import Episode, Task, ToolCall
@@ -68,10 +68,10 @@ class EnvRunner:
     def expert_action(self) -> str | ToolCall | None:
         return self._env.expert_action()
 
-    def act(self, parsed: Parsed, skip_unknown: bool) -> Outcome:
+    def act(self, parsed: ParsedReply, skip_unknown: bool) -> Outcome:
         outcome = Outcome(self._last)
-        if parsed.complaint:
-            outcome.last = replace(self._last, observation=Observation(parsed.complaint))
+        if parsed.error:
+            outcome.last = replace(self._last, observation=Observation(parsed.error))
         for call in parsed.calls:
             if not outcome.last.done:
                 step, is_proper = self._toolbox.call(call)

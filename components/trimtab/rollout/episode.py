@@ -4,7 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trimtab.chat.prompts import PromptBuilder, Scene
+from trimtab.chat.prompts import PromptBuilder, PromptObservation
 from trimtab.envs.contract import Observation, Step
 from trimtab.episodes import Episode, StopReason, Task, Turn
 from trimtab.errors import EpisodeError
@@ -46,20 +46,23 @@ class Play:
     def _take_turns(self) -> Generator[Call | ActorRequest, Any, StopReason]:
         prompts, limits = self._rules.prompts, self._rules.limits
         seen: Observation = yield Call("reset", (self._task, self._seed))
-        scene, state = Scene(seen.text, seen.actions, seen.goal), seen.state_key or seen.text
+        scene, state = (
+            PromptObservation(seen.text, seen.actions, seen.goal),
+            seen.state_key or seen.text,
+        )
         actions_left = limits.max_actions
         while len(self._turns) < limits.max_turns and actions_left != 0:
-            cue = self._cue(scene)
+            request = self._request(scene)
             if self._advised:
-                cue = replace(cue, expert_action=(yield Call("expert_action")))
-            reply: Reply | StopReason = yield cue
+                request = replace(request, expert_action=(yield Call("expert_action")))
+            reply: Reply | StopReason = yield request
             if isinstance(reply, StopReason):
                 return reply
             parsed = prompts.format.parse(reply.text)
             parsed = replace(
                 parsed, actions=parsed.actions[:actions_left], calls=parsed.calls[:actions_left]
             )
-            turn = _unplayed_turn(cue, scene.text, state, reply)
+            turn = _unplayed_turn(request, scene.text, state, reply)
             self._turns.append(turn)  # Now, so that its tokens are accounted for after an error.
             outcome: Outcome = yield Call("act", (parsed, prompts.settings.actions_per_turn > 1))
             self._turns[-1] = replace(
@@ -75,7 +78,7 @@ class Play:
             actions_left = actions_left and actions_left - len(outcome.actions)
         return StopReason.TURN_LIMIT
 
-    def _cue(self, scene: Scene) -> ActorRequest:
+    def _request(self, scene: PromptObservation) -> ActorRequest:
         rules = self._rules
         return ActorRequest(
             messages=rules.prompts.messages(self._turns, scene),
@@ -85,10 +88,14 @@ class Play:
             group=self._seed,
         )
 
-    def _after(self, outcome: Outcome, before: Scene, state: str) -> tuple[Scene, str]:
+    def _after(
+        self, outcome: Outcome, before: PromptObservation, state: str
+    ) -> tuple[PromptObservation, str]:
         seen = outcome.last.observation
         text = "\n".join(outcome.results) if outcome.results else seen.text
-        scene = Scene(text, seen.actions, seen.goal or before.goal, tuple(outcome.results))
+        scene = PromptObservation(
+            text, seen.actions, seen.goal or before.goal, tuple(outcome.results)
+        )
         # A tool's result, such as "OK", is no picture of the state: only the way there names it.
         is_picture = self._rules.prompts.settings.format == "tags"
         key = text if is_picture else digest([state, outcome.actions, text])
@@ -102,9 +109,9 @@ class Play:
         return Episode(self._task.id, tuple(turns), stop_reason, last.success, score, error)
 
 
-def _unplayed_turn(cue: ActorRequest, observation: str, state: str, reply: Reply) -> Turn:
+def _unplayed_turn(request: ActorRequest, observation: str, state: str, reply: Reply) -> Turn:
     return Turn(
-        messages=cue.messages,
+        messages=request.messages,
         observation=observation,
         state_key=state,
         reply=reply.text,
@@ -114,5 +121,5 @@ def _unplayed_turn(cue: ActorRequest, observation: str, state: str, reply: Reply
         stop_reason=reply.stop_reason,
         tokens=reply.tokens,
         policy_version=reply.policy_version,
-        tools=cue.tools,
+        tools=request.tools,
     )

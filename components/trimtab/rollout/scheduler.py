@@ -29,14 +29,14 @@ _POLL_SECONDS = 0.005
 
 
 class RolloutScheduler:
-    """An actor answers all cues as one batch, leaving behind only episodes whose environment is
+    """An actor answers all requests as one batch, leaving behind only episodes whose environment is
     slow. One with a `concurrency` is asked for each reply alone, so no episode waits for another.
     """
 
     def __init__(self, host: EnvPool, actor: Actor, scripts: dict[int, Script]) -> None:
         self._host, self._actor, self._scripts = host, actor, scripts
         self._live: set[int] = set()
-        self._cues: dict[int, ActorRequest] = {}
+        self._requests: dict[int, ActorRequest] = {}
         self._asked: dict[Future[Sequence[Response]], int] = {}
         concurrency = getattr(actor, "concurrency", None)
         self._pool = ThreadPoolExecutor(concurrency) if concurrency else None
@@ -59,15 +59,15 @@ class RolloutScheduler:
             self._host.release(place)
 
     def _next_batch(self) -> dict[int, Any]:
-        if answers := self._host.collect(can_go_on=bool(self._cues)):
+        if answers := self._host.collect(can_go_on=bool(self._requests)):
             return answers
-        places = sorted(self._cues)
-        replies = self._actor([self._cues.pop(place) for place in places])
+        places = sorted(self._requests)
+        replies = self._actor([self._requests.pop(place) for place in places])
         return dict(zip(places, replies, strict=True))
 
     def _first_answers(self, pool: ThreadPoolExecutor) -> dict[int, Any]:
-        for place in sorted(self._cues):
-            self._asked[pool.submit(self._actor, [self._cues.pop(place)])] = place
+        for place in sorted(self._requests):
+            self._asked[pool.submit(self._actor, [self._requests.pop(place)])] = place
         if not self._asked:
             return self._host.collect(can_go_on=False)
         answers = self._host.poll()
@@ -86,7 +86,7 @@ class RolloutScheduler:
             episode: Episode = end.value
             return episode
         if isinstance(wanted, ActorRequest):
-            self._cues[place] = wanted
+            self._requests[place] = wanted
         else:
             self._host.submit(place, wanted)
         return None
@@ -94,7 +94,7 @@ class RolloutScheduler:
 
 Judge = Callable[[Sequence[tuple[Task, Episode]]], list[Episode]]
 
-Journal = MutableMapping[str, Episode]
+EpisodeCache = MutableMapping[str, Episode]
 _Slot = tuple[Task, int, int]
 """A task, its group's seed, and an episode's number in the group."""
 _WORKERS = WorkerSettings()
@@ -143,17 +143,19 @@ class Rollouts(EpisodeSource):
         tasks: Sequence[Task],
         group_size: int,
         seed: int,
-        journal: Journal | None = None,
+        episode_cache: EpisodeCache | None = None,
     ) -> list[Group]:
         """One group per task, in order. Every draw is seeded by (seed, task, episode, turn).
 
-        Each rank plays some groups and gets them all. An episode that the `journal` holds is not
+        Each rank plays some groups and gets them all. A cached episode is not
         played again.
         """
         ranks, total = self.ranks, len(tasks) * group_size
         own = [*zip(tasks, _group_seeds(tasks, seed), strict=True)][ranks.rank :: ranks.size]
         slots = [(task, luck, number) for task, luck in own for number in range(group_size)]
-        shares = ranks.run_and_gather(lambda: self._play_and_judge(actor, slots, total, journal))
+        shares = ranks.run_and_gather(
+            lambda: self._play_and_judge(actor, slots, total, episode_cache)
+        )
         self._check_errors([each.error for share in shares for each in share if each.error], total)
         played = [iter(share) for share in shares]
         return [
@@ -166,19 +168,23 @@ class Rollouts(EpisodeSource):
         return (*group.episodes, *group.errors)[0]
 
     def _play_and_judge(
-        self, actor: Actor, slots: list[_Slot], total: int, journal: Journal | None
+        self, actor: Actor, slots: list[_Slot], total: int, episode_cache: EpisodeCache | None
     ) -> list[Episode]:
-        episodes = self._play_slots(actor, slots, total, {} if journal is None else journal)
+        episodes = self._play_slots(
+            actor, slots, total, {} if episode_cache is None else episode_cache
+        )
         for judge in self._judges:
             episodes = judge([(slot[0], each) for slot, each in zip(slots, episodes, strict=True)])
             self._check_errors([each.error for each in episodes if each.error], total)
         return [weigh(episode, self._sessions.rewards) for episode in episodes]
 
     def _play_slots(
-        self, actor: Actor, slots: list[_Slot], total: int, journal: Journal
+        self, actor: Actor, slots: list[_Slot], total: int, episode_cache: EpisodeCache
     ) -> list[Episode]:
         keys = [f"{luck}-{number}" for _, luck, number in slots]
-        episodes = {place: known for place, key in enumerate(keys) if (known := journal.get(key))}
+        episodes = {
+            place: known for place, key in enumerate(keys) if (known := episode_cache.get(key))
+        }
         advised = getattr(actor, "follows_expert", False)
         scripts = {
             place: Play(self._rules, *slot, advised).script()
@@ -193,7 +199,7 @@ class Rollouts(EpisodeSource):
                     errors.append(episode.error)
                     self._check_errors(errors, total)
                 else:
-                    journal[keys[place]] = episode
+                    episode_cache[keys[place]] = episode
         return [episodes[place] for place in range(len(slots))]
 
     def _check_errors(self, errors: list[str], total: int) -> None:

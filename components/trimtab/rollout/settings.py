@@ -30,7 +30,7 @@ class RolloutSettings(Section):
     """Stop if more than this share of a batch of episodes ends in an error."""
 
     @property
-    def longest(self) -> int:
+    def max_total_tokens(self) -> int:
         """The most tokens that a prompt and its reply can have."""
         return self.max_prompt_tokens + self.max_reply_tokens
 

@@ -37,7 +37,7 @@ Response = Reply | StopReason | EpisodeError
 class Actor(Protocol):
     """Whatever replies in an episode: the policy, an expert, an endpoint or a person."""
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> Sequence[Response]:
+    def __call__(self, requests: Sequence[ActorRequest]) -> Sequence[Response]:
         """Returns one response for each request, in order."""
 
 

@@ -39,14 +39,14 @@ def _gather(context: Context) -> tuple[Demonstrations, list[Rejection]]:
         return Demonstrations(), []
     policy, rollouts = context.build.base_policy(), context.build.episode_source()
     if settings.logs:
-        collector = LogCollector(settings, rollouts.limits, rollouts.prompts, policy.codec)
+        collector = LogCollector(settings, rollouts.limits, rollouts.prompts, policy.chat_tokenizer)
         return collector.collect(settings.logs.expanduser())
     actor, tasks = _actor(context, policy, rollouts), context.tasks("train")
     # Kept answers are not enough: an environment may go another way when it is played again.
     attempt = Attempt.begin(context) if settings.teacher else None
-    journal = Index(str(attempt.folder)) if attempt else None
+    episode_cache = Index(str(attempt.folder)) if attempt else None
     found = collect_demonstrations(
-        rollouts, actor, tasks, settings, context.settings.seed, context.callback, journal
+        rollouts, actor, tasks, settings, context.settings.seed, context.callback, episode_cache
     )
     if attempt:
         attempt.finish()
@@ -56,14 +56,14 @@ def _gather(context: Context) -> tuple[Demonstrations, list[Rejection]]:
 def _actor(context: Context, policy: Policy, rollouts: Rollouts) -> Actor:
     settings, reply_format = context.settings.collect, rollouts.prompts.format
     if settings.source == "expert":
-        return ExpertActor(policy.codec, reply_format, rollouts.limits)
+        return ExpertActor(policy.chat_tokenizer, reply_format, rollouts.limits)
     if settings.teacher:
         chat = context.build.chat(settings.teacher.endpoint, settings.teacher.model)
         options = {"temperature": settings.temperature} | settings.teacher.options
         teacher = EndpointActor(chat, reply_format, options, settings.replies == "react")
-        return TeacherActor(teacher, policy.codec, rollouts.limits)
+        return TeacherActor(teacher, policy.chat_tokenizer, rollouts.limits)
     if not settings.constrained:
         return context.build.actor(policy, settings.temperature)
     # Only the local sampler follows our grammars.
-    grammars = Grammars(policy.codec, reply_format, settings.think_tokens)
+    grammars = Grammars(policy.chat_tokenizer, reply_format, settings.think_tokens)
     return local_actor(policy, rollouts.limits, settings.temperature, grammars)

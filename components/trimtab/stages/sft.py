@@ -16,7 +16,7 @@ def run(context: Context) -> None:
     settings, workspace, build = context.settings, context.workspace, context.build
     require_passed(workspace.validation("demos"), workspace.demos)
     demos, policy = read_episodes(workspace.demos), build.initial_policy()
-    rows = [policy.codec.row(turn) for turn in turns_of(demos) if turn.train]
+    rows = [policy.chat_tokenizer.row(turn) for turn in turns_of(demos) if turn.train]
     with context.training_run("sft") as (tracker, checkpoints), ExitStack() as cleanup:
         if rows:
             callback = CallbackList(tracker, context.callback)

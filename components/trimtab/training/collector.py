@@ -96,7 +96,7 @@ class CancellableActor:
     def concurrency(self) -> int | None:
         return getattr(self.actor, "concurrency", None)
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> Sequence[Response]:
+    def __call__(self, requests: Sequence[ActorRequest]) -> Sequence[Response]:
         if self.is_dismissed.is_set():
             raise TrimtabError("The run has ended.")
-        return self.actor(cues)
+        return self.actor(requests)

@@ -187,12 +187,12 @@ class Thought(NamedTuple):
     """The sampled tokens between the tags."""
 
 
-def thoughts_of(turns: Sequence[Turn], codec: ChatTokenizer) -> list[Thought]:
+def thoughts_of(turns: Sequence[Turn], chat_tokenizer: ChatTokenizer) -> list[Thought]:
     """Those that are not empty."""
-    return list(filter(None, (_thought(turn, codec) for turn in turns)))
+    return list(filter(None, (_thought(turn, chat_tokenizer) for turn in turns)))
 
 
-def _thought(turn: Turn, codec: ChatTokenizer) -> Thought | None:
+def _thought(turn: Turn, chat_tokenizer: ChatTokenizer) -> Thought | None:
     tagged = split_reasoning(turn.reply)[0].removesuffix("</think>")
     before, tag, text = tagged.partition("<think>")
     if not turn.tokens or not text.strip():
@@ -200,7 +200,7 @@ def _thought(turn: Turn, codec: ChatTokenizer) -> Thought | None:
     reply = turn.tokens.reply
 
     def characters(tokens: int) -> int:
-        return len(codec.decode_reply(reply[:tokens]))
+        return len(chat_tokenizer.decode_reply(reply[:tokens]))
 
     start = bisect_left(range(len(reply)), len(before + tag), key=characters)
     end = bisect_right(range(len(reply) + 1), len(tagged), key=characters) - 1

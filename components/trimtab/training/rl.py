@@ -47,7 +47,7 @@ class RLTrainer:
         source: EpisodeSource,
         train_tasks: Sequence[Task],
         validation_tasks: Sequence[Task],
-        codec: ChatTokenizer,
+        chat_tokenizer: ChatTokenizer,
         sampler: Sampler,
         learner: Learner,
         checkpoints: Checkpoints,
@@ -58,7 +58,7 @@ class RLTrainer:
         """`export` writes the current policy to a folder. `state` is updated in place."""
         self.settings, self.limits, self.seed, self.state = settings, limits, seed, state
         self.source, self.validation_tasks = source, validation_tasks
-        self.codec, self.sampler, self.learner = codec, sampler, learner
+        self.chat_tokenizer, self.sampler, self.learner = chat_tokenizer, sampler, learner
         self.checkpoints, self.export, self.callback = checkpoints, export, callback
         self.guard = CollapseGuard(
             settings, state, learner, checkpoints.folder, self._validate, export, checkpoints.ranks
@@ -111,7 +111,7 @@ class RLTrainer:
             if not settings.max_staleness:
                 self.sampler.sleep()
         record |= rollout_metrics(batch.sampled, settings.filter.tolerance) | {
-            **self.sampler.measured,
+            **self.sampler.metrics,
             **policy_lags(batch, state.iteration, settings.max_staleness),
         }
         with timed(record, "diagnostics"):
@@ -149,7 +149,7 @@ class RLTrainer:
     def _measure_reasoning(self, batch: Batch) -> Record:
         state = self.state
         settings, turns = self.settings.diagnostics, turns_of(episodes_of(batch.sampled))
-        thoughts = thoughts_of(turns, self.codec)
+        thoughts = thoughts_of(turns, self.chat_tokenizer)
         record = {"reasoning_tokens": sum(len(each.ids) for each in thoughts) / max(len(turns), 1)}
         if settings.reasoning_every and state.iteration % settings.reasoning_every == 0:
             sizes = settings.reasoning_prompts, settings.reasoning_samples
@@ -172,4 +172,6 @@ class RLTrainer:
         return ValidationResult.of(results.groups, state.iteration)
 
     def _actor(self, temperature: float) -> DivergenceSafeActor:
-        return DivergenceSafeActor(ModelActor(self.codec, self.sampler, self.limits, temperature))
+        return DivergenceSafeActor(
+            ModelActor(self.chat_tokenizer, self.sampler, self.limits, temperature)
+        )

@@ -29,16 +29,18 @@ class _Keyboard:
     format: ReplyFormat
     is_code: bool
 
-    def __call__(self, cues: Sequence[ActorRequest]) -> list[Reply | StopReason]:
-        (cue,) = cues
-        news = takewhile(lambda message: message["role"] in ("user", "tool"), cue.messages[::-1])
+    def __call__(self, requests: Sequence[ActorRequest]) -> list[Reply | StopReason]:
+        (request,) = requests
+        news = takewhile(
+            lambda message: message["role"] in ("user", "tool"), request.messages[::-1]
+        )
         print("", *reversed([message["content"] for message in news]), sep="\n")
         try:
             typed = input("> ").strip()
         except (EOFError, KeyboardInterrupt):
             typed = "quit"
         name, _, arguments = typed.partition(" ")
-        if any(name == tool["function"]["name"] for tool in cue.tools):
+        if any(name == tool["function"]["name"] for tool in request.tools):
             typed = f'<tool_call>{{"name": "{name}", "arguments": {arguments or "{}"}}}</tool_call>'
         text = self.format.write(typed.replace("\\n", "\n") if self.is_code else typed)
         return [StopReason.DONE if typed == "quit" else Reply(text)]

@@ -7,7 +7,7 @@ from itertools import count
 
 from trimtab.episodes import Ids, Row, StopReason
 from trimtab.errors import DivergedError, TrimtabError
-from trimtab.inference.base import Request, Sample, Sampler
+from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
 from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.pool import ServerPool
 from trimtab.models.logprobs import rounding_error
@@ -21,7 +21,7 @@ class WeightUpdateLock:
         self._inside, self._is_shut = 0, False
 
     @contextmanager
-    def passing(self) -> Iterator[None]:
+    def sampling(self) -> Iterator[None]:
         with self._change:
             self._change.wait_for(lambda: not self._is_shut)
             self._inside += 1
@@ -33,7 +33,7 @@ class WeightUpdateLock:
                 self._change.notify_all()
 
     @contextmanager
-    def shut(self) -> Iterator[None]:
+    def updating(self) -> Iterator[None]:
         """Begins once all who were inside have left."""
         try:
             with self._change:
@@ -58,7 +58,7 @@ class Probe:
     def __init__(self, pool: ServerPool, policy: Policy, longest: int) -> None:
         self._pool, self._policy = pool, policy
         self._reply_tokens = min(_REPLY_TOKENS, longest // 2)
-        question = policy.codec.encode_prompt([{"role": "user", "content": _QUESTION}])
+        question = policy.chat_tokenizer.encode_prompt([{"role": "user", "content": _QUESTION}])
         self._prompt: Ids = question[-min(_PROMPT_TOKENS, longest - self._reply_tokens) :]
 
     def has_diverged(self) -> bool:
@@ -108,7 +108,7 @@ class VllmSampler(Sampler):
 
     def update_weights(self, version: int) -> None:
         logprob_model = self._policy.logprob_model
-        with self._gate.shut():
+        with self._gate.updating():
             self._is_checked = False
             logprob_model.ranks.gather(None)  # Now no rank has a request under way.
             if self._revision != logprob_model.revision:
@@ -119,7 +119,7 @@ class VllmSampler(Sampler):
                 self._revision, self._servers = logprob_model.revision, {}
             else:
                 self._pool.wake()
-            self.measured = {} if self._has_diverged else {"probe_gap": self._probe.gap()}
+            self.metrics = {} if self._has_diverged else {"probe_gap": self._probe.gap()}
             self.version, self._is_checked = version, True
 
     def sleep(self) -> None:
@@ -127,9 +127,9 @@ class VllmSampler(Sampler):
             self._pool.sleep()
 
     def sample(
-        self, requests: Sequence[Request], temperature: float, max_tokens: int
-    ) -> list[Sample]:
-        with self._gate.passing():
+        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
+    ) -> list[SamplingResult]:
+        with self._gate.sampling():
             if not self._is_checked:
                 raise TrimtabError("The sampler's last weight sync failed.")
             if self._has_diverged:
@@ -142,8 +142,10 @@ class VllmSampler(Sampler):
             self._servers.setdefault(group, next(self._turn))
         return self._pool.clients[self._servers[group] % len(self._pool.clients)]
 
-    def _sample(self, request: Request, temperature: float, max_tokens: int) -> Sample:
-        client, stop_ids = self._client_for(request.group), self._policy.codec.stop_ids
+    def _sample(
+        self, request: SamplingRequest, temperature: float, max_tokens: int
+    ) -> SamplingResult:
+        client, stop_ids = self._client_for(request.group), self._policy.chat_tokenizer.stop_ids
         is_complete, ids, logprobs = request.is_complete, list[int](), list[float]()
         # A server cannot tell the fence that closes a code block from others, so it stops at each.
         pauses = [_FENCE] if is_complete else []
@@ -154,7 +156,7 @@ class VllmSampler(Sampler):
                 ids.append(token)
                 logprobs.append(logprob)
                 if token in stop_ids or (is_complete and is_complete(ids)):
-                    return Sample(
+                    return SamplingResult(
                         tuple(ids), tuple(logprobs), StopReason.END_OF_REPLY, self.version
                     )
-        return Sample(tuple(ids), tuple(logprobs), StopReason.REPLY_LIMIT, self.version)
+        return SamplingResult(tuple(ids), tuple(logprobs), StopReason.REPLY_LIMIT, self.version)
