@@ -7,7 +7,7 @@ from statistics import median
 import torch
 
 from trimtab.models.kernels.onednn_linear import linear
-from trimtab.utils.processes import keep_freed_memory
+from trimtab.utils.runtime import keep_freed_memory
 
 _SIZE, _REPEATS = 2048, 30
 

@@ -27,7 +27,7 @@ from trimtab.training.learner import Learner
 from trimtab.training.rl import RLTrainer
 from trimtab.training.settings import CheckpointSettings, RLSettings
 from trimtab.training.state import RLState
-from trimtab.utils.processes import keep_freed_memory
+from trimtab.utils.runtime import keep_freed_memory
 
 
 def spell(ids: Sequence[int]) -> str:

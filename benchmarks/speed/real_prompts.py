@@ -22,7 +22,7 @@ from trimtab.recipes import recipe_text
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.source import ActorRequest, Reply
 from trimtab.settings import check_settings, parse_yaml
-from trimtab.utils.processes import keep_freed_memory
+from trimtab.utils.runtime import keep_freed_memory
 
 _STRAYING, _REASONING = 0.3, 32
 

@@ -34,7 +34,7 @@ from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
 from trimtab.utils.files import append_jsonl, write_jsonl
 from trimtab.utils.hashing import derive_seed, digest
 from trimtab.utils.http import Chat, Client
-from trimtab.utils.processes import keep_freed_memory
+from trimtab.utils.runtime import keep_freed_memory
 from trimtab.utils.settings import find_endpoint
 
 if TYPE_CHECKING:

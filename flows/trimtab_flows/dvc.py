@@ -21,7 +21,6 @@ from trimtab.stages.context import FINGERPRINT
 from trimtab.utils.files import read_json, write_json
 from trimtab.utils.hashing import digest, digest_path
 from trimtab.workspace import Workspace
-from trimtab_flows import fork_server
 from trimtab_flows.failures import forget_failure, noted_failure
 
 _POLL_SECONDS = 0.2
@@ -86,11 +85,8 @@ def _reproduce(workspace: Workspace, stage: str) -> bool:
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     forget_failure(workspace)
     with open_repo(workspace) as repo:
-        # A fork would escape whatever the user has put around the command, such as `taskset`.
-        is_plain = repo.stage.get_target(stage).cmd == f"trimtab stage {stage}"
-        variables = {"PATH": path} | ({} if is_plain else {fork_server.SERVER: ""})
         try:
-            return bool(repo.reproduce(stage, single_item=True, run_env=variables))
+            return bool(repo.reproduce(stage, single_item=True, run_env={"PATH": path}))
         except DvcException as error:
             if isinstance(error.__cause__, StageCmdFailedError):
                 raise noted_failure(workspace, stage) from None

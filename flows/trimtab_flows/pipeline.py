@@ -18,7 +18,7 @@ from trimtab.registry.pruning import prune_folders, prune_versions
 from trimtab.settings import Settings, load_settings
 from trimtab.stages.context import FINGERPRINT, Context
 from trimtab.tracking.store import open_store
-from trimtab.utils.processes import import_quickly
+from trimtab.utils.runtime import import_quickly
 from trimtab.workspace import Workspace
 from trimtab_flows import dvc
 from trimtab_flows.dvc import reproduce

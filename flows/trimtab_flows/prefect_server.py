@@ -13,7 +13,7 @@ from typing import Literal
 from trimtab.errors import SettingsError, TransientError, TrimtabError, without_passwords
 from trimtab.utils.files import cache_folder
 from trimtab.utils.locks import opening_database
-from trimtab.utils.processes import import_quickly
+from trimtab.utils.runtime import import_quickly
 from trimtab.workspace import Workspace
 from trimtab_flows.processes import die_with
 

@@ -13,7 +13,6 @@ from trimtab.workspace import Workspace
 from trimtab_flows import dvc
 from trimtab_flows.failures import announcing_failure
 from trimtab_flows.flow_runs import close_crashed_run
-from trimtab_flows.fork_server import forking
 from trimtab_flows.pipeline import run_pipeline
 from trimtab_flows.processes import die_with_schedule, own
 from trimtab_flows.status import nothing_to_do
@@ -30,8 +29,7 @@ def tick(root: Path, from_champion: bool = False) -> str | State[None] | None:
             stages = dvc.stage_order(workspace)
             if version := nothing_to_do(workspace, stages, from_champion):
                 return _told("UpToDate", f"Nothing has changed since version {version}.")
-            with forking(stages):
-                return run_pipeline(workspace, stages, registers=True)
+            return run_pipeline(workspace, stages, registers=True)
         except BusyError as error:
             return _told("Skipped", f"Skipped. {error}")
         except (TrimtabError, OSError) as error:

@@ -4,7 +4,6 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-import torch
 
 from helpers import is_gone
 from workspaces import (
@@ -49,7 +48,6 @@ def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(trained, tmp_path):
     with started(folder, "trimtab", "run") as run:
         wait_for_checkpoint(run, folder, "rl", 21)
         stage = stage_at_work(folder)
-        assert "trimtab_flows.fork_server" in stage.cmdline() or torch.accelerator.is_available()
         stage.suspend()
         for command in (["run"], ["stage", "tasks"]):
             assert f"busy: process {run.pid}" in refusal(folder, "trimtab", *command)

@@ -35,7 +35,6 @@ def watch(thread: int) -> None:
 
 
 def start() -> None:
-    spent.clear()
     threading.Thread(target=watch, args=[threading.get_ident()], daemon=True).start()
 
 
@@ -44,7 +43,6 @@ def report() -> None:
         print(json.dumps({"command": os.environ.get("DVC_STAGE", "run"), **spent}), file=log)
 
 
-if any(word.endswith(("/bin/trimtab", ".fork_server")) for word in sys.orig_argv):
+if any(word.endswith("/bin/trimtab") for word in sys.orig_argv):
     start()
-    os.register_at_fork(after_in_child=start)
     atexit.register(report)

@@ -90,7 +90,7 @@ class Service:
             command = [*self.command, str(folder), *ours, *self.flags]
             with closing(ManagedProcess(command, server_environment())) as server:
                 host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
-                if not server.comes_up(f"http://{host}:{self.port}/health", self.timeout):
+                if not server.wait_until_healthy(f"http://{host}:{self.port}/health", self.timeout):
                     raise TrimtabError("vLLM did not come up. Its log is above.")
                 yield server
 

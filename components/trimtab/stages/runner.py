@@ -14,7 +14,7 @@ from trimtab.stages.context import (
 )
 from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
 from trimtab.utils.locks import hold_lock
-from trimtab.utils.processes import import_quickly
+from trimtab.utils.runtime import import_quickly
 from trimtab.utils.settings import suggest
 from trimtab.workspace import Workspace
 

@@ -1,7 +1,5 @@
 """A child process that ends, with all that it started, when its owner does: even by `kill -9`."""
 
-import ctypes
-import gc
 import os
 import signal
 import subprocess
@@ -9,8 +7,6 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from http.client import HTTPException
-from importlib import import_module
-from types import ModuleType
 from typing import IO
 from urllib.request import ProxyHandler, build_opener
 
@@ -39,7 +35,7 @@ class ManagedProcess:
     def exit_code(self) -> int | None:
         return self._process.poll()
 
-    def comes_up(self, health: str, seconds: float) -> bool:
+    def wait_until_healthy(self, health: str, seconds: float) -> bool:
         """Waits until a server answers at this address, or has ended."""
         deadline = time.monotonic() + seconds
         while self.exit_code is None and time.monotonic() < deadline:
@@ -63,24 +59,3 @@ class ManagedProcess:
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def keep_freed_memory() -> None:
-    """Has glibc reuse them, in place of taking a fault on every page. It holds for the process."""
-    with suppress(AttributeError):  # Another C library.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-
-
-def import_quickly(name: str) -> ModuleType:
-    """With the garbage collector held off, then and later: a module's objects are never garbage."""
-    gc.disable()
-    try:
-        return import_module(name)
-    finally:
-        gc.freeze()
-        gc.enable()

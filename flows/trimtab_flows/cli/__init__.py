@@ -10,7 +10,7 @@ from pathlib import Path
 from trimtab.episodes import SPLITS
 from trimtab.errors import TrimtabError
 from trimtab.recipes import arena_names, recipe_names
-from trimtab.utils.processes import import_quickly
+from trimtab.utils.runtime import import_quickly
 
 INTERRUPTED = 130
 _MODULES = {"check-env": "check_env", "import": "import_logs", "data": "fetch"}

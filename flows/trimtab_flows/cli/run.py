@@ -7,7 +7,6 @@ from trimtab.workspace import Workspace
 from trimtab_flows import dvc
 from trimtab_flows.cli.output import show_run
 from trimtab_flows.failures import announcing_failure
-from trimtab_flows.fork_server import forking
 from trimtab_flows.prefect_server import prefect_api
 from trimtab_flows.processes import own, stop_on_signals
 from trimtab_flows.status import describe_version, is_up_to_date, nothing_to_do
@@ -40,7 +39,7 @@ def _run(workspace: Workspace, until: str | None, from_champion: bool) -> str | 
         return version
     is_gated = not until and load_settings(workspace.params).promotion.automatic
     preload = ["trimtab.registry.challenge"] * is_gated
-    with forking(stages), prefect_api(workspace, preload=preload):
+    with prefect_api(workspace, preload=preload):
         # Prefect reads its address when it is imported.
         from trimtab_flows.flow_runs import result_of
         from trimtab_flows.pipeline import pipeline

@@ -5,12 +5,10 @@ from trimtab.settings import load_settings
 from trimtab.stages.runner import run_stage
 from trimtab.workspace import Workspace
 from trimtab_flows import launch
-from trimtab_flows.fork_server import hand_over
 from trimtab_flows.processes import join_or_own
 
 
 def main(name: str) -> None:
-    hand_over(name)
     workspace = Workspace.current()
     if launch.is_rank(name):
         from trimtab_flows.launch import run_rank

@@ -60,6 +60,6 @@ def _mlflow(workspace: Workspace, port: int) -> Iterator[str]:
         log.open("wb") as output,
         closing(ManagedProcess(command, os.environ | variables, output)) as ui,
     ):
-        if not ui.comes_up(f"{url}/health", _START_SECONDS):
+        if not ui.wait_until_healthy(f"{url}/health", _START_SECONDS):
             raise TrimtabError(f"MLflow's server did not start. See {log}.")
         yield url

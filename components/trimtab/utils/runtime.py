@@ -1,0 +1,27 @@
+"""Process-wide tuning of the allocator and the garbage collector, for Trimtab's own commands."""
+
+import ctypes
+import gc
+from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc keep freed memory for reuse, which saves a page fault on each new tensor page."""
+    with suppress(AttributeError):  # Other C libraries have no mallopt.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def import_quickly(name: str) -> ModuleType:
+    """Imports a module with the garbage collector paused, and never collects its objects."""
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
