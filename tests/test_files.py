@@ -3,7 +3,7 @@ import pytest
 from trimtab.errors import BusyError
 from trimtab.utils.files import atomic_write, write_text
 from trimtab.utils.hashing import digest_path
-from trimtab.utils.locks import hold_lock, opening_database
+from trimtab.utils.locks import hold_lock, lock_database_creation
 
 
 def crash_while_writing(target):
@@ -39,8 +39,8 @@ def test_a_folders_hash_covers_names_and_contents_but_not_its_place(tmp_path):
 def test_a_lock_names_its_holder_and_is_free_afterwards(tmp_path):
     lock = tmp_path / "lock"
     with hold_lock(lock, "Here"), pytest.raises(BusyError, match=r"Here is busy: process \d+"):
-        hold_lock(lock, "Here", patience=0).__enter__()
-    with hold_lock(lock, "Here", patience=0):
+        hold_lock(lock, "Here", timeout=0).__enter__()
+    with hold_lock(lock, "Here", timeout=0):
         assert lock.exists()
 
 
@@ -48,16 +48,16 @@ def test_only_a_database_whose_creation_broke_off_is_thrown_away(tmp_path):
     database = tmp_path / "a.db"
 
     def open_and_crash():
-        with opening_database(database):
+        with lock_database_creation(database):
             database.touch()
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         open_and_crash()
-    with opening_database(database):
+    with lock_database_creation(database):
         assert not database.exists()
         database.write_text("runs")
     with pytest.raises(KeyboardInterrupt):
         open_and_crash()
-    with opening_database(database):
+    with lock_database_creation(database):
         assert database.read_text() == "runs"

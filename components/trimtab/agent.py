@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from trimtab.chat.tool_calls import from_openai_message
-from trimtab.datasets.tasks import tasks_of
+from trimtab.datasets.tasks import load_tasks
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Episode, Message, Task
 from trimtab.errors import DataError, TrimtabError
@@ -51,7 +51,7 @@ class Agent:
 
     def play(self, task: Task | None = None, *, seed: int = 0, temperature: float = 0.0) -> Episode:
         """Plays one episode, of the environment's first task unless another is given."""
-        task = task or next(iter(tasks_of(self._make_env())))
+        task = task or next(iter(load_tasks(self._make_env())))
         actor = local_actor(self._policy, self._limits, temperature)
         return self._rollouts.rollout_one(actor, task, seed)
 

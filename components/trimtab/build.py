@@ -33,7 +33,7 @@ from trimtab.training.state import RLState
 from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
 from trimtab.utils.files import append_jsonl, write_jsonl
 from trimtab.utils.hashing import derive_seed, digest
-from trimtab.utils.http import Chat, Client
+from trimtab.utils.http import ChatClient, Client
 from trimtab.utils.runtime import keep_freed_memory
 from trimtab.utils.settings import find_endpoint
 
@@ -101,13 +101,13 @@ class Builder:
             self.make_env, prompt, limits, settings.workers, settings.rewards, judges, self.ranks
         )
 
-    def chat(self, endpoint: str, model: str) -> Chat:
+    def chat(self, endpoint: str, model: str) -> ChatClient:
         """Connects to a chat model. An endpoint has one client, so `max_calls` counts all calls."""
         if endpoint not in self._clients:
             address = find_endpoint(self.settings.endpoints, endpoint)
             self._clients[endpoint] = Client(endpoint, address)
         answers = Cache(self.state / "answers", size_limit=_ANSWER_CACHE_BYTES)
-        return Chat(self._clients[endpoint], model, answers)
+        return ChatClient(self._clients[endpoint], model, answers)
 
     # Policies
 
@@ -192,7 +192,7 @@ class Builder:
         from trimtab.rollout.actors import EndpointActor
 
         # No answer is cached, since another model may have the same name tomorrow.
-        chat = Chat(Client(endpoint, find_endpoint(self.settings.endpoints, endpoint)), model)
+        chat = ChatClient(Client(endpoint, find_endpoint(self.settings.endpoints, endpoint)), model)
         options = {"temperature": self.settings.evaluate.temperature, **options}
         actor = EndpointActor(chat, self.prompts.format, options)
         return self._evaluate(self.episode_source(), actor, tasks, model)

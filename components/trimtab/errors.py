@@ -3,7 +3,7 @@
 import re
 
 
-def without_passwords(text: str) -> str:
+def redact_passwords(text: str) -> str:
     """Libraries quote a server's whole address when they cannot reach it."""
     return re.sub(r"://[^/\s]*@", "://", text)
 

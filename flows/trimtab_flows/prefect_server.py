@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException
 from typing import Literal
 
-from trimtab.errors import SettingsError, TransientError, TrimtabError, without_passwords
+from trimtab.errors import SettingsError, TransientError, TrimtabError, redact_passwords
 from trimtab.utils.files import cache_folder
-from trimtab.utils.locks import opening_database
+from trimtab.utils.locks import lock_database_creation
 from trimtab.utils.runtime import import_quickly
 from trimtab.workspace import Workspace
 from trimtab_flows.processes import die_with
@@ -53,7 +53,7 @@ def check_shared(url: str) -> None:
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             said = f"Cannot reach Prefect at {url} (PREFECT_API_URL): {error}"
-            raise TransientError(without_passwords(said))
+            raise TransientError(redact_passwords(said))
 
 
 def _flush() -> None:
@@ -80,7 +80,7 @@ def embedded_server(
     home, server = workspace.state / "prefect", None
     log = home / f"{purpose}.log"
     try:
-        with opening_database(home / "prefect.db"):
+        with lock_database_creation(home / "prefect.db"):
             # Bound here and handed over, so that nothing can take the port in between.
             with listen(port, "--prefect-port") as listener, log.open("w") as output:
                 port, descriptor = listener.getsockname()[1], listener.fileno()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from helpers import make_env
 from trimtab.datasets import records
 from trimtab.datasets.settings import TaskSettings
-from trimtab.datasets.tasks import split_tasks, tasks_of
+from trimtab.datasets.tasks import load_tasks, split_tasks
 from trimtab.errors import DataError
 
 ROWS = [{"question": "Half of 36, é?", "answer": "18"}, {"question": 'A\n"B"; C', "answer": "0.5"}]
@@ -39,7 +39,7 @@ SAVED = {
 
 def problems(path, content):
     path.write_bytes(content)
-    return tasks_of(make_env(name="math", tasks=str(path)))
+    return load_tasks(make_env(name="math", tasks=str(path)))
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -77,7 +77,7 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
 def test_a_problem_with_a_blank_answer_is_left_out_aloud(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nKnown,1\nUnknown,\n")
     callback = Mock()
-    assert len(tasks_of(make_env(name="math", tasks=str(tmp_path / "a.csv")), callback)) == 1
+    assert len(load_tasks(make_env(name="math", tasks=str(tmp_path / "a.csv")), callback)) == 1
     assert callback.message.call_args.args[0].endswith("a.csv: line 3.")
 
 
@@ -114,7 +114,7 @@ def test_any_fields_pass_and_the_order_of_the_file_moves_no_task(tmp_path):
         for env in [make_env(name="sokoban", tasks=write(tmp_path / "a.jsonl", order))]
     ]
     assert sides[0] == sides[1]
-    assert tasks_of(make_env(name="bandit", tasks=str(tmp_path / "a.jsonl")))[0].data == rows[-1]
+    assert load_tasks(make_env(name="bandit", tasks=str(tmp_path / "a.jsonl")))[0].data == rows[-1]
 
 
 def test_official_files_keep_their_side_and_a_missing_one_is_drawn_from_training(tmp_path):
@@ -128,4 +128,4 @@ def test_official_files_keep_their_side_and_a_missing_one_is_drawn_from_training
 def test_two_tasks_cannot_share_an_id(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"ID": 1, "a": 1}, {"id": 1, "a": 2}])
     with pytest.raises(DataError, match="line 2: the id 1 is that of another task"):
-        tasks_of(make_env(name="bandit", tasks=path))
+        load_tasks(make_env(name="bandit", tasks=path))

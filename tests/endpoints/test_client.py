@@ -5,7 +5,7 @@ import pytest
 from servers import completion, free_port, serving
 from trimtab.errors import EpisodeError, SettingsError, TrimtabError
 from trimtab.settings import check_settings
-from trimtab.utils.http import Chat, Client
+from trimtab.utils.http import ChatClient, Client
 from trimtab.utils.settings import Endpoint
 
 KEY = "sk-very-secret"
@@ -82,7 +82,7 @@ def test_calls_in_flight_reach_the_bound_and_never_pass_it():
 
 def test_the_cap_stops_new_calls_and_kept_answers_are_free():
     with serving(lambda request: completion(str(request.body["seed"]))) as server:
-        chat = Chat(client_of(server.url, max_calls=2), "model")
+        chat = ChatClient(client_of(server.url, max_calls=2), "model")
         assert [chat.ask([], lambda a: a.text, seed=n) for n in (1, 2, 1, 2)] == list("1212")
         with pytest.raises(TrimtabError, match="all 2 calls"):
             chat.ask([], str, seed=3)

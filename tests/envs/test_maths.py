@@ -13,7 +13,7 @@ from helpers import (
 )
 from trimtab.chat.settings import PromptSettings
 from trimtab.chat.tokenization import ChatTokenizer
-from trimtab.datasets.tasks import tasks_of
+from trimtab.datasets.tasks import load_tasks
 from trimtab.envs.maths.grading import is_correct
 from trimtab.envs.maths.problems import read_problem
 from trimtab.episodes import Group, StopReason
@@ -96,7 +96,7 @@ def test_the_grader_agrees_with_the_marked_gsm8k_solutions():
     "name", ["gsm8k_test.jsonl.gz", "math500.jsonl.gz", "math_level3to5_train.parquet"]
 )
 def test_the_public_layouts_read_as_they_come(name):
-    tasks = tasks_of(make_env(name="math", tasks=str(shared_data(f"math/{name}"))))
+    tasks = load_tasks(make_env(name="math", tasks=str(shared_data(f"math/{name}"))))
     assert len(tasks) > 100
     assert all(task.data["problem"] and 0 < len(task.data["answer"]) < 150 for task in tasks)
 

@@ -10,7 +10,7 @@ from helpers import make_env, read_packed, shared_data, webshop_settings
 from trimtab.datasets.settings import TaskSettings
 from trimtab.datasets.tasks import split_tasks
 from trimtab.envs.webshop.nouns import load_nouns
-from trimtab.envs.webshop.scoring import LogprobModel
+from trimtab.envs.webshop.scoring import PurchaseScorer
 from trimtab.episodes import Task
 from trimtab.errors import DataError, SettingsError
 
@@ -46,13 +46,13 @@ def test_prices_and_goals_are_the_originals_in_their_order():
 
 def test_purchases_score_as_in_the_original():
     env = shop()
-    logprob_model, product = (
-        LogprobModel(env.catalogue.colours, load_nouns(env.settings.nouns)),
+    scorer, product = (
+        PurchaseScorer(env.catalogue.colours, load_nouns(env.settings.nouns)),
         env.catalogue.product,
     )
     for case in recorded("reward_cases.jsonl"):
         goal, bought = as_goal(case["goal"]), replace(product(case["asin"]), price=case["price"])
-        score = logprob_model.score(goal, product(goal["asin"]), bought, case["options"].values())
+        score = scorer.score(goal, product(goal["asin"]), bought, case["options"].values())
         assert score == pytest.approx(case["reward"]), case
 
 

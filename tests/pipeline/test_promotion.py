@@ -8,7 +8,7 @@ from contextlib import chdir
 import pytest
 
 from servers import completion, serving
-from trimtab.datasets.tasks import further_tasks, split_tasks
+from trimtab.datasets.tasks import extra_held_out_tasks, split_tasks
 from trimtab.errors import DataError
 from trimtab.models.card import ModelCard
 from trimtab.registry.challenge import challenge
@@ -148,12 +148,12 @@ def test_draws_are_fresh_stay_on_their_side_and_wrap_round(trained):
     env = Context("tasks", Workspace(trained), settings).make_env()
     sizes = settings.tasks.model_copy(update={"train": 50, "validation": 5, "test": 10})
     first, second = (split_tasks(env, sizes.model_copy(update={"draw": n})) for n in (0, 1))
-    gates = [further_tasks(env, sizes, "test", draw, 20) for draw in (0, 1)]
+    gates = [extra_held_out_tasks(env, sizes, "test", draw, 20) for draw in (0, 1)]
     assert first["test"] == second["test"]
     lists = [*first.values(), second["train"], *gates]
     assert len({task.id for each in lists for task in each}) == 50 + 5 + 10 + 50 + 20 + 20
-    everything = {task.id for task in further_tasks(env, sizes, "test", 0, 10**6)}
-    late = {task.id for task in further_tasks(env, sizes, "test", 10**4, 20)}
+    everything = {task.id for task in extra_held_out_tasks(env, sizes, "test", 0, 10**6)}
+    late = {task.id for task in extra_held_out_tasks(env, sizes, "test", 10**4, 20)}
     assert len(late) == 20
     assert late | {task.id for task in gates[0] + gates[1]} < everything
 

@@ -7,7 +7,7 @@ from trimtab.rollout.rewards import read_score
 from trimtab.settings import check_settings
 from trimtab.stages.context import Context
 from trimtab.training.metrics import rollout_metrics
-from trimtab.utils.http import Answer
+from trimtab.utils.http import ChatCompletion
 from trimtab.workspace import Workspace
 
 RIGHT = always("<think>a secret plan</think><action>right</action>")
@@ -110,9 +110,9 @@ def test_the_cap_on_calls_stops_the_run(rollouts_with):
 def test_a_score_is_read_only_where_it_is_plain(text, score):
     if score is None:
         with pytest.raises(EpisodeError):
-            read_score(Answer(text, "", [], False))
+            read_score(ChatCompletion(text, "", [], False))
     else:
-        assert read_score(Answer(text, "", [], False)) == score
+        assert read_score(ChatCompletion(text, "", [], False)) == score
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def group_advantages(
 ) -> Values:
     if settings.name in ESTIMATORS:
         return ESTIMATORS[settings.name](episodes, settings, costs)
-    with plugins.explaining(f"{settings.name} failed"):
+    with plugins.wrap_errors(f"{settings.name} failed"):
         values = np.array(plugins.load(settings.name)(episodes, settings), dtype=np.float64)
     if values.shape != (len(turns_of(episodes)),) or not np.isfinite(values).all():
         raise SettingsError(f"{settings.name} should give one finite number for each turn.")

@@ -132,7 +132,7 @@ LOSSES: dict[str, Callable[[LossInputs, LossSettings], TokenLoss]] = {
 
 
 def _own(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
-    with plugins.explaining(f"{settings.name} failed"):
+    with plugins.wrap_errors(f"{settings.name} failed"):
         values = plugins.load(settings.name)(inputs, settings)
     if not isinstance(values, Tensor) or values.shape != inputs.mask.shape:
         raise SettingsError(f"{settings.name} should give a tensor with a loss for each token.")

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from trimtab.datasets.tasks import tasks_of
-from trimtab.envs.contract import inspecting
+from trimtab.datasets.tasks import load_tasks
+from trimtab.envs.contract import temporary_env
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Task
 from trimtab.errors import SettingsError
@@ -251,8 +251,8 @@ def _check_that_it_runs_alone(settings: Settings) -> None:
 
 
 def _first_tasks(settings: Settings) -> list[Task]:
-    with inspecting(EnvFactory(settings.env.model_dump(mode="json"), settings.endpoints)) as env:
-        return list(islice(tasks_of(env), _TASKS_COMPARED))
+    with temporary_env(EnvFactory(settings.env.model_dump(mode="json"), settings.endpoints)) as env:
+        return list(islice(load_tasks(env), _TASKS_COMPARED))
 
 
 def _check_key(key: str, value: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab.arena.plan import Entry
 from trimtab.datasets.tasks import split_tasks, write_tasks
-from trimtab.envs.contract import inspecting
+from trimtab.envs.contract import temporary_env
 from trimtab.stages.context import Context
 from trimtab.tracking.callback import MlflowCallback
 from trimtab.tracking.runs import Run, flatten, running
@@ -82,7 +82,7 @@ def draw_fresh_tasks(context: Context, count: int) -> Path:
     if not path.exists():
         listed = context.tasks("validation")
         sizes = {"train": 1, "draw": 0, "validation": len(listed) + count, "test": 1}
-        with inspecting(context.build.make_env) as env:
+        with temporary_env(context.build.make_env) as env:
             drawn = split_tasks(env, context.settings.tasks.model_copy(update=sizes))["validation"]
         taken = {task.id for task in listed}
         write_tasks(path, [task for task in drawn if task.id not in taken][:count] or listed)

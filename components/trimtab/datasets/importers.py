@@ -10,7 +10,7 @@ from trimtab.chat.formats import TagFormat, ToolFormat
 from trimtab.chat.markup import read_react
 from trimtab.chat.tool_calls import as_call, calls_message, result_message, write_calls
 from trimtab.datasets.records import RecordError, parse_json, read_records
-from trimtab.datasets.storage import holds_episodes, read_episodes
+from trimtab.datasets.storage import is_episode_file, read_episodes
 from trimtab.episodes import Episode, Message, StopReason, ToolCall, Turn
 from trimtab.utils.hashing import derive_seed, digest
 
@@ -203,7 +203,7 @@ class Rejection:
 
 def import_logs(path: Path, tags: TagFormat | None) -> Iterator[tuple[int, Episode] | Rejection]:
     """For each record, its line and its episode, or why there is none."""
-    if holds_episodes(path):
+    if is_episode_file(path):
         yield from enumerate(read_episodes(path), start=1)
         return
     first_lines: dict[int, int] = {}

@@ -66,7 +66,7 @@ def _take_group(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             return
 
 
-def holds_episodes(path: Path) -> bool:
+def is_episode_file(path: Path) -> bool:
     with suppress(OSError, pa.ArrowException):
         return {"format_version", "episode", "turn"} <= set(pq.read_schema(path).names)
     return False

@@ -12,7 +12,7 @@ from trimtab.episodes import SPLITS, Split, Task
 from trimtab.errors import DataError, SettingsError
 from trimtab.utils.files import read_jsonl, write_jsonl
 from trimtab.utils.hashing import digest
-from trimtab.utils.plugins import describe, explaining
+from trimtab.utils.plugins import describe, wrap_errors
 from trimtab.utils.settings import suggest
 
 _SIDES: dict[str, Split] = {
@@ -22,11 +22,11 @@ _SIDES: dict[str, Split] = {
 }
 
 
-def tasks_of(env: Environment, callback: Callback = NO_CALLBACK) -> Iterable[Task]:
+def load_tasks(env: Environment, callback: Callback = NO_CALLBACK) -> Iterable[Task]:
     """A sequence if they are known to end."""
     if files := env.settings.task_files():
         return _read_files(env, files, callback)
-    with explaining(f"{env.settings.name} cannot list its tasks"):
+    with wrap_errors(f"{env.settings.name} cannot list its tasks"):
         tasks = env.tasks()
         for note in env.notes_on_tasks():
             callback.on_message(note)
@@ -35,7 +35,7 @@ def tasks_of(env: Environment, callback: Callback = NO_CALLBACK) -> Iterable[Tas
 
 
 def _checked(tasks: Iterable[Task], name: str) -> Iterator[Task]:
-    with explaining(f"{name} cannot list its tasks"):
+    with wrap_errors(f"{name} cannot list its tasks"):
         for task in tasks:
             if not isinstance(task, Task) or not isinstance(task.id, str):
                 raise DataError(f"{name} should give Tasks with a text id, and gave {task!r:.80}.")
@@ -116,7 +116,7 @@ def split_tasks(
     return lists | {"train": _window(lists["train"], skipped, settings.train)}
 
 
-def further_tasks(
+def extra_held_out_tasks(
     env: Environment, settings: TaskSettings, split: Split, draw: int, count: int
 ) -> list[Task]:
     """Tasks of a held-out side that follow its list and the earlier draws, while there are any."""
@@ -138,7 +138,7 @@ def _first_tasks(
     lists: dict[Split, list[Task]] = {split: [] for split in SPLITS}
     seen: set[str] = set()
     repeats = 0
-    tasks, official = tasks_of(env, callback), set[object](SPLITS)
+    tasks, official = load_tasks(env, callback), set[object](SPLITS)
     if env.settings.tasks:  # So that no list depends on the order of a file.
         tasks = sorted(tasks, key=lambda task: digest([task.id]))
     if is_finite := isinstance(tasks, Sequence):

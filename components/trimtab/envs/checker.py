@@ -8,8 +8,8 @@ from itertools import islice
 
 from trimtab.chat.formats import ReplyFormat, write_action
 from trimtab.datasets.settings import TaskSettings
-from trimtab.datasets.tasks import split_tasks, tasks_of
-from trimtab.envs.contract import Environment, inspecting
+from trimtab.datasets.tasks import load_tasks, split_tasks
+from trimtab.envs.contract import Environment, temporary_env
 from trimtab.episodes import Episode, StopReason, Task, ToolCall, episodes_of
 from trimtab.errors import DataError, SettingsError, TrimtabError
 from trimtab.rollout.env_runner import Call, EnvRunnerFactory
@@ -79,8 +79,8 @@ class Checker:
                     return
 
     def _tasks(self) -> str:
-        with inspecting(self.make_env) as env:
-            first = list(islice(tasks_of(env), _TASKS_COMPARED))
+        with temporary_env(self.make_env) as env:
+            first = list(islice(load_tasks(env), _TASKS_COMPARED))
             is_own = not env.settings.tasks
         if not first:
             raise DataError("There is no task.")
@@ -108,7 +108,7 @@ class Checker:
 
     def _split(self) -> str:
         few = self.lists.model_copy(update=dict.fromkeys(("train", "validation", "test"), 1))
-        with inspecting(self.make_env) as env:
+        with temporary_env(self.make_env) as env:
             split_tasks(env, few)
         return "training, validation and test each get tasks"
 
@@ -122,7 +122,7 @@ class Checker:
         return "it is played without an error"
 
     def _determinism(self) -> str:
-        with inspecting(self.make_env) as env:
+        with temporary_env(self.make_env) as env:
             if not env.deterministic:
                 return "not tested: the environment disclaims it"
         for once, again in zip(self._play(_at_random), self._play(_at_random), strict=True):

@@ -131,9 +131,9 @@ class Environment(ABC):
 
     def ask(self, endpoint: str, model: str, messages: Sequence[Message], **options: Any) -> str:
         """What a chat model in `endpoints` replies, for an environment in which it plays a part."""
-        from trimtab.utils.http import Chat, Client
+        from trimtab.utils.http import ChatClient, Client
 
-        chat = Chat(Client(endpoint, find_endpoint(self.endpoints, endpoint)), model)
+        chat = ChatClient(Client(endpoint, find_endpoint(self.endpoints, endpoint)), model)
         return chat.ask(messages, lambda answer: answer.text, **options)
 
     def close(self) -> None:  # noqa: B027
@@ -141,7 +141,7 @@ class Environment(ABC):
 
 
 @contextmanager
-def inspecting(make_env: Callable[[], Environment]) -> Iterator[Environment]:
+def temporary_env(make_env: Callable[[], Environment]) -> Iterator[Environment]:
     """An instance that is only asked about itself, so its `close` may miss what `reset` opens."""
     env = make_env()
     try:

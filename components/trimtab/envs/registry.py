@@ -32,7 +32,7 @@ def _installed() -> dict[str, str]:
     return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
 
 
-def reference_of(name: str) -> str:
+def env_reference(name: str) -> str:
     """Where the class lies, as `source:Class`."""
     if ":" in name:
         return name
@@ -43,7 +43,7 @@ def reference_of(name: str) -> str:
 
 
 def find_environment(name: str) -> type[Environment]:
-    found = plugins.load(reference_of(name))
+    found = plugins.load(env_reference(name))
     if not (isinstance(found, type) and issubclass(found, Environment)):
         raise SettingsError(f"{name} should be a subclass of trimtab.Environment.")
     if isabstract(found):
@@ -69,7 +69,7 @@ class EnvFactory:
 
     def __call__(self) -> Environment:
         kind, settings = self._parts
-        with plugins.explaining(f"Cannot make {settings.name}"):
+        with plugins.wrap_errors(f"Cannot make {settings.name}"):
             env = kind(settings)
         env.endpoints = self.endpoints
         return env

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import cache, partial
 
 from trimtab.datasets.storage import read_table
-from trimtab.datasets.tasks import further_tasks
-from trimtab.envs.contract import inspecting
+from trimtab.datasets.tasks import extra_held_out_tasks
+from trimtab.envs.contract import temporary_env
 from trimtab.episodes import Task
 from trimtab.evaluation.gate import Check, Scorecard, judge
 from trimtab.registry.lineage import WARM_START_TAG
@@ -73,8 +73,8 @@ def _rolled_back_start(promotion_log: PromotionLog, version: str) -> str | None:
 def _draw_tasks(context: Context, version: int) -> list[Task]:
     settings, demos = context.settings, context.workspace.demos
     count = settings.promotion.tasks or settings.tasks.test
-    with inspecting(context.build.make_env) as env:
-        tasks = further_tasks(env, settings.tasks, "test", version - 1, count)
+    with temporary_env(context.build.make_env) as env:
+        tasks = extra_held_out_tasks(env, settings.tasks, "test", version - 1, count)
     # Validation keeps only the listed test tasks out of imported demonstrations.
     cloned = set(read_table(demos)["task_id"].to_pylist()) if demos.exists() else set()
     return [task for task in tasks if task.id not in cloned]

@@ -16,7 +16,7 @@ from trimtab.inference.local import local_sampler
 from trimtab.models.policy import Policy
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.rollout.source import ActorRequest, Reply, Response
-from trimtab.utils.http import Answer, Chat
+from trimtab.utils.http import ChatClient, ChatCompletion
 
 
 def prompt_for(
@@ -128,7 +128,7 @@ _SEEDS = 2**31  # What every server takes.
 
 @dataclass(frozen=True)
 class EndpointActor:
-    chat: Chat
+    chat: ChatClient
     format: ReplyFormat
     options: Mapping[str, Any]
     """Fields of each request. A None leaves one out."""
@@ -149,7 +149,7 @@ class EndpointActor:
             return Reply(answer.text, StopReason.REPLY_LIMIT)
         return Reply(self._in_our_format(answer))
 
-    def _in_our_format(self, answer: Answer) -> str:
+    def _in_our_format(self, answer: ChatCompletion) -> str:
         text, reasoning = answer.text, answer.reasoning.strip()
         if not isinstance(self.format, TagFormat):
             return self.format.write(_with_calls(answer), reasoning)
@@ -161,7 +161,7 @@ class EndpointActor:
         return text
 
 
-def _with_calls(answer: Answer) -> str:
+def _with_calls(answer: ChatCompletion) -> str:
     try:
         return write_calls(answer.text, [as_call(call) for call in answer.calls])
     except ValueError:  # Kept as it came, to be played as the broken call that it is.

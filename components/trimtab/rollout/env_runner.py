@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from trimtab.chat.formats import ParsedReply
-from trimtab.envs.contract import Environment, Observation, Step, inspecting
+from trimtab.envs.contract import Environment, Observation, Step, temporary_env
 from trimtab.envs.tools import Toolbox
 from trimtab.episodes import Episode, Task, ToolCall
 from trimtab.errors import EpisodeError, SettingsError
@@ -36,7 +36,10 @@ class EnvRunnerFactory:
     rewards: Mapping[str, RewardSettings] = field(default_factory=dict)
 
     def prepare(self) -> None:
-        with inspecting(self.make_env) as env, plugins.explaining("The environment cannot start"):
+        with (
+            temporary_env(self.make_env) as env,
+            plugins.wrap_errors("The environment cannot start"),
+        ):
             env.prepare()
         for reward in self.rewards.values():
             if reward.function:

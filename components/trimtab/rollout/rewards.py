@@ -14,7 +14,7 @@ from trimtab.errors import EpisodeError, SettingsError
 from trimtab.rollout.settings import JudgeSettings, RewardSettings
 from trimtab.transcripts import observations
 from trimtab.utils import plugins
-from trimtab.utils.http import Answer, Chat
+from trimtab.utils.http import ChatClient, ChatCompletion
 
 RewardsByName = Mapping[str, Sequence[float]]
 """By name, what the episode's last turns earned: one value for each turn, or one for the last."""
@@ -76,7 +76,7 @@ class Judge:
     name: str
     settings: JudgeSettings
     per_turn: bool
-    chat: Chat
+    chat: ChatClient
 
     def __call__(self, played: Sequence[tuple[Task, Episode]]) -> list[Episode]:
         """The episodes with their reward from 0 to 1. One that got no score becomes an error."""
@@ -114,7 +114,7 @@ class Judge:
         return self.chat.ask(messages, read_score, temperature=0)
 
 
-def read_score(answer: Answer) -> float:
+def read_score(answer: ChatCompletion) -> float:
     found = _SCORE.search(split_reasoning(answer.text)[1].strip())
     if answer.is_cut or not found or not 0 <= float(found[1]) <= _TOP:
         raise EpisodeError(f"no score from 0 to {_TOP} at the end of {answer.text[-80:]!r}")

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from trimtab.chat.prompts import PromptBuilder
 from trimtab.chat.settings import PromptSettings
-from trimtab.envs.contract import Environment, inspecting
+from trimtab.envs.contract import Environment, temporary_env
 from trimtab.envs.tools import Toolbox
 from trimtab.episodes import Episode, Group, Task
 from trimtab.errors import TrimtabError
@@ -23,7 +23,7 @@ from trimtab.rollout.source import Actor, ActorRequest, EpisodeSource, Response
 from trimtab.rollout.workers import WorkerPool
 from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
 from trimtab.utils.hashing import derive_seed
-from trimtab.utils.plugins import explaining
+from trimtab.utils.plugins import wrap_errors
 
 _POLL_SECONDS = 0.005
 
@@ -117,7 +117,7 @@ class Rollouts(EpisodeSource):
         self._workers, self._judges = workers, judges
         self._sessions = EnvRunnerFactory(make_env, rewards or {})
         has_functions = any(reward.function for reward in self._sessions.rewards.values())
-        with inspecting(make_env) as env, explaining("Cannot read the environment's rules"):
+        with temporary_env(make_env) as env, wrap_errors("Cannot read the environment's rules"):
             tools = Toolbox(env.tools()).schemas
             self.prompts = PromptBuilder(prompt, env.instructions, env.actions, tools)
             self._rules = EpisodeConfig(self.prompts, limits, env.actions, has_functions)
@@ -134,7 +134,7 @@ class Rollouts(EpisodeSource):
         """The same, for another thread to play with."""
         twin = copy.copy(self)
         vars(twin).pop("_host", None)
-        twin.ranks = self.ranks.channel()
+        twin.ranks = self.ranks.new_group()
         return twin
 
     def rollout(

@@ -12,7 +12,7 @@ from uuid import uuid4
 from trimtab.build import Builder
 from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.datasets.tasks import read_tasks
-from trimtab.envs.registry import reference_of
+from trimtab.envs.registry import env_reference
 from trimtab.episodes import Split, Task
 from trimtab.errors import SettingsError
 from trimtab.models.card import ModelCard
@@ -116,7 +116,7 @@ class Context:
         """All that decides the stage's result, but for the outputs of earlier stages."""
         settings, references, files = self.settings, list[str](), list[Path]()
         if "env" in self.own_settings:
-            references += [reference_of(settings.env.name), *settings.env.code()]
+            references += [env_reference(settings.env.name), *settings.env.code()]
             files += settings.env.files()
         if "rewards" in self.own_settings:
             references += [each.function for each in settings.rewards.values() if each.function]

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from trimtab.datasets.tasks import tasks_of
-from trimtab.envs.contract import inspecting
+from trimtab.datasets.tasks import load_tasks
+from trimtab.envs.contract import temporary_env
 from trimtab.errors import SettingsError
 from trimtab.inference.vllm.process import server_command
 from trimtab.registry.sources import locate_model
@@ -29,8 +29,8 @@ def run(context: Context) -> None:
 
 def check_data(context: Context) -> dict[str, dict[str, Any]]:
     """Reads all the user's code and files, and gives each stage's fingerprint."""
-    with inspecting(context.build.make_env) as env:
-        next(iter(tasks_of(env)), None)
+    with temporary_env(context.build.make_env) as env:
+        next(iter(load_tasks(env)), None)
     for reference in context.settings.rl.code():
         plugins.load(reference)
     fingerprints = {stage: replace(context, stage=stage).fingerprint for stage in stage_names()}

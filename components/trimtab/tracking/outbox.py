@@ -8,7 +8,7 @@ from typing import Any
 from mlflow.entities import Metric
 from mlflow.exceptions import MlflowException
 
-from trimtab.errors import without_passwords
+from trimtab.errors import redact_passwords
 from trimtab.tracking.store import Store
 from trimtab.utils.files import read_json, remove, write_json
 
@@ -92,7 +92,7 @@ class Outbox:
                 self.deliver()
             except Exception as error:  # Each kind of artifact store fails in a way of its own.
                 if not was_down:
-                    cause = without_passwords(str(error)).partition("\n")[0][:160]
+                    cause = redact_passwords(str(error)).partition("\n")[0][:160]
                     self._tell(f"MLflow takes no records. They are kept, to send later. {cause}")
                 was_down = True
             else:

@@ -10,8 +10,8 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from trimtab.errors import TransientError, TrimtabError, without_passwords
-from trimtab.utils.locks import opening_database
+from trimtab.errors import TransientError, TrimtabError, redact_passwords
+from trimtab.utils.locks import lock_database_creation
 
 _TRANSIENT = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"}
 
@@ -56,7 +56,7 @@ def open_store(state: Path) -> Iterator[Store]:
         yield Store(_connect(state), state)
     except MlflowException as error:
         kind = TransientError if error.error_code in _TRANSIENT else TrimtabError
-        raise kind(f"MLflow: {without_passwords(error.message)}") from None
+        raise kind(f"MLflow: {redact_passwords(error.message)}") from None
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def _connect(state: Path) -> MlflowClient:
     if uri := os.environ.get("MLFLOW_TRACKING_URI"):
         return MlflowClient(uri)
     database = (state / "mlflow.db").resolve()
-    with opening_database(database):
+    with lock_database_creation(database):
         client = MlflowClient(f"sqlite:///{database}", f"sqlite:///{database}")
         client.search_experiments(max_results=1)
     return client

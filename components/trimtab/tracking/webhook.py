@@ -9,7 +9,7 @@ import httpx
 from tenacity import Retrying, stop_after_attempt, wait_fixed
 
 from trimtab.callbacks import Callback
-from trimtab.errors import without_passwords
+from trimtab.errors import redact_passwords
 from trimtab.training.state import events_of
 from trimtab.utils.files import FORMAT_VERSION
 
@@ -25,7 +25,7 @@ def announce(topic: Topic, model: str, text: str, **details: object) -> None:
     if not (url := os.environ.get(VARIABLE, "").strip()):
         return
     body = {"format_version": FORMAT_VERSION, "event": topic, "model": model, **details}
-    body["text"] = f"{model}: {without_passwords(text)}"
+    body["text"] = f"{model}: {redact_passwords(text)}"
     retrying = Retrying(stop=stop_after_attempt(_TRIES), wait=wait_fixed(1), reraise=True)
     try:
         retrying(lambda: httpx.post(url, json=body, timeout=_TIMEOUT_SECONDS).raise_for_status())

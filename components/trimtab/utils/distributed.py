@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from trimtab.errors import TrimtabError
-from trimtab.utils.files import atomic_write, explaining_full_disk
+from trimtab.utils.files import atomic_write, report_full_disk
 
 Value = TypeVar("Value")
 
@@ -25,7 +25,7 @@ class Ranks:
         """Every rank's value, in order."""
         return [value]
 
-    def channel(self) -> "Ranks":
+    def new_group(self) -> "Ranks":
         """The same ranks, for another thread to meet on."""
         return self
 
@@ -54,7 +54,7 @@ class Ranks:
                 (draft := publishing.enter_context(atomic_write(folder))).mkdir()
                 return draft
 
-            with explaining_full_disk(folder):
+            with report_full_disk(folder):
                 yield self.run_on_rank0(begin)
             self.gather(None)
             self.run_on_rank0(publishing.close)

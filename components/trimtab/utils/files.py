@@ -20,7 +20,7 @@ def atomic_write(target: Path) -> Iterator[Path]:
     """Yields a path to build a file or folder at, and gives it `target`'s name once it is whole."""
     draft = target.with_name(f".{target.name}.partial")
     try:
-        with explaining_full_disk(target):
+        with report_full_disk(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             remove(draft)
             yield draft
@@ -35,7 +35,7 @@ def atomic_write(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def explaining_full_disk(target: Path) -> Iterator[None]:
+def report_full_disk(target: Path) -> Iterator[None]:
     """PyTorch and safetensors report a full disk in words of their own, or in none."""
     try:
         yield
@@ -96,7 +96,7 @@ def write_jsonl(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 
 def append_jsonl(path: Path, record: Mapping[str, Any]) -> None:
-    with explaining_full_disk(path), path.open("a", encoding="utf-8") as file:
+    with report_full_disk(path), path.open("a", encoding="utf-8") as file:
         file.write(_encode(record))
 
 

@@ -117,7 +117,7 @@ Reading = TypeVar("Reading")
 
 
 @dataclass(frozen=True)
-class Answer:
+class ChatCompletion:
     text: str
     reasoning: str
     calls: list[dict[str, Any]]
@@ -126,7 +126,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatClient:
     client: Client
     model: str
     answers: MutableMapping[str, Any] = field(default_factory=dict)
@@ -135,7 +135,7 @@ class Chat:
     def ask(
         self,
         messages: Sequence[dict[str, Any]],
-        read: Callable[[Answer], Reading],
+        read: Callable[[ChatCompletion], Reading],
         draw: int = 0,
         /,
         **options: Any,
@@ -148,17 +148,17 @@ class Chat:
         body = {"model": self.model, "messages": list(map(to_openai_message, messages)), **given}
         key = digest([body, draw])
         if (known := self.answers.get(key)) is not None:
-            return read(Answer(**known))
+            return read(ChatCompletion(**known))
         answer = self._parse(self.client.post("/chat/completions", body))
         reading = read(answer)
         self.answers[key] = vars(answer)
         return reading
 
-    def _parse(self, completion: Any) -> Answer:
+    def _parse(self, completion: Any) -> ChatCompletion:
         try:
             choice = json.loads(self.client.redact(json.dumps(completion)))["choices"][0]
             message = choice["message"]
-            return Answer(
+            return ChatCompletion(
                 text=(message.get("content") or "").strip(),
                 reasoning=message.get("reasoning") or message.get("reasoning_content") or "",
                 calls=[dict(call["function"]) for call in message.get("tool_calls") or ()],

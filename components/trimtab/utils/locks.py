@@ -11,10 +11,10 @@ from trimtab.errors import BusyError
 
 
 @contextmanager
-def hold_lock(path: Path, what: str, patience: float = 2.0) -> Iterator[None]:
-    """Waits `patience` seconds, which lets a holder that was just killed go, and then gives up."""
+def hold_lock(path: Path, what: str, timeout: float = 2.0) -> Iterator[None]:
+    """Waits `timeout` seconds, which lets a holder that was just killed go, and then gives up."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     with path.open("a+") as file:
         while True:
             try:
@@ -34,10 +34,10 @@ def hold_lock(path: Path, what: str, patience: float = 2.0) -> Iterator[None]:
 
 
 @contextmanager
-def opening_database(path: Path) -> Iterator[None]:
+def lock_database_creation(path: Path) -> Iterator[None]:
     """Guards the first use of a SQLite file, whose migrations survive neither a race nor a kill."""
     unfinished = path.with_name(f"{path.name}.creating")
-    with hold_lock(path.with_name(f"{path.name}.lock"), str(path), patience=300):
+    with hold_lock(path.with_name(f"{path.name}.lock"), str(path), timeout=300):
         if unfinished.exists():
             for suffix in ("", "-journal", "-wal", "-shm"):
                 path.with_name(path.name + suffix).unlink(missing_ok=True)

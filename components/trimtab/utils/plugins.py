@@ -29,7 +29,7 @@ def load(reference: str) -> Any:
 
 
 def load_module(source: str) -> ModuleType:
-    with explaining(f"Cannot load {source}"):
+    with wrap_errors(f"Cannot load {source}"):
         return _run_file(Path(source)) if source.endswith(".py") else import_module(source)
 
 
@@ -61,7 +61,7 @@ def describe(error: BaseException) -> str:
 
 
 @contextmanager
-def explaining(what: str) -> Iterator[None]:
+def wrap_errors(what: str) -> Iterator[None]:
     try:
         yield
     except TrimtabError:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trimtab.chat.formats import TagFormat
 from trimtab.datasets.importers import Rejection, import_logs
-from trimtab.datasets.storage import holds_episodes, write_episodes
+from trimtab.datasets.storage import is_episode_file, write_episodes
 from trimtab.episodes import Episode
 from trimtab.errors import DataError
 from trimtab.utils.files import append_jsonl, atomic_write
@@ -17,7 +17,7 @@ _SHOWN = 10
 
 def main(source: Path, out: Path, replies: str) -> None:
     is_taken = out.exists() and out.stat().st_size
-    if is_taken and (not holds_episodes(out) or (source.exists() and out.samefile(source))):
+    if is_taken and (not is_episode_file(out) or (source.exists() and out.samefile(source))):
         raise DataError(f"{out} exists, and is no earlier import's output. Choose another --out.")
     report = out.with_name(f"{out.stem}.rejected.jsonl")
     kept, rejected = Counter[str](), Counter[str]()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from trimtab.chat.formats import ReplyFormat
-from trimtab.datasets.tasks import split_tasks, tasks_of
+from trimtab.datasets.tasks import load_tasks, split_tasks
 from trimtab.episodes import Split, StopReason, Task
 from trimtab.errors import SettingsError
 from trimtab.rollout.source import ActorRequest, Reply
@@ -74,7 +74,7 @@ def _watch(context: Context, model: str, task: Task) -> None:
 def _choose_task(context: Context, split: Split | None, place: int) -> Task:
     # Drawn afresh: the lists on disk may be absent or out of date.
     env = context.build.make_env()
-    tasks = split_tasks(env, context.settings.tasks)[split] if split else tasks_of(env)
+    tasks = split_tasks(env, context.settings.tasks)[split] if split else load_tasks(env)
     if place < 0 or (task := next(islice(tasks, place, None), None)) is None:
         raise SettingsError(f"There is no task {place}.")
     return task

@@ -7,7 +7,7 @@ import webbrowser
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from trimtab.errors import TrimtabError, without_passwords
+from trimtab.errors import TrimtabError, redact_passwords
 from trimtab.tracking.store import open_store
 from trimtab.utils.processes import ManagedProcess
 from trimtab.workspace import Workspace
@@ -23,10 +23,10 @@ def main(mlflow_port: int, prefect_port: int, browser: bool) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as servers:
         tracking, api = os.environ.get("MLFLOW_TRACKING_URI", ""), os.environ.get("PREFECT_API_URL")
         pages = {
-            "MLflow": without_passwords(tracking)
+            "MLflow": redact_passwords(tracking)
             if tracking.startswith("http")
             else servers.enter_context(_mlflow(workspace, mlflow_port)),
-            "Prefect": without_passwords(api).rstrip("/").removesuffix("/api")
+            "Prefect": redact_passwords(api).rstrip("/").removesuffix("/api")
             if api
             else servers.enter_context(embedded_server(workspace, "ui", prefect_port)),
         }

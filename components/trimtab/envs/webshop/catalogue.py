@@ -47,7 +47,7 @@ def open_catalogue(sources: Sources) -> Catalogue:
     stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in sources.paths]
     code = [digest_path(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
     folder = cache_folder("webshop") / digest([stamps, code])
-    with hold_lock(folder.with_suffix(".lock"), str(folder), patience=_BUILD_SECONDS):
+    with hold_lock(folder.with_suffix(".lock"), str(folder), timeout=_BUILD_SECONDS):
         if not folder.exists():
             with atomic_write(folder) as draft:
                 draft.mkdir()

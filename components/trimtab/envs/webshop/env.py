@@ -158,14 +158,12 @@ class WebShop(Environment):
         return advise(self.browser, self._goal)
 
     def _score(self) -> float:
-        from trimtab.envs.webshop.scoring import LogprobModel
+        from trimtab.envs.webshop.scoring import PurchaseScorer
 
         assert self.browser.product
-        logprob_model = LogprobModel(self.catalogue.colours, load_nouns(self.settings.nouns))
+        scorer = PurchaseScorer(self.catalogue.colours, load_nouns(self.settings.nouns))
         wanted = self.catalogue.product(self._goal["asin"])
-        return logprob_model.score(
-            self._goal, wanted, self.browser.product, self.browser.chosen.values()
-        )
+        return scorer.score(self._goal, wanted, self.browser.product, self.browser.chosen.values())
 
     def _observe(self) -> Observation:
         page = VIEWS[self.settings.view](self.browser)

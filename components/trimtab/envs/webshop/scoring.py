@@ -15,7 +15,7 @@ _SEPARATOR = "\u203a"
 
 
 @dataclass(frozen=True)
-class LogprobModel:
+class PurchaseScorer:
     colours: list[str]
     nouns: Nouns
 

@@ -31,7 +31,7 @@ class TorchRanks(Ranks):
         values[self.rank] = value
         return values
 
-    def channel(self) -> Ranks:
+    def new_group(self) -> Ranks:
         return TorchRanks()
 
 
