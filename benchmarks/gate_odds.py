@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from trimtab.evaluation.gate import Scorecard, judge
+from trimtab.evaluation.gate import Scorecard, check_promotion
 from trimtab.evaluation.settings import PromotionSettings
 
 TASKS = (50, 128, 256, 512, 1024, 2048)
@@ -31,7 +31,7 @@ def _promotes(wins: int, losses: int, ties: int) -> bool:
 
     challenger = card((1.0, wins), (0.0, losses), (1.0, ties))
     champion = card((0.0, wins), (1.0, losses), (1.0, ties))
-    return judge(challenger, champion, PromotionSettings()).passed
+    return check_promotion(challenger, champion, PromotionSettings()).passed
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from trimtab.models.settings import ComputeSettings
 from trimtab.training.engines.base import make_engine
 from trimtab.training.engines.process_group import join
 from trimtab.training.settings import SFTSettings
-from trimtab.training.sft import accumulate
+from trimtab.training.sft import accumulate_gradients
 from trimtab.utils.distributed import Ranks
 
 HAS_GPU = torch.cuda.is_available()
@@ -96,7 +96,7 @@ def bf16_training(ranks: Ranks, _: Path) -> Verdict:
             [],
         )
         for _ in range(4):
-            losses.append(accumulate(engine, rows))
+            losses.append(accumulate_gradients(engine, rows))
             engine.step(1e-4, 1.0)
         engine.close()
         passed &= losses[-1] < losses[0]
@@ -128,7 +128,7 @@ def _reply_tokens_a_second(policy: Policy, rows: list[Row]) -> tuple[float, floa
     own = rows[: len(rows) // ranks.size]
 
     def train() -> int:
-        accumulate(engine, rows)
+        accumulate_gradients(engine, rows)
         engine.step(1e-6, 1.0)  # Its result makes the CPU wait for the GPU.
         return len(rows) * REPLY_TOKENS
 

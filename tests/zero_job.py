@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from helpers import LIMITS, PROMPT
-from trimtab.algorithms.filters import Batch
+from trimtab.algorithms.filters import RolloutBatch
 from trimtab.algorithms.schedules import ScheduleState
 from trimtab.models.critic import Critic
 from trimtab.models.kernels import chunked_logprobs
@@ -19,11 +19,11 @@ from trimtab.models.lora import AdaptersDisabled, add_adapters
 from trimtab.models.policy import Policy
 from trimtab.models.settings import ComputeSettings
 from trimtab.models.weights import full_tensors
-from trimtab.training.batch import prepare
+from trimtab.training.batch import build_training_batch
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.engines.base import make_engine
 from trimtab.training.engines.process_group import join
-from trimtab.training.learner import Learner, update
+from trimtab.training.learner import Learner, update_policy
 from trimtab.training.settings import CheckpointSettings, RLSettings, SFTSettings
 from trimtab.training.sft import train_sft
 from trimtab.utils.distributed import SINGLE_PROCESS
@@ -85,8 +85,8 @@ def run_case(folder, name, zero, ranks):
     learner, saved = Learner(engine, reference, critic), folder / f"{name}-{zero}-{ranks.size}"
 
     def learn():
-        batch, is_lazy = Batch(groups, [], 1), bool(zero) and name == "one step"
-        record = learner.learn(batch, settings, LIMITS, ScheduleState(), 0, 0, is_lazy)
+        batch, is_lazy = RolloutBatch(groups, [], 1), bool(zero) and name == "one step"
+        record = learner.update(batch, settings, LIMITS, ScheduleState(), 0, 0, is_lazy)
         return {key: value for key, value in record.items() if not key.startswith("seconds")}
 
     if is_sft:
@@ -104,12 +104,12 @@ def run_case(folder, name, zero, ranks):
         records.append(learn())
         expected = flat(policy.model)
         learner.load(saved / step)
-        experience = prepare(
+        experience = build_training_batch(
             groups, policy.logprob_model, reference, settings, 1.0, critic and critic.logprob_model
         )
         poisoned = replace(experience, advantages=experience.advantages * math.nan)
         whole = settings.model_copy(update={"minibatch_rows": 1000})
-        skipped = update(engine, poisoned, whole, LIMITS, 0)["skipped_steps"]
+        skipped = update_policy(engine, poisoned, whole, LIMITS, 0)["skipped_steps"]
         replays.append((skipped, learn() == records[-1], torch.equal(flat(policy.model), expected)))
     moved = flat(policy.model) - start
     learner.close()

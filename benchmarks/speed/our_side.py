@@ -66,10 +66,10 @@ class Game(Environment):
 
 
 class CountingLearner(Learner):
-    def learn(self, batch: Any, *others: Any, **options: Any) -> Any:
+    def update(self, batch: Any, *others: Any, **options: Any) -> Any:
         tokens = [turn.tokens for turn in turns_of(episodes_of(batch.kept))]
         LAST_ROWS[:] = [Row.of_turn(each.prompt, each.reply) for each in tokens]
-        return super().learn(batch, *others, **options)
+        return super().update(batch, *others, **options)
 
 
 LAST_ROWS: list[Row] = []

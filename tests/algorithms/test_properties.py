@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from helpers import make_episode, make_group
 from trimtab.algorithms.advantages import ESTIMATORS, group_advantages
-from trimtab.algorithms.filters import fill_batch, is_flat, most_varied
+from trimtab.algorithms.filters import dynamic_sampling, is_flat, select_by_variance
 from trimtab.algorithms.losses import LOSSES, LossDenominators, LossInputs, objective
 from trimtab.algorithms.presets import PRESETS
 from trimtab.algorithms.settings import AdvantageSettings, Aggregation, MethodSettings
@@ -74,7 +74,7 @@ def test_the_filter_always_fills_the_batch_within_its_rounds(contrasts):
     def roll_out(round_):
         return [make_group([0, contrast]) for contrast in contrasts[round_]]
 
-    batch = fill_batch(roll_out, 4, max_rounds=len(contrasts))
+    batch = dynamic_sampling(roll_out, 4, max_rounds=len(contrasts))
     assert len(batch.kept) == 4
     assert len(batch.sampled) == 4 * batch.rounds
     assert sum(not is_flat(group) for group in batch.kept) == min(4, sum(map(sum, contrasts)))
@@ -145,4 +145,4 @@ def test_every_variant_can_be_set_alone_on_every_preset(preset):
 
 def test_ties_in_the_variance_filter_go_to_the_earlier_group():
     settings = RLSettings(algorithm="starpo_s", filter={"value": 0.5}).filter
-    assert most_varied(np.array([1.0, 2, 1, 1]), settings) == [0, 1]
+    assert select_by_variance(np.array([1.0, 2, 1, 1]), settings) == [0, 1]

@@ -12,16 +12,16 @@ import torch
 
 from helpers import ROOT, make_episode, make_group
 from trimtab.algorithms import advantages, gae
-from trimtab.algorithms.filters import fill_batch, most_varied, score_deviations
+from trimtab.algorithms.filters import dynamic_sampling, score_stds, select_by_variance
 from trimtab.algorithms.losses import (
     LossDenominators,
     LossInputs,
     aggregate,
-    kept_rows,
     kl_estimate,
     masked,
     objective,
     policy_loss,
+    sequence_mask,
 )
 from trimtab.algorithms.settings import (
     AdvantageSettings,
@@ -31,7 +31,7 @@ from trimtab.algorithms.settings import (
 )
 from trimtab.episodes import Group, Task, Tokens
 from trimtab.models.logprobs import TokenLogprobs
-from trimtab.training.batch import prepare
+from trimtab.training.batch import build_training_batch
 from trimtab.training.metrics import mutual_information
 from trimtab.training.settings import RLSettings
 
@@ -88,7 +88,7 @@ def batch_advantages(records, settings):
     given = SimpleNamespace(
         compute_logprobs=lambda *_: TokenLogprobs(entropy * 0, entropy, entropy > -1)
     )
-    experience = prepare(groups, given, given, RLSettings(advantage=settings), 1.0)
+    experience = build_training_batch(groups, given, given, RLSettings(advantage=settings), 1.0)
     return [value for _, value in sorted(zip(order, flat(experience.advantages), strict=True))]
 
 
@@ -121,7 +121,7 @@ def run_policy_loss(params, inputs):
     loss = policy_loss(given, settings)
     return with_gradient(reduce(loss.values, given.mask, params), given.logp) | {
         "clip_fraction": int(loss.clipped.sum()) / max(int(given.mask.sum()), 1),
-        "row_kept": kept_rows(given, settings.seq_mask_delta or 0.0).flatten(),
+        "row_kept": sequence_mask(given, settings.seq_mask_delta or 0.0).flatten(),
     }
 
 
@@ -159,13 +159,13 @@ def run_dynamic_sampling(params, inputs):
     def roll_out(round_):
         return [make_group(each, (round_, at)) for at, each in enumerate(inputs["rounds"][round_])]
 
-    batch = fill_batch(roll_out, params["groups"], params["max_rounds"])
+    batch = dynamic_sampling(roll_out, params["groups"], params["max_rounds"])
     return {"kept": [group.task.id for group in batch.kept], "rounds_used": batch.rounds}
 
 
 def run_variance_filter(params, inputs):
-    deviations = score_deviations(list(map(make_group, inputs["returns"])), AdvantageSettings())
-    kept = most_varied(deviations, FilterSettings(name="variance", **params))
+    deviations = score_stds(list(map(make_group, inputs["returns"])), AdvantageSettings())
+    kept = select_by_variance(deviations, FilterSettings(name="variance", **params))
     return {"std": deviations.tolist(), "kept": kept}
 
 

@@ -19,7 +19,7 @@ from trimtab.envs.maths.problems import read_problem
 from trimtab.episodes import Group, StopReason
 from trimtab.inference.base import SamplingRequest
 from trimtab.inference.sampling import SequenceState
-from trimtab.training.batch import prepare
+from trimtab.training.batch import build_training_batch
 from trimtab.training.settings import RLSettings
 
 CODE = PromptSettings(format="code")
@@ -131,7 +131,7 @@ def test_a_void_turn_masks_its_episode_whose_return_still_counts(play):
         object.__setattr__(
             turn, "tokens", policy.chat_tokenizer.tokens_for(turn.messages, (), turn.reply)
         )
-    experience = prepare(
+    experience = build_training_batch(
         [Group(TASK, (void, won))], policy.logprob_model, policy.logprob_model, settings, 1.0
     )
     assert len(experience.sequences) == 1

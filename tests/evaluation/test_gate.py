@@ -3,7 +3,7 @@ import random
 import pytest
 
 from gate_odds import chance
-from trimtab.evaluation.gate import Scorecard, judge
+from trimtab.evaluation.gate import Scorecard, check_promotion
 from trimtab.evaluation.settings import PromotionSettings
 
 
@@ -12,7 +12,7 @@ def card(wins, tasks=200, **more):
 
 
 def verdict(challenger, champion=None, **settings):
-    return judge(challenger, champion, PromotionSettings(**settings))
+    return check_promotion(challenger, champion, PromotionSettings(**settings))
 
 
 @pytest.mark.parametrize("disagreement", [0.1, 0.25, 0.5])

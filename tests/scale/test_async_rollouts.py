@@ -17,13 +17,13 @@ from trimtab.training.state import RLState
 
 
 def watch(loop, before_learning):
-    learn = loop.learner.learn
+    learn = loop.learner.update
 
-    def watched(batch, settings, limits, switches, iteration, *others):
+    def watched(batch, settings, limits, schedules, iteration, *others):
         before_learning(batch, iteration)
-        return learn(batch, settings, limits, switches, iteration, *others)
+        return learn(batch, settings, limits, schedules, iteration, *others)
 
-    object.__setattr__(loop.learner, "learn", watched)
+    object.__setattr__(loop.learner, "update", watched)
 
 
 @pytest.mark.parametrize("bound", [1, 3])

@@ -11,11 +11,11 @@ from trimtab.rollout.actors import local_actor
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.engines.base import make_engine
 from trimtab.training.metrics import (
-    Drift,
+    RatioStats,
     echo_trap_signs,
+    extract_reasoning,
     rollout_metrics,
     template_metrics,
-    thoughts_of,
 )
 from trimtab.training.settings import CheckpointSettings, SFTSettings
 from trimtab.training.sft import train_sft
@@ -44,9 +44,9 @@ def sample_reasoning(folder, letters_for):
         local_actor(policy, limits, 1.0), [*map(lake_task, LETTERS)], 16, 0
     )
     turns = turns_of(episodes_of(groups))
-    thoughts = thoughts_of(turns, policy.chat_tokenizer)
+    thoughts = extract_reasoning(turns, policy.chat_tokenizer)
     for turn in (turn for turn in turns if turn.valid):
-        (thought,) = thoughts_of([turn], policy.chat_tokenizer)
+        (thought,) = extract_reasoning([turn], policy.chat_tokenizer)
         assert turn.reply.startswith(
             f"<think>{policy.chat_tokenizer.decode_reply(thought.ids)}</think>"
         )
@@ -68,15 +68,15 @@ def test_each_row_falls_in_the_bucket_of_its_advantage_ratio_and_entropy():
 
     logp = column(-1.0, -1.0, -1.0)
     inputs = LossInputs(logp, logp - column(-0.5, 0.5, 0.1), column(-1, 1, -1), logp < 0)
-    drift = Drift.of(inputs, logp + column(1.0, 1.0, 0.0), column(0.1, 0.9, 0.1), 0.45)
-    measured = {name: value for name, value in (drift + Drift()).metrics().items() if value}
+    drift = RatioStats.of(inputs, logp + column(1.0, 1.0, 0.0), column(0.1, 0.9, 0.1), 0.45)
+    measured = {name: value for name, value in (drift + RatioStats()).metrics().items() if value}
     assert measured == pytest.approx(
         {
             **dict.fromkeys(["out_of_bounds_low", "out_of_bounds_high"], 1 / 3),
             **dict.fromkeys(["kl_share/neg_fell_sure", "kl_share/pos_rose_unsure"], 0.5),
         }
     )
-    assert set(Drift().metrics().values()) == {0}
+    assert set(RatioStats().metrics().values()) == {0}
 
 
 def test_a_state_counts_as_revisited_only_within_its_group():

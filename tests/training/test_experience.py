@@ -9,9 +9,9 @@ from trimtab.episodes import Row, episodes_of
 from trimtab.errors import SettingsError
 from trimtab.models.critic import Critic
 from trimtab.rollout.actors import local_actor, written_reply
-from trimtab.training.batch import prepare
+from trimtab.training.batch import build_training_batch
 from trimtab.training.engines.base import make_engine
-from trimtab.training.learner import accumulate, update_critic
+from trimtab.training.learner import accumulate_gradients, update_critic
 from trimtab.training.settings import RLSettings
 
 OWN = """
@@ -35,7 +35,7 @@ def groups(warm_start):
 
 def experience_of(groups, policy, reference=None, valuer=None, baseline=0.0, **settings):
     reference = (reference or policy).logprob_model
-    return prepare(
+    return build_training_batch(
         groups, policy.logprob_model, reference, RLSettings(**settings), 1.0, valuer, baseline
     )
 
@@ -111,7 +111,8 @@ def test_kl_in_the_reward_lowers_each_score_and_leaves_the_loss_alone(groups, wa
     torch.testing.assert_close(shift, costs - costs.mean(1, keepdim=True), atol=1e-3, rtol=1e-4)
     engine = make_engine(policy.logprob_model, free_settings.model_copy(update={"engine": "torch"}))
     losses = [
-        accumulate(engine, free, [0, 1], s, LIMITS).loss for s in (free_settings, taxed_settings)
+        accumulate_gradients(engine, free, [0, 1], s, LIMITS).loss
+        for s in (free_settings, taxed_settings)
     ]
     assert losses[0] == losses[1]
 
@@ -125,7 +126,7 @@ def test_a_loss_and_an_estimator_can_be_the_users_functions(groups, warm_start, 
 
     def gradient(**loss):
         settings, rows = RLSettings(loss=loss, **common), range(len(experience.sequences))
-        accumulate(
+        accumulate_gradients(
             make_engine(policy.logprob_model, settings), experience, [*rows], settings, LIMITS
         )
         return gradient_of(policy.model)

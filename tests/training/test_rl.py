@@ -65,7 +65,7 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(make_loop, engine, c
     resumed = make_loop(**settings)
     state = resumed.checkpoints.restore(resumed.learner, RLState)
     assert state.iteration == (0 if "state" in cut else 3)
-    needed = [f"best-{state.best.iteration}", f"anchor-{state.guard.anchor}"]
+    needed = [f"best-{state.best.iteration}", f"anchor-{state.guard.last_good_checkpoint}"]
     assert not state.iteration or all((loop.checkpoints.folder / each).exists() for each in needed)
     assert untimed(finish(resumed)) == untimed(expected)
     assert (loop.checkpoints.folder / "damaged").exists()

@@ -18,7 +18,7 @@ def is_flat(group: Group, tolerance: float = FLAT_TOLERANCE) -> bool:
 
 
 @dataclass(frozen=True)
-class Batch:
+class RolloutBatch:
     kept: list[Group]
     dropped: list[Group]
     rounds: int
@@ -28,12 +28,12 @@ class Batch:
         return self.kept + self.dropped
 
 
-def fill_batch(
+def dynamic_sampling(
     roll_out: Callable[[int], Sequence[Group]],
     size: int,
     max_rounds: int,
     tolerance: float = FLAT_TOLERANCE,
-) -> Batch:
+) -> RolloutBatch:
     """Rolls out rounds until `size` groups have contrast, and pads with the last round's flat ones.
 
     With one round, every group is kept: that is no filter at all.
@@ -49,15 +49,15 @@ def fill_batch(
         dropped += groups[taken:]
         if len(kept) == size:
             break
-    return Batch(kept, dropped, rounds)
+    return RolloutBatch(kept, dropped, rounds)
 
 
-def score_deviations(groups: Sequence[Group], settings: AdvantageSettings) -> Values:
+def score_stds(groups: Sequence[Group], settings: AdvantageSettings) -> Values:
     scores = (episode_scores(group.episodes, settings) for group in groups)
     return np.array([own.std(ddof=1) if len(own) > 1 else 0.0 for own in scores])
 
 
-def most_varied(deviations: Values, settings: FilterSettings) -> list[int]:
+def select_by_variance(deviations: Values, settings: FilterSettings) -> list[int]:
     """The indices of the groups that the variance filter keeps, in their own order."""
     ranking = np.argsort(-deviations, kind="stable")
     ranking = ranking[deviations[ranking] > 1e-10] if settings.drop_zero else ranking
@@ -76,9 +76,9 @@ def most_varied(deviations: Values, settings: FilterSettings) -> list[int]:
     return sorted(ranking[:count].tolist())
 
 
-def keep_varied(
+def variance_filter(
     groups: Sequence[Group], settings: FilterSettings, scoring: AdvantageSettings
-) -> Batch:
-    kept = most_varied(score_deviations(groups, scoring), settings)
+) -> RolloutBatch:
+    kept = select_by_variance(score_stds(groups, scoring), settings)
     dropped = [group for index, group in enumerate(groups) if index not in kept]
-    return Batch([groups[index] for index in kept], dropped, rounds=1)
+    return RolloutBatch([groups[index] for index in kept], dropped, rounds=1)

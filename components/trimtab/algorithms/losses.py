@@ -139,7 +139,7 @@ def _own(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
     return TokenLoss(values, _out_of_bounds(inputs.ratio, inputs.advantages, settings))
 
 
-def kept_rows(inputs: LossInputs, delta: float) -> Tensor:
+def sequence_mask(inputs: LossInputs, delta: float) -> Tensor:
     """The sequence mask, [rows, 1]: false for a bad reply that has already become less likely."""
     is_bad = row_means(inputs.advantages, inputs.mask) < 0
     return ~(is_bad & (-row_means(inputs.log_ratio.detach(), inputs.mask) > delta))
@@ -149,7 +149,7 @@ def policy_loss(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
     loss = LOSSES.get(settings.name, _own)(inputs, settings)
     counts = inputs.mask
     if settings.seq_mask_delta is not None:
-        counts = counts & kept_rows(inputs, settings.seq_mask_delta)
+        counts = counts & sequence_mask(inputs, settings.seq_mask_delta)
     return TokenLoss(masked(loss.values, counts), loss.clipped & inputs.mask)
 
 

@@ -14,6 +14,7 @@ from trimtab.rollout.actors import DivergenceSafeActor
 from trimtab.tracking.callback import MlflowCallback
 from trimtab.tracking.report import curve
 from trimtab.tracking.store import open_store
+from trimtab.training.guard import find_regression
 from trimtab.training.state import RLState, ValidationResult
 from trimtab.utils.files import remove, write_json
 from trimtab.utils.hashing import derive_seed
@@ -66,8 +67,8 @@ def _scores(trial: Trial, build: Builder, best_model: Path, last_model: Path) ->
     min_drop = trial.context.settings.rl.guard.min_drop
     last = _score(trial, last_model, build)
     best = last if best_model == last_model else _score(trial, best_model, build)
-    fallen = ValidationResult.of(best.groups, 0).find_regression(
-        ValidationResult.of(last.groups, 0), min_drop
+    fallen = find_regression(
+        ValidationResult.of(best.groups, 0), ValidationResult.of(last.groups, 0), min_drop
     )
     return {"best": best.summary(), "last": last.summary(), "collapsed": bool(fallen)}
 

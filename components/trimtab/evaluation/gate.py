@@ -45,7 +45,7 @@ class Verdict:
         return [check.text for check in self.checks if check.passed == self.passed]
 
 
-def judge(
+def check_promotion(
     challenger: Scorecard, champion: Scorecard | None, settings: PromotionSettings
 ) -> Verdict:
     success = fmean(challenger.by_task.values())

@@ -41,7 +41,9 @@ def full_tensors(model: PreTrainedModel, untie: bool = False) -> Tensors:
     yield from ((name, buffer) for name, buffer in model.named_buffers() if name in stored)
 
 
-def hand_over(policy: Policy, receive: Callable[[Tensors], object], untie: bool = False) -> None:
+def gather_weights(
+    policy: Policy, receive: Callable[[Tensors], object], untie: bool = False
+) -> None:
     """Gives the leader all the tensors."""
     tensors, ranks = full_tensors(policy.model, untie), policy.logprob_model.ranks
 
@@ -74,7 +76,7 @@ def export(
             if finish:
                 finish(draft)
 
-    hand_over(policy, write, untie)
+    gather_weights(policy, write, untie)
 
 
 def _gathered(parameters: Iterable[torch.nn.Parameter]) -> AbstractContextManager[None]:

@@ -7,7 +7,7 @@ from trimtab.datasets.storage import read_table
 from trimtab.datasets.tasks import extra_held_out_tasks
 from trimtab.envs.contract import temporary_env
 from trimtab.episodes import Task
-from trimtab.evaluation.gate import Check, Scorecard, judge
+from trimtab.evaluation.gate import Check, Scorecard, check_promotion
 from trimtab.registry.lineage import WARM_START_TAG
 from trimtab.registry.promotion import Decision, notify, promotion_decision, spare_from_pruning
 from trimtab.registry.promotion_log import (
@@ -32,7 +32,7 @@ def challenge(context: Context, store: Store, version: str, unattended: bool = F
     draw = cache(partial(_draw_tasks, context, int(version)))
     play = cache(lambda number: _play(context, store, draw(), number))
     while (champion := promotion_log.champion) != version:
-        verdict = judge(
+        verdict = check_promotion(
             play(version), play(champion) if champion else None, context.settings.promotion
         )
         if unattended and (start := _rolled_back_start(promotion_log, version)):

@@ -73,7 +73,7 @@ class Sequences:
 
 
 @dataclass(frozen=True)
-class Experience:
+class TrainingBatch:
     """Every tensor is [sequences, tokens]."""
 
     sequences: Sequences
@@ -110,7 +110,7 @@ class Experience:
         return measured
 
 
-def prepare(
+def build_training_batch(
     groups: Sequence[Group],
     policy: LogprobProvider,
     reference: LogprobProvider,
@@ -119,7 +119,7 @@ def prepare(
     critic: LogprobProvider | None = None,
     baseline: float = 0.0,
     is_on_policy: bool = False,
-) -> Experience | None:
+) -> TrainingBatch | None:
     """Made of the ids that were sampled. None if there is no turn to train on.
 
     `is_on_policy` says that the policy itself sampled them, so that they need no correction.
@@ -141,7 +141,7 @@ def prepare(
         old = TokenLogprobs(sampler_logp.clone(), torch.zeros_like(ref_logp), mask)
     else:
         old = sequences.score(policy.compute_logprobs, temperature)
-    experience = Experience(
+    experience = TrainingBatch(
         sequences=sequences,
         advantages=torch.zeros_like(old.logp),
         old=old,
@@ -180,12 +180,12 @@ def _is_trained(turn: Turn) -> bool:
 
 
 def _credit_by_group(
-    experience: Experience,
+    experience: TrainingBatch,
     groups: Sequence[Group],
     units: list[list[Turn]],
     costs: Tensor,
     settings: AdvantageSettings,
-) -> Experience:
+) -> TrainingBatch:
     """A sequence's first turn stands for it. Untrained turns count in the groups' statistics."""
     _, entropy, mask = experience.old
     trained = np.flatnonzero([_is_trained(turn) for turn in turns_of(episodes_of(groups))])
@@ -203,13 +203,13 @@ def _credit_by_group(
 
 
 def _credit_by_critic(
-    experience: Experience,
+    experience: TrainingBatch,
     units: list[list[Turn]],
     values: Tensor,
     costs: Tensor,
     settings: AdvantageSettings,
     baseline: float,
-) -> Experience:
+) -> TrainingBatch:
     mask, ends = experience.old.mask.cpu(), experience.sequences.turn_ends()
     paid: list[float] = []
     for own in units:

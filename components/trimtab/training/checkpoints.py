@@ -17,7 +17,7 @@ State = TypeVar("State", bound=BaseModel)
 _SIZES = "sizes.json"
 
 
-class Weights(Protocol):
+class Checkpointable(Protocol):
     """An engine, or several."""
 
     def save(self, folder: Path) -> None: ...
@@ -46,7 +46,7 @@ class Checkpoints:
     def is_due(self) -> bool:
         return self.ranks.run_on_rank0(lambda: time.monotonic() >= self._due_at)
 
-    def save(self, step: int, weights: Weights, state: BaseModel) -> None:
+    def save(self, step: int, weights: Checkpointable, state: BaseModel) -> None:
         started = time.monotonic()
         self.ranks.run_on_rank0(self._keep_newest)  # Now, so that there are never three.
         with self.ranks.atomic_dir(self.ranks.run_on_rank0(lambda: self._free_name(step))) as draft:
@@ -55,7 +55,7 @@ class Checkpoints:
             self.ranks.run_on_rank0(lambda: self._describe(draft, state))
         self._due_at = started + (time.monotonic() - started) / self._time_share
 
-    def restore(self, weights: Weights, kind: type[State]) -> State:
+    def restore(self, weights: Checkpointable, kind: type[State]) -> State:
         """Loads the newest whole checkpoint's weights and gives its state, or else a new state."""
         if not (saved := self.ranks.run_on_rank0(self._drop_damaged)):
             return kind()
@@ -69,7 +69,7 @@ class Checkpoints:
             ) from error
 
     def _describe(self, draft: Path, state: BaseModel) -> None:
-        write_json(draft / "state.json", state.model_dump(mode="json"))
+        write_json(draft / "state.json", state.model_dump(mode="json", by_alias=True))
         write_json(draft / "layout.json", self._layout)
         write_json(draft / _SIZES, _sizes(draft))
 

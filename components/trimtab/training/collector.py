@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trimtab.algorithms.filters import Batch, fill_batch, keep_varied
+from trimtab.algorithms.filters import RolloutBatch, dynamic_sampling, variance_filter
 from trimtab.episodes import Group, Task
 from trimtab.errors import TrimtabError
 from trimtab.rollout.source import Actor, ActorRequest, EpisodeSource, Response
@@ -19,10 +19,10 @@ from trimtab.utils.hashing import derive_seed
 class PendingBatch(NamedTuple):
     version: int
     """The oldest that can have sampled any of it. Episodes take newer weights as they come."""
-    batch: Future[Batch]
+    batch: Future[RolloutBatch]
 
 
-class Collector:
+class RolloutCollector:
     """With `max_staleness` S, the batches of this iteration and the next S are under way at once,
     each in a thread and with environments of its own.
     """
@@ -42,7 +42,7 @@ class Collector:
         self._pool = ThreadPoolExecutor(lanes)
         self._orders: dict[int, PendingBatch] = {}
 
-    def take(self, state: RLState) -> tuple[Batch, list[Group], int]:
+    def take(self, state: RLState) -> tuple[RolloutBatch, list[Group], int]:
         """This iteration's batch, the groups that were too old, and the next task cursor."""
         if not self._lanes:
             batch = self._collect(self._source, state.iteration, state.task_cursor)
@@ -70,7 +70,7 @@ class Collector:
         stale = [iteration for iteration, order in self._orders.items() if order.version < oldest]
         return [group for at in stale for group in self._orders.pop(at).batch.result().sampled]
 
-    def _collect(self, source: EpisodeSource, iteration: int, cursor: int) -> Batch:
+    def _collect(self, source: EpisodeSource, iteration: int, cursor: int) -> RolloutBatch:
         settings, tasks, size = self._settings, self._tasks, self._size
 
         def roll_out(round_: int) -> list[Group]:
@@ -82,9 +82,9 @@ class Collector:
         rules = settings.filter
         name = rules.name if iteration >= rules.warmup else "none"
         if name == "variance":
-            return keep_varied(roll_out(0), rules, settings.advantage)
+            return variance_filter(roll_out(0), rules, settings.advantage)
         rounds = rules.max_rounds if name == "dynamic" else 1
-        return fill_batch(roll_out, size, rounds, rules.tolerance)
+        return dynamic_sampling(roll_out, size, rounds, rules.tolerance)
 
 
 @dataclass(frozen=True)

@@ -1,103 +1,375 @@
-"""What the training records show, at no cost. They are too noisy to convict: validation does."""
+"""The collapse guard: it schedules validation, tracks the best checkpoint and rolls back.
+
+Training metrics are noisy, so they can only trigger an early validation. Whether the policy has
+collapsed is decided on the validation tasks, which are the same every time.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import fmean, median
-from typing import Any
+from statistics import fmean, median, pvariance
+from typing import Any, NamedTuple
 
 from trimtab.algorithms.settings import EntropyFloor
 from trimtab.episodes import mean
-from trimtab.training.learner import Learner
+from trimtab.training.checkpoints import Checkpointable
 from trimtab.training.metrics import timed
-from trimtab.training.settings import GuardSettings, RLSettings
-from trimtab.training.state import (
-    EVENTS,
-    Event,
-    GuardState,
-    Measure,
-    Record,
-    RLState,
-    ValidationResult,
-)
+from trimtab.training.settings import RLSettings
+from trimtab.training.state import EVENTS, Event, Measure, Record, RLState, ValidationResult
 from trimtab.utils.distributed import Ranks
 from trimtab.utils.files import remove
 
+# These are all of the guard's thresholds, other than the settings under `rl.guard`.
+
+# A collapse.
+_COLLAPSE_STANDARD_ERRORS = 3
+_COLLAPSE_FORMAT_DROP = 0.5
+_WEAK_POLICY_DROP_SHARE = 0.5  # Of the best success, where that gives less than `min_drop`.
+_UNSCHEDULED_DROP_FACTOR = 2  # On `min_drop`, in an unscheduled validation.
+_NONFINITE_ITERATIONS = 3
+# A checkpoint counts as good within this many standard errors of the best.
+_GOOD_STANDARD_ERRORS = 1
+# An early validation, judged against the mean or median of the recent iterations.
+_RECENT_ITERATIONS = 5
+_LARGE_KL = 0.05
+_KL_JUMP_FACTOR = 4
+_SUCCESS_DIP = 0.05
+_SUCCESS_DIP_STANDARD_ERRORS = 2
+_FORMAT_DIP = 0.1
+# The diagnosis of a collapse, and the remedies after a rollback.
+_FLAT_SHARE_RISE = 0.3
+_ENTROPY_FLOOR_SHARE = 0.5
+_ROLLBACK_SEQ_MASK_DELTA = 0.003
+# A plateau.
+_FLAT_SHARE_WHEN_SOLVED = 0.8
+_FLAT_SHARE_WHEN_STALLED = 0.9
+_FAILING_SHARE_WHEN_STALLED = 0.05
+
+_ADVICE = (
+    "Try a lower rl.learning_rate, fewer steps on each rollout (a larger rl.minibatch_rows), "
+    "or a stricter loss, as sampo's is."
+)
+
 Records = Sequence[Mapping[str, Any]]
 
-_RECENT = 5
-_KL_JUMP = 4
-_LARGE_KL = 0.05
-_FORMAT_DIP = 0.1
-_BROKEN_ITERATIONS = 3
+
+@dataclass(frozen=True)
+class CollapseGuard:
+    """Reviews each iteration, and keeps the best and the last good checkpoint.
+
+    The best checkpoint is the model that the run exports. The last good checkpoint is the latest
+    one that was about as good on validation; it includes the optimizer, and a rollback restores it.
+
+    Attributes:
+        settings: The user's settings, without the remedies of any rollback.
+        state: The run's state, which is updated in place.
+        learner: Saves and restores the weights and optimizers of the policy and the critic.
+        folder: The run's checkpoint folder.
+        validate: Evaluates the current policy on the validation tasks.
+        export: Writes the current policy to a Hugging Face folder.
+        ranks: The processes of the job, which must all make the same calls.
+    """
+
+    settings: RLSettings
+    state: RLState
+    learner: Checkpointable
+    folder: Path
+    validate: Callable[[], ValidationResult]
+    export: Callable[[Path], None]
+    ranks: Ranks
+
+    @property
+    def best_folder(self) -> Path:
+        return self.folder / f"best-{self.state.best.iteration}"
+
+    @property
+    def last_good_folder(self) -> Path:
+        # The folder's name is a stored format.
+        return self.folder / f"anchor-{self.state.guard.last_good_checkpoint}"
+
+    @property
+    def required_folders(self) -> tuple[Path, Path]:
+        """Lists the folders that a checkpoint saved now would need in order to resume."""
+        return self.best_folder, self.last_good_folder
+
+    @property
+    def is_budget_spent(self) -> bool:
+        return self.settings.is_budget_spent(self.state.iteration, self.state.env_steps)
+
+    def effective_settings(self) -> RLSettings:
+        """Returns the user's settings, with the remedies of the rollbacks so far applied."""
+        settings, guard = self.settings, self.state.guard
+        if not guard.rollbacks:
+            return settings
+        delta = _ROLLBACK_SEQ_MASK_DELTA
+        if settings.loss.seq_mask_delta is not None:
+            delta = min(delta, settings.loss.seq_mask_delta)
+        floor = EntropyFloor(nats=guard.entropy_floor) if guard.entropy_floor else None
+        critic_rate = self._rate_factor * settings.critic.learning_rate
+        remedies = {
+            "learning_rate": self._rate_factor * settings.learning_rate,
+            "critic": settings.critic.model_copy(update={"learning_rate": critic_rate}),
+            "loss": settings.loss.model_copy(update={"seq_mask_delta": delta}),
+            "entropy_floor": settings.entropy_floor or floor,
+        }
+        return settings.model_copy(update=remedies)
+
+    def validate_initial_policy(self, record: Record) -> None:
+        """Validates the warm start into `record`, and keeps it as the best and the last good."""
+        with timed(record, "validation"):
+            result = self.validate()
+            record |= _validation_metrics(result, "validation")
+            self._save_as_best(result)
+            self._save_as_last_good()
+
+    def review(self) -> None:
+        """Validates the latest iteration if needed, responds, and adds events to its record."""
+        state, record = self.state, self.state.records[-1]
+        plateau, ends_run = self._check_for_plateau()
+        is_periodic = state.iteration > 1 and state.iteration % self.settings.validation.every == 0
+        is_scheduled = is_periodic or ends_run or self.is_budget_spent
+        may_validate_early = self._is_enabled and "collapse" not in state.guard.announced
+        collapse = None
+        if is_scheduled or (may_validate_early and should_validate_early(self._since_rollback)):
+            with timed(record, "validation"):
+                collapse = self._check_for_collapse(record, is_scheduled)
+
+        events = []
+        if self._is_first_occurrence("nonfinite", bool(skipped := record.get("skipped_steps"))):
+            events.append(Event("nonfinite", f"Skipped {skipped} steps: no finite gradient."))
+        if collapse:
+            events.append(collapse)
+        if collapse and collapse.kind == "rollback":
+            self._restore_last_good()
+        elif collapse and collapse.kind == "stop":
+            state.ending = collapse
+        else:
+            if (self._is_first_occurrence("plateau", bool(plateau)) or ends_run) and plateau:
+                events.append(plateau)
+            state.ending = plateau if ends_run else None
+        if events:
+            record[EVENTS] = list(map(asdict, events))
+        state.reviewed = state.iteration
+
+    def prune_checkpoints(self, keep: Collection[Path]) -> None:
+        """Deletes outdated best and last good folders. Call it only after saving a checkpoint.
+
+        Args:
+            keep: The folders that the previous checkpoint needs, since that one is kept too.
+        """
+        for folder in (*self.folder.glob("best-*"), *self.folder.glob("anchor-*")):
+            if self.ranks.is_main_process and folder not in (*self.required_folders, *keep):
+                remove(folder)
+
+    @property
+    def _is_enabled(self) -> bool:
+        return self.settings.guard.action != "off"
+
+    @property
+    def _may_intervene(self) -> bool:
+        return self.settings.guard.action in ("stop", "rollback")
+
+    @property
+    def _rate_factor(self) -> float:
+        return self.settings.guard.rate_factor**self.state.guard.rollbacks
+
+    @property
+    def _since_rollback(self) -> Records:
+        return self.state.records[self.state.guard.rolled_back_at :]
+
+    def _is_first_occurrence(self, condition: str, holds: bool) -> bool:
+        """Is true when a condition starts to hold, so that it is reported once while it lasts."""
+        known = self.state.guard.announced
+        self.state.guard.announced = known | {condition} if holds else known - {condition}
+        return holds and condition not in known and self._is_enabled
+
+    def _check_for_plateau(self) -> tuple[Event | None, bool]:
+        """Returns the plateau that the run is on, if any, and whether it ends the run."""
+        settings, state = self.settings, self.state
+        # During the filter's warm-up, flat groups are expected: they teach the format.
+        start = max(state.guard.rolled_back_at, settings.filter.warmup)
+        window = state.records[start:][-settings.stall_iterations :]
+        if len(window) < min(settings.stall_iterations, settings.iterations):
+            return None, False
+        plateau = find_plateau(window, settings.guard.solved_success)
+        is_solved = plateau is not None and plateau.kind == "solved"
+        is_all_flat = all(record["flat_share"] == 1 for record in window)
+        return plateau, is_all_flat or (is_solved and self._may_intervene)
+
+    def _check_for_collapse(self, record: Record, is_scheduled: bool) -> Event | None:
+        """Validates the policy, and returns the response to a new collapse.
+
+        An unscheduled validation can trigger a rollback, but never updates the best checkpoint.
+        A guard that never intervenes therefore leaves the exported model unchanged.
+        """
+        state, result = self.state, self.validate()
+        # An unscheduled validation sees the policy in a dip, from which a healthy run may recover.
+        min_drop = self.settings.guard.min_drop * (1 if is_scheduled else _UNSCHEDULED_DROP_FACTOR)
+        measure = find_regression(state.best, result, min_drop)
+        finding = _describe_regression(state.best, result, measure) if measure else None
+        if not finding and self._is_enabled and _has_no_finite_gradients(self._since_rollback):
+            finding = "Collapse: no step has a finite gradient any more."
+        # In the first record, the `validation_` keys already hold the warm start's result.
+        prefix = "last_validation" if state.iteration == 1 else "validation"
+        record |= _validation_metrics(result, prefix if is_scheduled or finding else "check")
+        if is_scheduled and not finding:
+            if result.sort_key >= state.best.sort_key:
+                self._save_as_best(result)
+            if _is_as_good(state.best, result) and not self.is_budget_spent:
+                self._save_as_last_good()
+        if self._is_first_occurrence("collapse", bool(finding)) and finding:
+            return self._choose_response(finding)
+        return None
+
+    def _choose_response(self, finding: str) -> Event:
+        """Chooses between a warning, a stop and a rollback. It records a rollback's remedies."""
+        settings, guard, records = self.settings.guard, self.state.guard, self.state.records
+        decline = records[max(guard.last_good_checkpoint, guard.rolled_back_at) :]
+        if symptoms := _describe_symptoms(decline):
+            finding += f" On the way, {'; '.join(symptoms)}."
+        if not self._may_intervene:
+            return Event("collapse", f"{finding} {_ADVICE}")
+        has_rollbacks_left = guard.rollbacks != settings.max_rollbacks
+        if settings.action == "stop" or not has_rollbacks_left or self.is_budget_spent:
+            tried = f" after {guard.rollbacks} rollbacks" if guard.rollbacks > 1 else ""
+            return Event("stop", f"{finding} Stopped{tried}, with the best policy. {_ADVICE}")
+        guard.rollbacks += 1
+        guard.rolled_back_at = len(records)
+        guard.entropy_floor = _breached_entropy_floor(decline) or guard.entropy_floor
+        guard.announced = set()
+        iteration = guard.last_good_checkpoint
+        restored = f"iteration {iteration}" if iteration else "the warm start"
+        floor = f", an entropy floor of {guard.entropy_floor:.2g}" if guard.entropy_floor else ""
+        return Event(
+            "rollback",
+            f"{finding} Restored {restored}, to go on with {self._rate_factor:.2g} of the learning "
+            f"rate{floor} and sequence masking. That is rollback {guard.rollbacks} of at most "
+            f"{settings.max_rollbacks}.",
+        )
+
+    def _save_as_best(self, result: ValidationResult) -> None:
+        self.state.best = result
+        self.export(self.best_folder)
+
+    def _save_as_last_good(self) -> None:
+        state = self.state
+        state.guard.last_good_checkpoint = state.iteration
+        state.last_good_schedules = state.schedules.model_copy()
+        if self.settings.guard.action == "rollback":
+            with self.ranks.atomic_dir(self.last_good_folder) as draft:
+                self.learner.save(draft)
+
+    def _restore_last_good(self) -> None:
+        self.learner.load(self.last_good_folder)
+        self.state.schedules = self.state.last_good_schedules.model_copy()
+
+
+# Rules on validation results
+
+
+def find_regression(
+    before: ValidationResult, after: ValidationResult, min_drop: float
+) -> Measure | None:
+    """Returns the measure that collapsed between two validations, if any.
+
+    Nothing counts as a collapse while success rises.
+
+    Args:
+        before: The result to compare with, usually the best so far.
+        after: The later result, on the same tasks.
+        min_drop: The smallest drop that counts, in success or as a share of the rewards' range.
+    """
+    success, reward = _paired_drop(before, after, "success"), _paired_drop(before, after, "reward")
+    if success.size < 0:
+        return None
+    # A weak policy may have less success than `min_drop` to lose.
+    if success.exceeds(min(min_drop, _WEAK_POLICY_DROP_SHARE * before.mean("success"))):
+        return "success"
+    if reward.exceeds(min_drop * reward.value_range):
+        return "reward"
+    valid_format = _paired_drop(before, after, "valid_format")
+    if reward.size >= 0 and valid_format.exceeds(_COLLAPSE_FORMAT_DROP):
+        return "valid_format"
+    return None
+
+
+class _Drop(NamedTuple):
+    size: float
+    standard_error: float
+    value_range: float
+
+    def exceeds(self, minimum: float) -> bool:
+        return self.size > max(minimum, _COLLAPSE_STANDARD_ERRORS * self.standard_error)
+
+
+def _paired_drop(before: ValidationResult, after: ValidationResult, measure: Measure) -> _Drop:
+    pairs = [
+        (measures[measure], after.by_task[task][measure])
+        for task, measures in before.by_task.items()
+        if task in after.by_task
+    ]
+    if not pairs:
+        return _Drop(0.0, 0.0, 0.0)
+    value_range = max(map(max, pairs)) - min(map(min, pairs)) if measure == "reward" else 1.0
+    drops = [earlier - later for earlier, later in pairs]
+    # One pseudo-observation in each direction keeps the error above zero with few tasks.
+    variance = pvariance([*drops, value_range, -value_range])
+    return _Drop(fmean(drops), math.sqrt(variance / (len(drops) + 2)), value_range)
+
+
+def _is_as_good(best: ValidationResult, result: ValidationResult) -> bool:
+    drops = (_paired_drop(best, result, "success"), _paired_drop(best, result, "reward"))
+    return all(drop.size <= _GOOD_STANDARD_ERRORS * drop.standard_error for drop in drops)
+
+
+def _describe_regression(best: ValidationResult, result: ValidationResult, measure: Measure) -> str:
+    spec = ".3g" if measure == "reward" else ".1%"
+    when = f"at iteration {best.iteration}" if best.iteration else "at the warm start"
+    return (
+        f"Collapse: validation {measure.replace('_', ' ')} fell from "
+        f"{best.mean(measure):{spec}} {when} to {result.mean(measure):{spec}}."
+    )
+
+
+def _validation_metrics(result: ValidationResult, prefix: str) -> Record:
+    return {f"{prefix}_success": result.mean("success"), f"{prefix}_reward": result.mean("reward")}
+
+
+# Rules on training metrics
 
 
 def should_validate_early(records: Records) -> bool:
-    """Whether the last iteration is reason to validate before it is due."""
-    *earlier, now = records[-_RECENT - 1 :]
-    if now.get("skipped_steps") or now["diverged_share"]:
+    """Returns whether the last record looks bad enough to validate ahead of the schedule."""
+    *earlier, last = records[-_RECENT_ITERATIONS - 1 :]
+    if last.get("skipped_steps") or last["diverged_share"]:
         return True
-    usual_kl = median([abs(each.get("kl_old", 0.0)) for each in earlier] or [0.0])
-    if abs(now.get("kl_old", 0.0)) > max(_LARGE_KL, _KL_JUMP * usual_kl):
+    usual_kl = median([abs(record.get("kl_old", 0.0)) for record in earlier] or [0.0])
+    if abs(last.get("kl_old", 0.0)) > max(_LARGE_KL, _KL_JUMP_FACTOR * usual_kl):
         return True
     if not earlier:
         return False
     success, valid = (fmean(each[name] for each in earlier) for name in ("success", "valid_format"))
-    # Episodes of a group share their luck, so groups are what counts.
-    noise = math.sqrt(success * (1 - success) / now["groups_sampled"])
-    dip = success - now["success"]
-    return bool(dip > max(2 * noise, 0.05) or valid - now["valid_format"] > _FORMAT_DIP)
-
-
-def cannot_step(records: Records) -> bool:
-    """Whether no step has had a finite gradient for some time, so that waiting will not help."""
-    last = records[-_BROKEN_ITERATIONS:]
-    broken = [each for each in last if each.get("skipped_steps") and not each["optimizer_steps"]]
-    return len(broken) == _BROKEN_ITERATIONS
-
-
-def lost_entropy(records: Records) -> float | None:
-    """Half the first entropy, if the last is below that."""
-    entropies = [each["entropy"] for each in records if "entropy" in each]
-    return entropies[0] / 2 if entropies and entropies[-1] < entropies[0] / 2 else None
-
-
-def symptoms(records: Records) -> list[str]:
-    """In words, what went wrong between the first record and the last."""
-    first, last = records[0], records[-1]
-    found = []
-    if skipped := sum(each.get("skipped_steps", 0) for each in records):
-        found.append(f"{skipped} steps had a gradient that was not finite")
-    if last["diverged_share"]:
-        found.append("the logits ceased to be finite")
-    if (moved := max(abs(each.get("kl_old", 0.0)) for each in records)) > _LARGE_KL:
-        found.append(f"updates left the policy that collected their data (KL {moved:.2g})")
-    if first["valid_format"] - last["valid_format"] > _FORMAT_DIP:
-        before, after = first["valid_format"], last["valid_format"]
-        found.append(f"valid replies fell from {before:.0%} to {after:.0%}")
-    if lost_entropy(records):
-        found.append("the entropy fell by more than half")
-    if last["flat_share"] - first["flat_share"] > 0.3:
-        found.append(f"{last['flat_share']:.0%} of the groups had become flat")
-    return found
-
-
-_FLAT_WHEN_SOLVED = 0.8
-_FLAT_WHEN_STALLED = 0.9
-_ALWAYS_FAILING = 0.05
+    # A group's episodes use the same task and environment seed, so the sample size is in groups.
+    standard_error = math.sqrt(success * (1 - success) / last["groups_sampled"])
+    max_dip = max(_SUCCESS_DIP_STANDARD_ERRORS * standard_error, _SUCCESS_DIP)
+    return bool(success - last["success"] > max_dip or valid - last["valid_format"] > _FORMAT_DIP)
 
 
 def find_plateau(records: Records, solved_success: float) -> Event | None:
-    """Success alone does not solve a task: while returns differ, there is more to learn."""
+    """Returns a `solved` or `stall` event if most groups in these records are flat.
+
+    High success alone does not count as solved: while returns differ, there is more to learn.
+    """
     success, flat = (mean(each[name] for each in records) for name in ("success", "flat_share"))
     share = "No group" if flat == 1 else f"Only {1 - flat:.0%} of the groups"
     finding = f"{share} had episodes of different return in the last {len(records)} iterations"
-    if success >= solved_success and flat >= _FLAT_WHEN_SOLVED:
+    if success >= solved_success and flat >= _FLAT_SHARE_WHEN_SOLVED:
         tasks = "all tasks" if success == 1 else f"{success:.1%} of the tasks"
         return Event("solved", f"{finding}: {tasks} succeed. Use harder tasks to go further.")
-    # Failures in groups that have contrast are still being learned from.
-    if flat < 1 and (flat < _FLAT_WHEN_STALLED or flat - success < _ALWAYS_FAILING):
+    # Failures in groups that are not flat still give a gradient.
+    has_few_flat_failures = flat - success < _FAILING_SHARE_WHEN_STALLED
+    if flat < 1 and (flat < _FLAT_SHARE_WHEN_STALLED or has_few_flat_failures):
         return None
     if success <= 1 - flat:
         cause = (
@@ -112,213 +384,35 @@ def find_plateau(records: Records, solved_success: float) -> Event | None:
     return Event("stall", f"{finding}: {cause}.")
 
 
-MASK_DELTA = 0.003
-_ADVICE = (
-    "Try a lower rl.learning_rate, fewer steps on each rollout (a larger rl.minibatch_rows), "
-    "or a stricter loss, as sampo's is."
-)
+def _has_no_finite_gradients(records: Records) -> bool:
+    last = records[-_NONFINITE_ITERATIONS:]
+    skipped = [each for each in last if each.get("skipped_steps") and not each["optimizer_steps"]]
+    return len(skipped) == _NONFINITE_ITERATIONS
 
 
-@dataclass(frozen=True)
-class Guard:
-    settings: GuardSettings
-    state: GuardState
-
-    @property
-    def watches(self) -> bool:
-        return self.settings.action != "off"
-
-    @property
-    def acts(self) -> bool:
-        return self.settings.action in ("stop", "rollback")
-
-    @property
-    def rate_factor(self) -> float:
-        return self.settings.rate_factor**self.state.rollbacks
-
-    def since_rollback(self, records: Records) -> Records:
-        return records[self.state.rolled_back_at :]
-
-    def is_first_occurrence(self, trouble: str, holds: bool) -> bool:
-        """True once for each spell of a trouble."""
-        known = self.state.announced
-        self.state.announced = known | {trouble} if holds else known - {trouble}
-        return holds and trouble not in known and self.watches
-
-    def respond(self, finding: str, records: Records, can_go_on: bool) -> Event:
-        """A `rollback` is counted here, with its remedy."""
-        settings, state = self.settings, self.state
-        decline = records[max(state.anchor, state.rolled_back_at) :]
-        if seen := symptoms(decline):
-            finding += f" On the way, {'; '.join(seen)}."
-        if not self.acts:
-            return Event("collapse", f"{finding} {_ADVICE}")
-        if settings.action == "stop" or state.rollbacks == settings.max_rollbacks or not can_go_on:
-            tried = f" after {state.rollbacks} rollbacks" if state.rollbacks > 1 else ""
-            return Event("stop", f"{finding} Stopped{tried}, with the best policy. {_ADVICE}")
-        state.rollbacks += 1
-        state.rolled_back_at = len(records)
-        state.entropy_floor = lost_entropy(decline) or state.entropy_floor
-        state.announced = set()
-        restored = f"iteration {state.anchor}" if state.anchor else "the warm start"
-        floor = f", an entropy floor of {state.entropy_floor:.2g}" if state.entropy_floor else ""
-        return Event(
-            "rollback",
-            f"{finding} Restored {restored}, to go on with {self.rate_factor:.2g} of the learning "
-            f"rate{floor} and sequence masking. That is rollback {state.rollbacks} of at most "
-            f"{settings.max_rollbacks}.",
-        )
-
-
-def describe_fall(best: ValidationResult, now: ValidationResult, measure: Measure) -> str:
-    form = ".3g" if measure == "reward" else ".1%"
-    when = f"at iteration {best.iteration}" if best.iteration else "at the warm start"
-    return (
-        f"Collapse: validation {measure.replace('_', ' ')} fell from "
-        f"{best.mean(measure):{form}} {when} to {now.mean(measure):{form}}."
-    )
-
-
-@dataclass(frozen=True)
-class CollapseGuard:
-    settings: RLSettings
-    state: RLState
-    learner: Learner
-    folder: Path
-    validate: Callable[[], ValidationResult]
-    export: Callable[[Path], None]
-    ranks: Ranks
-
-    @property
-    def guard(self) -> Guard:
-        return Guard(self.settings.guard, self.state.guard)
-
-    @property
-    def best_folder(self) -> Path:
-        return self.folder / f"best-{self.state.best.iteration}"
-
-    @property
-    def anchor_folder(self) -> Path:
-        return self.folder / f"anchor-{self.state.guard.anchor}"
-
-    @property
-    def needed(self) -> tuple[Path, Path]:
-        """What a checkpoint of this moment cannot be resumed without."""
-        return self.best_folder, self.anchor_folder
-
-    @property
-    def is_budget_spent(self) -> bool:
-        return self.settings.is_spent(self.state.iteration, self.state.env_steps)
-
-    def settings_now(self) -> RLSettings:
-        """The user's, with the remedies of the rollbacks so far."""
-        given, memory, factor = self.settings, self.state.guard, self.guard.rate_factor
-        if not memory.rollbacks:
-            return given
-        own_delta = given.loss.seq_mask_delta
-        delta = MASK_DELTA if own_delta is None else min(own_delta, MASK_DELTA)
-        floor = EntropyFloor(nats=memory.entropy_floor) if memory.entropy_floor else None
-        critic_rate = factor * given.critic.learning_rate
-        remedies = {
-            "learning_rate": factor * given.learning_rate,
-            "critic": given.critic.model_copy(update={"learning_rate": critic_rate}),
-            "loss": given.loss.model_copy(update={"seq_mask_delta": delta}),
-            "entropy_floor": given.entropy_floor or floor,
-        }
-        return given.model_copy(update=remedies)
-
-    def validate_initial_policy(self, record: Record) -> None:
-        with timed(record, "validation"):
-            standing = self.validate()
-            record |= _measures(standing, "validation")
-            self._keep_as_best(standing)
-            self._keep_as_anchor()
-
-    def review(self) -> None:
-        """Judges the iteration whose record came last, and adds to that record."""
-        state, guard, record = self.state, self.guard, self.state.records[-1]
-        recent, events = guard.since_rollback(state.records), []
-        plateau, ends = self._find_plateau()
-        is_scheduled = state.iteration > 1 and state.iteration % self.settings.validation.every == 0
-        is_due = is_scheduled or ends or self.is_budget_spent
-        is_suspect = guard.watches and "collapse" not in state.guard.announced
-        collapse = None
-        if is_due or (is_suspect and should_validate_early(recent)):
-            with timed(record, "validation"):
-                collapse = self._examine(record, is_due)
-        if guard.is_first_occurrence("nonfinite", bool(skipped := record.get("skipped_steps"))):
-            events.append(Event("nonfinite", f"Skipped {skipped} steps: no finite gradient."))
-        if collapse and guard.acts:
-            events.append(collapse)
-            self._act_on(collapse)
-        else:
-            events += filter(None, [collapse])
-            if (guard.is_first_occurrence("plateau", bool(plateau)) or ends) and plateau:
-                events.append(plateau)
-            state.ending = plateau if ends else None
-        if events:
-            record[EVENTS] = list(map(asdict, events))
-        state.reviewed = state.iteration
-
-    def prune_checkpoints(self, spared: Collection[Path]) -> None:
-        """Only after a checkpoint. `spared` is what the one before it needs."""
-        for folder in (*self.folder.glob("best-*"), *self.folder.glob("anchor-*")):
-            if self.ranks.is_main_process and folder not in (*self.needed, *spared):
-                remove(folder)
-
-    def _find_plateau(self) -> tuple[Event | None, bool]:
-        """The plateau that the run is on, and whether that ends it."""
-        settings, state = self.settings, self.state
-        # During the filter's warm-up, flat groups are expected: they teach the format.
-        start = max(state.guard.rolled_back_at, settings.filter.warmup)
-        window = state.records[start:][-settings.stall_iterations :]
-        if len(window) < min(settings.stall_iterations, settings.iterations):
-            return None, False
-        plateau = find_plateau(window, settings.guard.solved_success)
-        is_solved = plateau is not None and plateau.kind == "solved"
-        is_all_flat = all(each["flat_share"] == 1 for each in window)
-        return plateau, is_all_flat or (is_solved and self.guard.acts)
-
-    def _examine(self, record: Record, is_due: bool) -> Event | None:
-        """A check out of turn can only convict, so a guard that never acts changes nothing."""
-        state, guard, now = self.state, self.guard, self.validate()
-        # It also catches a policy at its worst, in a dip that a healthy run may climb out of.
-        fallen = state.best.find_regression(
-            now, self.settings.guard.min_drop * (1 if is_due else 2)
-        )
-        finding = describe_fall(state.best, now, fallen) if fallen else None
-        if not finding and guard.watches and cannot_step(guard.since_rollback(state.records)):
-            finding = "Collapse: no step has a finite gradient any more."
-        # The first record's own keys belong to the warm start.
-        name = "last_validation" if state.iteration == 1 else "validation"
-        record |= _measures(now, name if is_due or finding else "check")
-        if is_due and not finding:
-            if now.rank >= state.best.rank:
-                self._keep_as_best(now)
-            if state.best.is_matched_by(now) and not self.is_budget_spent:
-                self._keep_as_anchor()
-        if guard.is_first_occurrence("collapse", bool(finding)) and finding:
-            return guard.respond(finding, state.records, can_go_on=not self.is_budget_spent)
+def _breached_entropy_floor(records: Records) -> float | None:
+    """Returns half of the first entropy, if the last entropy is below that."""
+    if not (entropies := [record["entropy"] for record in records if "entropy" in record]):
         return None
-
-    def _act_on(self, collapse: Event) -> None:
-        if collapse.kind == "rollback":
-            self.learner.load(self.anchor_folder)
-            self.state.switches = self.state.switches_at_anchor.model_copy()
-        else:
-            self.state.ending = collapse
-
-    def _keep_as_best(self, standing: ValidationResult) -> None:
-        self.state.best = standing
-        self.export(self.best_folder)
-
-    def _keep_as_anchor(self) -> None:
-        state = self.state
-        state.guard.anchor, state.switches_at_anchor = state.iteration, state.switches.model_copy()
-        if self.settings.guard.action == "rollback":
-            with self.ranks.atomic_dir(self.anchor_folder) as draft:
-                self.learner.save(draft)
+    floor: float = _ENTROPY_FLOOR_SHARE * entropies[0]
+    return floor if entropies[-1] < floor else None
 
 
-def _measures(standing: ValidationResult, name: str) -> Record:
-    return {f"{name}_success": standing.mean("success"), f"{name}_reward": standing.mean("reward")}
+def _describe_symptoms(records: Records) -> list[str]:
+    """Lists what went wrong between the first record and the last."""
+    first, last = records[0], records[-1]
+    symptoms = []
+    if skipped := sum(record.get("skipped_steps", 0) for record in records):
+        symptoms.append(f"{skipped} steps had a gradient that was not finite")
+    if last["diverged_share"]:
+        symptoms.append("the logits ceased to be finite")
+    if (kl := max(abs(record.get("kl_old", 0.0)) for record in records)) > _LARGE_KL:
+        symptoms.append(f"updates left the policy that collected their data (KL {kl:.2g})")
+    if first["valid_format"] - last["valid_format"] > _FORMAT_DIP:
+        before, after = first["valid_format"], last["valid_format"]
+        symptoms.append(f"valid replies fell from {before:.0%} to {after:.0%}")
+    if _breached_entropy_floor(records):
+        symptoms.append("the entropy fell by more than half")
+    if last["flat_share"] - first["flat_share"] > _FLAT_SHARE_RISE:
+        symptoms.append(f"{last['flat_share']:.0%} of the groups had become flat")
+    return symptoms

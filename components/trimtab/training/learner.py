@@ -8,16 +8,16 @@ from operator import add
 from pathlib import Path
 
 from trimtab.algorithms.advantages import episode_scores
-from trimtab.algorithms.filters import Batch
+from trimtab.algorithms.filters import RolloutBatch
 from trimtab.algorithms.gae import value_loss
 from trimtab.algorithms.losses import LossDenominators, LossInputs, aggregate, objective
 from trimtab.algorithms.schedules import ScheduleState, grown_clip
 from trimtab.episodes import episodes_of, mean
 from trimtab.models.logprobs import LogprobProvider, TokenLogprobs
 from trimtab.rollout.settings import RolloutSettings
-from trimtab.training.batch import Experience, prepare
+from trimtab.training.batch import TrainingBatch, build_training_batch
 from trimtab.training.engines.base import Engine, dummy_forward_backward
-from trimtab.training.metrics import Drift, timed
+from trimtab.training.metrics import RatioStats, timed
 from trimtab.training.settings import RLSettings
 from trimtab.training.shuffling import shuffled_batches
 from trimtab.training.state import Record
@@ -35,7 +35,7 @@ class MinibatchStats:
     kl_old: float = 0.0
     clipped: int = 0
     grad_norm: float = math.nan
-    drift: Drift = field(default_factory=Drift)
+    drift: RatioStats = field(default_factory=RatioStats)
 
     def __add__(self, other: "MinibatchStats") -> "MinibatchStats":
         """With another rank's part of the same mini-batch."""
@@ -43,15 +43,19 @@ class MinibatchStats:
         return replace(self, **{key: getattr(self, key) + getattr(other, key) for key in summed})
 
 
-def update(
-    engine: Engine, experience: Experience, settings: RLSettings, limits: RolloutSettings, seed: int
+def update_policy(
+    engine: Engine,
+    experience: TrainingBatch,
+    settings: RLSettings,
+    limits: RolloutSettings,
+    seed: int,
 ) -> dict[str, float]:
     """One optimiser step per mini-batch."""
     taken: list[MinibatchStats] = []
     trained: set[int] = set()
     skipped = 0
     for minibatch in _minibatches(experience, settings, seed):
-        tally = accumulate(engine, experience, minibatch, settings, limits)
+        tally = accumulate_gradients(engine, experience, minibatch, settings, limits)
         tally.grad_norm = engine.step(settings.learning_rate, settings.max_grad_norm)
         if math.isfinite(tally.grad_norm):
             taken.append(tally)
@@ -72,13 +76,13 @@ def update(
         "staleness_max": max(len(taken) - 1, 0),
         "tokens_trained": int(mask[sorted(trained)].sum()),
         "tokens_dropped_nonfinite": int(mask.sum() - mask[sorted(trained)].sum()),
-        **sum((step.drift for step in taken), Drift()).metrics(),
+        **sum((step.drift for step in taken), RatioStats()).metrics(),
     }
 
 
-def accumulate(
+def accumulate_gradients(
     engine: Engine,
-    experience: Experience,
+    experience: TrainingBatch,
     minibatch: list[int],
     settings: RLSettings,
     limits: RolloutSettings,
@@ -101,7 +105,7 @@ def accumulate(
         tally.kl_old -= inputs.log_ratio.sum().item()
         tally.clipped += int(terms.clipped.sum())
         threshold = settings.diagnostics.high_entropy
-        tally.drift += Drift.of(inputs, experience.ref_logp[part], now.entropy, threshold)
+        tally.drift += RatioStats.of(inputs, experience.ref_logp[part], now.entropy, threshold)
     if experience.is_old_pending:
         _share_old(experience.old, scored, engine.logprob_model.ranks)
     return reduce(add, engine.logprob_model.ranks.gather(tally))
@@ -114,7 +118,11 @@ def _share_old(old: TokenLogprobs, scored: list[int], ranks: Ranks) -> None:
 
 
 def update_critic(
-    engine: Engine, experience: Experience, settings: RLSettings, limits: RolloutSettings, seed: int
+    engine: Engine,
+    experience: TrainingBatch,
+    settings: RLSettings,
+    limits: RolloutSettings,
+    seed: int,
 ) -> dict[str, float]:
     old, targets, clip = experience.values, experience.targets, settings.critic.value_clip
     assert old is not None
@@ -132,21 +140,21 @@ def update_critic(
     return {"value_loss": mean(losses), "critic_steps": len(losses)}
 
 
-def _minibatches(experience: Experience, settings: RLSettings, seed: int) -> Iterator[list[int]]:
+def _minibatches(experience: TrainingBatch, settings: RLSettings, seed: int) -> Iterator[list[int]]:
     for number in range(settings.passes):
         order = derive_seed(seed, number) if number else seed
         yield from shuffled_batches(len(experience.sequences), settings.minibatch_rows, order)
 
 
 def _totals(
-    experience: Experience, minibatch: list[int], settings: RLSettings, limits: RolloutSettings
+    experience: TrainingBatch, minibatch: list[int], settings: RLSettings, limits: RolloutSettings
 ) -> LossDenominators:
     turns = limits.max_turns if settings.unit == "trajectory" else 1
     return LossDenominators.of(experience.old.mask[minibatch], turns * limits.max_reply_tokens)
 
 
 def _micro_batches(
-    engine: Engine, experience: Experience, minibatch: list[int], temperature: float
+    engine: Engine, experience: TrainingBatch, minibatch: list[int], temperature: float
 ) -> Iterator[tuple[tuple[list[int], slice], TokenLogprobs]]:
     """Each one's part of the experience's tensors, and its scores now."""
     sequences = experience.sequences.pick(minibatch)
@@ -164,26 +172,26 @@ class Learner:
     reference: LogprobProvider
     critic: Engine | None = None
 
-    def learn(
+    def update(
         self,
-        batch: Batch,
+        batch: RolloutBatch,
         settings: RLSettings,
         limits: RolloutSettings,
-        switches: ScheduleState,
+        schedules: ScheduleState,
         iteration: int,
         seed: int,
         is_on_policy: bool = False,
     ) -> Record:
         record: Record = {}
         scores = episode_scores(episodes_of(batch.sampled), settings.advantage)
-        mean_score = float(scores.mean()) if len(scores) else switches.baseline or 0.0
-        baseline = switches.follow_score(mean_score, settings.advantage.baseline_decay)
+        mean_score = float(scores.mean()) if len(scores) else schedules.baseline or 0.0
+        baseline = schedules.follow_score(mean_score, settings.advantage.baseline_decay)
         with timed(record, "scoring"):
             policy, critic = (
                 self.engine.logprob_model,
                 self.critic.logprob_model if self.critic else None,
             )
-            experience = prepare(
+            experience = build_training_batch(
                 batch.kept,
                 policy,
                 self.reference,
@@ -195,10 +203,10 @@ class Learner:
             )
         if experience is None:
             return record
-        dials = _switched_dials(settings, switches, iteration, experience.metrics()["entropy"])
+        dials = _switched_dials(settings, schedules, iteration, experience.metrics()["entropy"])
         settings = settings.model_copy(update=dials)
         with timed(record, "update"):
-            record |= update(self.engine, experience, settings, limits, seed)
+            record |= update_policy(self.engine, experience, settings, limits, seed)
             if self.critic:
                 record |= update_critic(self.critic, experience, settings, limits, seed)
         return record | experience.metrics() | dials
@@ -220,12 +228,12 @@ class Learner:
 
 
 def _switched_dials(
-    settings: RLSettings, switches: ScheduleState, iteration: int, entropy: float
+    settings: RLSettings, schedules: ScheduleState, iteration: int, entropy: float
 ) -> dict[str, float]:
     dials = {}
     if floor := settings.entropy_floor:
-        switches.follow_entropy(entropy, floor)
-        dials["entropy_coef"] = settings.entropy_coef + switches.entropy_bonus
+        schedules.follow_entropy(entropy, floor)
+        dials["entropy_coef"] = settings.entropy_coef + schedules.entropy_bonus
     if clip := settings.growing_clip:
         final = settings.max_grad_norm
         dials["max_grad_norm"] = grown_clip(iteration, settings.iterations, final, clip)

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trimtab.algorithms.filters import Batch, is_flat
+from trimtab.algorithms.filters import RolloutBatch, is_flat
 from trimtab.algorithms.losses import LossInputs, kl_estimate, row_means
 from trimtab.algorithms.settings import FLAT_TOLERANCE
 from trimtab.chat.markup import split_reasoning
@@ -91,7 +91,7 @@ def env_steps(groups: Sequence[Group]) -> int:
     return sum(max(len(turn.actions), 1) for turn in turns_of(_played(groups)))
 
 
-def account(batch: Batch, stale: list[Group], tolerance: float) -> Record:
+def token_accounting(batch: RolloutBatch, stale: list[Group], tolerance: float) -> Record:
     """What became of the groups and tokens. The update accounts for those that reached it."""
     flat = [group for group in batch.dropped if is_flat(group, tolerance)]
     surplus = [group for group in batch.dropped if not is_flat(group, tolerance)]
@@ -115,7 +115,7 @@ def account(batch: Batch, stale: list[Group], tolerance: float) -> Record:
     }
 
 
-def policy_lags(batch: Batch, version: int, bound: int) -> Record:
+def policy_lags(batch: RolloutBatch, version: int, bound: int) -> Record:
     """By how many versions the kept turns are behind the policy that is to train on them."""
     versions = (turn.policy_version for turn in turns_of(episodes_of(batch.kept)))
     lags = Counter(version - each for each in versions if each is not None)
@@ -140,7 +140,7 @@ _BUCKETS = [
 
 
 @dataclass(frozen=True)
-class Drift:
+class RatioStats:
     """Sums, so that those of micro-batches add up."""
 
     tokens: int = 0
@@ -166,8 +166,8 @@ class Drift:
             kl_by_bucket=sums.astype(np.float64),
         )
 
-    def __add__(self, other: "Drift") -> "Drift":
-        return Drift(
+    def __add__(self, other: "RatioStats") -> "RatioStats":
+        return RatioStats(
             *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
@@ -187,7 +187,7 @@ class Thought(NamedTuple):
     """The sampled tokens between the tags."""
 
 
-def thoughts_of(turns: Sequence[Turn], chat_tokenizer: ChatTokenizer) -> list[Thought]:
+def extract_reasoning(turns: Sequence[Turn], chat_tokenizer: ChatTokenizer) -> list[Thought]:
     """Those that are not empty."""
     return list(filter(None, (_thought(turn, chat_tokenizer) for turn in turns)))
 
@@ -210,7 +210,7 @@ def _thought(turn: Turn, chat_tokenizer: ChatTokenizer) -> Thought | None:
 def template_metrics(
     thoughts: Sequence[Thought], logprob_model: LogprobModel, prompts: int, samples: int, seed: int
 ) -> dict[str, float]:
-    """TokenLogprobs a sample of thoughts after each other's prompts. Nothing, with under two prompts."""
+    """Scores a sample of thoughts after each other's prompts. Nothing, with under two prompts."""
     by_prompt: defaultdict[Ids, list[Thought]] = defaultdict(list)
     for thought in thoughts:
         by_prompt[thought.prompt].append(thought)

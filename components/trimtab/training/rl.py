@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from trimtab.algorithms.filters import Batch
+from trimtab.algorithms.filters import RolloutBatch
 from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import Task, episodes_of, turns_of
@@ -17,18 +17,18 @@ from trimtab.rollout.actors import DivergenceSafeActor, ModelActor
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.rollout.source import EpisodeSource
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.collector import Collector
+from trimtab.training.collector import RolloutCollector
 from trimtab.training.guard import CollapseGuard
 from trimtab.training.learner import Learner
 from trimtab.training.metrics import (
-    account,
     echo_trap_signs,
     env_steps,
+    extract_reasoning,
     policy_lags,
     rollout_metrics,
     template_metrics,
-    thoughts_of,
     timed,
+    token_accounting,
 )
 from trimtab.training.settings import RLSettings
 from trimtab.training.state import Record, RLState, ValidationResult, events_of
@@ -64,7 +64,7 @@ class RLTrainer:
             settings, state, learner, checkpoints.folder, self._validate, export, checkpoints.ranks
         )
         actor = self._actor(limits.temperature)
-        self.collector = Collector(settings, seed, source, train_tasks, actor)
+        self.collector = RolloutCollector(settings, seed, source, train_tasks, actor)
 
     def train(self) -> Path:
         """Trains until the budget or the guard ends it, and returns the best policy's folder."""
@@ -86,20 +86,20 @@ class RLTrainer:
             is_judged = state.reviewed == state.iteration
             return is_judged and (bool(state.ending) or self.guard.is_budget_spent)
 
-        needed = self.guard.needed
+        needed = self.guard.required_folders
         while not is_over():
             if state.reviewed == state.iteration:
                 self.step()
             self.guard.review()
             if self.checkpoints.is_due or is_over():
                 self.checkpoints.save(state.iteration, self.learner, state)
-                self.guard.prune_checkpoints(spared=needed)
-                needed = self.guard.needed
+                self.guard.prune_checkpoints(keep=needed)
+                needed = self.guard.required_folders
             self._report()
 
     def step(self) -> None:
         state = self.state
-        settings, limits = self.guard.settings_now(), self.limits
+        settings, limits = self.guard.effective_settings(), self.limits
         record: Record = {"iteration": state.iteration + 1}
         if state.iteration == 0:
             self.guard.validate_initial_policy(record)
@@ -118,10 +118,10 @@ class RLTrainer:
             record |= self._measure_reasoning(batch)
         shuffle = derive_seed(self.seed, "minibatches", state.iteration)
         is_on_policy = self.sampler.is_exact and not settings.max_staleness
-        record |= self.learner.learn(
-            batch, settings, limits, state.switches, state.iteration, shuffle, is_on_policy
+        record |= self.learner.update(
+            batch, settings, limits, state.schedules, state.iteration, shuffle, is_on_policy
         )
-        record |= account(batch, stale, settings.filter.tolerance)
+        record |= token_accounting(batch, stale, settings.filter.tolerance)
         record |= echo_trap_signs([*state.records, record])
         state.iteration, state.task_cursor = state.iteration + 1, cursor
         state.env_steps += env_steps(batch.sampled + stale)
@@ -146,10 +146,10 @@ class RLTrainer:
         else:
             self.callback.on_progress("rl", state.iteration, self.settings.iterations, note)
 
-    def _measure_reasoning(self, batch: Batch) -> Record:
+    def _measure_reasoning(self, batch: RolloutBatch) -> Record:
         state = self.state
         settings, turns = self.settings.diagnostics, turns_of(episodes_of(batch.sampled))
-        thoughts = thoughts_of(turns, self.chat_tokenizer)
+        thoughts = extract_reasoning(turns, self.chat_tokenizer)
         record = {"reasoning_tokens": sum(len(each.ids) for each in thoughts) / max(len(turns), 1)}
         if settings.reasoning_every and state.iteration % settings.reasoning_every == 0:
             sizes = settings.reasoning_prompts, settings.reasoning_samples

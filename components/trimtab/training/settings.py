@@ -113,7 +113,7 @@ class RLSettings(OptimizerSettings, MethodSettings):
     """Iterations over which a run is judged solved or stalled. If all are wholly flat, it ends."""
     validation: ValidationSettings = ValidationSettings()
 
-    def is_spent(self, iterations: int, env_steps: int) -> bool:
+    def is_budget_spent(self, iterations: int, env_steps: int) -> bool:
         return iterations >= self.iterations or env_steps >= (self.env_steps or math.inf)
 
     @model_validator(mode="before")

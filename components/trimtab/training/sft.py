@@ -54,7 +54,7 @@ def train_sft(
         rate = settings.learning_rate * warmup_cosine(
             state.step, len(batches), settings.warmup_share
         )
-        loss = accumulate(engine, [rows[index] for index in batch])
+        loss = accumulate_gradients(engine, [rows[index] for index in batch])
         norm = engine.step(rate, settings.max_grad_norm)
         state.step += 1
         state.skipped_steps += not math.isfinite(norm)
@@ -75,7 +75,7 @@ def train_sft(
         )
 
 
-def accumulate(engine: Engine, rows: Sequence[Row]) -> float:
+def accumulate_gradients(engine: Engine, rows: Sequence[Row]) -> float:
     """Leaves the batch's gradient in the engine, and gives its loss."""
     lengths = [sum(row.mask) for row in rows]
     totals = LossDenominators(len(rows), sum(lengths), max(lengths))

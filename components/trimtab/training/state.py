@@ -1,67 +1,54 @@
-"""What an RL run remembers."""
+"""The state of an RL run, which each checkpoint stores as `state.json`.
 
-import math
+Some fields have an alias: it is the key in that file, and must not change.
+"""
+
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, pvariance
-from typing import Any, Literal, NamedTuple, Self
+from statistics import fmean
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from trimtab.algorithms.schedules import ScheduleState
 from trimtab.episodes import Group, valid_share
 
-
-class GuardState(BaseModel):
-    """The guard's memory, which a rollback does not rewind."""
-
-    anchor: int = 0
-    """The last iteration from before any decline."""
-    rollbacks: int = 0
-    rolled_back_at: int = 0
-    entropy_floor: float | None = None
-    announced: set[str] = set()
-    """Troubles that go on, and that the user has been told of."""
-
-
-Kind = Literal["nonfinite", "collapse", "rollback", "stop", "stall", "solved"]
+Record = dict[str, Any]
+"""The metrics of one iteration, which are one line of `rl.jsonl`."""
 
 EVENTS = "events"
+"""The key under which a record lists its events."""
+
+EventKind = Literal["nonfinite", "collapse", "rollback", "stop", "stall", "solved"]
+Measure = Literal["success", "reward", "valid_format"]
 
 
 @dataclass(frozen=True)
 class Event:
-    kind: Kind
+    """Describes something that the guard found or did, in a message for the user."""
+
+    kind: EventKind
     text: str
 
 
 def events_of(records: Iterable[Mapping[str, Any]]) -> list[tuple[int, Event]]:
-    """Each with its iteration."""
-    return [(each["iteration"], Event(**own)) for each in records for own in each.get(EVENTS, ())]
-
-
-Measure = Literal["success", "reward", "valid_format"]
-
-_STANDARD_ERRORS = 3
-_FORMAT_DROP = 0.5
-
-
-class Drop(NamedTuple):
-    size: float
-    standard_error: float
-    span: float
-    """The range of the values, which gives rewards a scale."""
-
-    def exceeds(self, floor: float) -> bool:
-        return self.size > max(floor, _STANDARD_ERRORS * self.standard_error)
+    """Returns the events in these records, each with its iteration."""
+    return [
+        (record["iteration"], Event(**event))
+        for record in records
+        for event in record.get(EVENTS, ())
+    ]
 
 
 class ValidationResult(BaseModel):
+    """Holds one policy's mean success, reward and valid format on each validation task."""
+
     iteration: int
     by_task: dict[str, dict[Measure, float]]
 
     @classmethod
     def of(cls, groups: Sequence[Group], iteration: int) -> Self:
+        """Summarises one group per task. A task whose episodes all raised is left out."""
         by_task: dict[str, dict[Measure, float]] = {
             group.task.id: {
                 "success": fmean(episode.success for episode in group.episodes),
@@ -74,63 +61,51 @@ class ValidationResult(BaseModel):
         return cls(iteration=iteration, by_task=by_task)
 
     def mean(self, measure: Measure) -> float:
-        return fmean(own[measure] for own in self.by_task.values())
+        """Returns the mean of a measure over the tasks."""
+        return fmean(task[measure] for task in self.by_task.values())
 
     @property
-    def rank(self) -> tuple[float, float]:
+    def sort_key(self) -> tuple[float, float]:
+        """Orders results by success, and then by reward."""
         return self.mean("success"), self.mean("reward")
 
-    def drop_to(self, later: "ValidationResult", measure: Measure) -> Drop:
-        """Paired by task. An imagined win and loss keep a few tasks from seeming certain."""
-        pairs = [
-            (own[measure], later.by_task[task][measure])
-            for task, own in self.by_task.items()
-            if task in later.by_task
-        ]
-        if not pairs:
-            return Drop(0.0, 0.0, 0.0)
-        span = max(map(max, pairs)) - min(map(min, pairs)) if measure == "reward" else 1.0
-        drops = [before - after for before, after in pairs]
-        variance = pvariance([*drops, span, -span])
-        return Drop(fmean(drops), math.sqrt(variance / (len(drops) + 2)), span)
 
-    def is_matched_by(self, later: "ValidationResult") -> bool:
-        """Whether `later` is as good, as far as the tasks can tell."""
-        drops = (self.drop_to(later, "success"), self.drop_to(later, "reward"))
-        return all(drop.size <= drop.standard_error for drop in drops)
+class GuardState(BaseModel):
+    """Holds the guard's own state, which a rollback does not restore."""
 
-    def find_regression(self, later: "ValidationResult", min_drop: float) -> Measure | None:
-        """What collapsed, if anything did. While success rises, nothing has."""
-        success, reward = self.drop_to(later, "success"), self.drop_to(later, "reward")
-        if success.size < 0:
-            return None
-        # A weak policy has no ten points to lose.
-        if success.exceeds(min(min_drop, self.mean("success") / 2)):
-            return "success"
-        if reward.exceeds(min_drop * reward.span):
-            return "reward"
-        is_garbled = reward.size >= 0 and self.drop_to(later, "valid_format").exceeds(_FORMAT_DROP)
-        return "valid_format" if is_garbled else None
+    model_config = ConfigDict(populate_by_name=True)
 
-
-Record = dict[str, Any]
+    last_good_checkpoint: int = Field(default=0, alias="anchor")
+    """The iteration that a rollback restores."""
+    rollbacks: int = 0
+    rolled_back_at: int = 0
+    """The iteration after which the latest rollback happened."""
+    entropy_floor: float | None = None
+    """The floor that a rollback switched on, if any."""
+    announced: set[str] = set()
+    """The ongoing conditions that have already been reported."""
 
 
 class RLState(BaseModel):
-    """With the weights and the optimiser, all that a run needs to go on as if never stopped."""
+    """Holds all that a run needs, besides the weights and the optimizer, to resume exactly."""
+
+    model_config = ConfigDict(populate_by_name=True)
 
     iteration: int = 0
-    """How many iterations are finished, which is also the policy's version."""
+    """The number of finished iterations, which is also the policy's version."""
     reviewed: int = 0
-    """How many the guard has judged: one fewer, if the sampler was lost while it validated."""
+    """The number that the guard has reviewed: one fewer, if the sampler failed in validation."""
     task_cursor: int = 0
+    """The position in the shuffled stream of training tasks."""
     env_steps: int = 0
     best: ValidationResult = ValidationResult(iteration=0, by_task={})
-    """Of the policy that is to be exported."""
-    switches: ScheduleState = ScheduleState()
-    switches_at_anchor: ScheduleState = ScheduleState()
+    """The validation result of the best checkpoint, which the run exports."""
+    schedules: ScheduleState = Field(default=ScheduleState(), alias="switches")
+    last_good_schedules: ScheduleState = Field(default=ScheduleState(), alias="switches_at_anchor")
+    """The schedules as they were at the last good checkpoint."""
     guard: GuardState = GuardState()
     ending: Event | None = None
-    """Why the run is over, unless it simply spent its budget."""
+    """The event that ended the run before its budget was spent, if any."""
     records: list[Record] = []
     observations: set[int] = set()
+    """The hashes of the observations trained on, for the contamination count."""

@@ -14,7 +14,7 @@ from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.process import VllmProcess
 from trimtab.inference.vllm.transfer import transfer
 from trimtab.models.policy import Policy
-from trimtab.models.weights import export, hand_over
+from trimtab.models.weights import export, gather_weights
 from trimtab.utils.distributed import Ranks
 from trimtab.utils.files import remove
 
@@ -37,7 +37,7 @@ class ServerPool:
     def load(self, policy: Policy) -> None:
         if self.clients and self.settings.sync == "transfer":
             self.wake()
-            hand_over(
+            gather_weights(
                 policy, partial(transfer, clients=self.clients, gpus=self.settings.gpus), True
             )
             return

@@ -28,10 +28,10 @@ class _OneOutput(torch.nn.Module):
 
     def __init__(self, logprob_model: LogprobModel) -> None:
         super().__init__()
-        self.logprob_model = logprob_model
+        self.scorer = logprob_model
 
     def forward(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
-        logp, entropy, mask = self.logprob_model.forward(rows, temperature)
+        logp, entropy, mask = self.scorer.forward(rows, temperature)
         return torch.stack([logp, entropy]), mask
 
 
