@@ -23,7 +23,7 @@ from trimtab.models.policy import Policy
 from trimtab.models.settings import Architecture, ComputeSettings
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import RolloutSettings, WorkerSettings
-from trimtab.rollout.source import Reply
+from trimtab.rollout.source import FunctionActor, Reply
 from trimtab.utils.files import cache_folder
 
 ROOT = Path(__file__).parents[1]
@@ -71,7 +71,7 @@ def lake_task(picture):
 
 def always(text):
     """An actor that has one thing to say."""
-    return lambda requests: [Reply(text) for _ in requests]
+    return FunctionActor(lambda requests: [Reply(text) for _ in requests])
 
 
 def tagged(action):
@@ -105,7 +105,9 @@ def weights_of(model):
 def scripted(*replies):
     """An actor for one episode, which gives up when it has said these."""
     left = iter(replies)
-    return lambda _: [StopReason.DONE if (text := next(left, None)) is None else Reply(text)]
+    return FunctionActor(
+        lambda _: [StopReason.DONE if (text := next(left, None)) is None else Reply(text)]
+    )
 
 
 def make_env(**section):

@@ -20,7 +20,7 @@ from trimtab.models.policy import Policy
 from trimtab.models.settings import ComputeSettings
 from trimtab.recipes import recipe_text
 from trimtab.rollout.scheduler import Rollouts
-from trimtab.rollout.source import ActorRequest, Reply
+from trimtab.rollout.source import Actor, ActorRequest, Reply
 from trimtab.settings import check_settings, parse_yaml
 from trimtab.utils.runtime import keep_freed_memory
 
@@ -28,7 +28,7 @@ _STRAYING, _REASONING = 0.3, 32
 
 
 @dataclass(frozen=True)
-class Wanderer:
+class Wanderer(Actor):
     format: ReplyFormat
     follows_expert = True
 

@@ -19,7 +19,7 @@ from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Task, episodes_of, turns_of
 from trimtab.errors import DataError
 from trimtab.evaluation.results import Results
-from trimtab.rollout.source import Reply
+from trimtab.rollout.source import FunctionActor, Reply
 
 pytestmark = [pytest.mark.conformance, pytest.mark.slow]
 
@@ -28,11 +28,9 @@ def home(archive="games"):
     return {"name": "alfworld", "data": str(alfworld_folder(archive))}
 
 
-def expert(requests):
-    return [Reply(tagged(request.expert_action)) for request in requests]
-
-
-expert.follows_expert = True
+expert = FunctionActor(
+    lambda requests: [Reply(tagged(each.expert_action)) for each in requests], follows_expert=True
+)
 
 
 def test_every_walkthrough_replays_to_a_win_with_the_same_observations():

@@ -11,6 +11,7 @@ from trimtab.episodes import StopReason, turns_of
 from trimtab.errors import DataError, SettingsError, TrimtabError
 from trimtab.rollout.actors import ExpertActor, local_actor
 from trimtab.rollout.settings import CollectSettings
+from trimtab.rollout.source import FunctionActor
 
 
 @pytest.mark.parametrize(
@@ -92,6 +93,7 @@ def test_collection_accounts_for_every_episode():
 
 
 def test_only_the_valid_turns_of_a_kept_episode_are_trained_on():
+    @FunctionActor
     def sloppy_at_first(requests):
         is_first = requests[0].messages[-1]["content"] == "P_G"
         return always("right" if is_first else tagged("right"))(requests)

@@ -13,6 +13,7 @@ from trimtab.episodes import StopReason, Task, episodes_of
 from trimtab.errors import TrimtabError
 from trimtab.rollout.actors import local_actor
 from trimtab.rollout.settings import WorkerSettings
+from trimtab.rollout.source import FunctionActor
 from workspaces import wait_for
 
 GO = always(tagged("go"))
@@ -48,12 +49,13 @@ def test_too_many_faults_stop_the_run_without_waiting_for_the_rest(tmp_path):
     pids = tmp_path / "pids"
     hanging = Task.of(**{"fault": "hangs", "in": "reset", "pids": str(pids)})
 
+    @FunctionActor
     def once_it_hangs(requests):
         wait_for(lambda: pids.exists() and pids.read_text())
         return GO(requests)
 
     rollouts = faulty(0.1, timeout=600, patience=0.1)
-    with pytest.raises(TrimtabError, match=r"1 of 2 episodes broke.*process died"):
+    with pytest.raises(TrimtabError, match=r"1 of 2 episodes ended in an error.*process died"):
         rollouts.rollout(once_it_hangs, [hanging, Task.of(fault="dies")], 1, 0)
     wait_for(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()[1:]), 10)
     assert rollouts.rollout_one(GO, Task.of(), 0).success
@@ -62,6 +64,7 @@ def test_too_many_faults_stop_the_run_without_waiting_for_the_rest(tmp_path):
 def test_a_slow_episode_does_not_hold_up_the_others(tmp_path):
     gate = tmp_path / "gate"
 
+    @FunctionActor
     def opening_the_gate_at_the_others_last_turn(requests):
         if any(request.messages[-1]["content"] == "quick 2" for request in requests):
             gate.touch()
@@ -94,9 +97,10 @@ from trimtab.envs.registry import EnvFactory
 from trimtab.chat.settings import PromptSettings
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import RolloutSettings
+from trimtab.rollout.source import FunctionActor
 env = EnvFactory({{"name": "faulty.py:Faulty"}})
 task = Task.of(**{{"fault": "hangs", "in": "reset", "pids": {str(pids)!r}}})
-Rollouts(env, PromptSettings(), RolloutSettings()).rollout(None, [task], 1, 0)
+Rollouts(env, PromptSettings(), RolloutSettings()).rollout(FunctionActor(None), [task], 1, 0)
 """
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT / "tests") as run:
         wait_for(lambda: pids.exists() and pids.read_text(), 60)

@@ -16,7 +16,7 @@ from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.pool import ServerPool
 from trimtab.inference.vllm.sampler import VllmSampler, WeightUpdateLock
 from trimtab.rollout.settings import WorkerSettings
-from trimtab.rollout.source import Reply
+from trimtab.rollout.source import FunctionActor, Reply
 from trimtab.utils.distributed import SINGLE_PROCESS
 
 MODELS = {"data": [{"id": "policy", "max_model_len": 64}]}
@@ -26,7 +26,7 @@ MODELS = {"data": [{"id": "policy", "max_model_len": 64}]}
 def test_an_episode_does_not_wait_for_anothers_reply(enabled):
     fast_is_done = threading.Event()
 
-    def actor(requests):
+    def reply(requests):
         ((*_, seen),) = (request.messages for request in requests)
         if "fast 2" in seen["content"]:
             fast_is_done.set()
@@ -34,7 +34,7 @@ def test_an_episode_does_not_wait_for_anothers_reply(enabled):
             assert fast_is_done.wait(30)
         return [Reply(tagged("go"))]
 
-    actor.concurrency = 4
+    actor = FunctionActor(reply, concurrency=4)
     faulty = {"name": f"{ROOT}/tests/faulty.py:Faulty"}
     rollouts = rollouts_for(faulty, workers=WorkerSettings(enabled=enabled))
     groups = rollouts.rollout(actor, [Task.of(name="slow"), Task.of(name="fast")], 1, 0)

@@ -8,7 +8,8 @@ from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Row, episodes_of
 from trimtab.errors import SettingsError
 from trimtab.models.critic import Critic
-from trimtab.rollout.actors import local_actor, written_reply
+from trimtab.rollout.actors import local_actor, reply_from_text
+from trimtab.rollout.source import FunctionActor
 from trimtab.training.batch import build_training_batch
 from trimtab.training.engines.base import make_engine
 from trimtab.training.learner import accumulate_gradients, update_critic
@@ -44,9 +45,10 @@ def test_a_trajectory_scores_as_its_whole_dialogue_does_in_one_row(warm_start):
     policy = warm_start()
     rollouts = make_rollouts(prompt=PromptSettings(history="all", system="Lake"))
 
+    @FunctionActor
     def goes_up(requests):
         return [
-            written_reply(tagged("up"), request, policy.chat_tokenizer, LIMITS)
+            reply_from_text(tagged("up"), request, policy.chat_tokenizer, LIMITS)
             for request in requests
         ]
 

@@ -12,7 +12,7 @@ from trimtab.datasets.tasks import load_tasks, split_tasks
 from trimtab.envs.contract import Environment, temporary_env
 from trimtab.episodes import Episode, StopReason, Task, ToolCall, episodes_of
 from trimtab.errors import DataError, SettingsError, TrimtabError
-from trimtab.rollout.env_runner import Call, EnvRunnerFactory
+from trimtab.rollout.env_runner import EnvCall, EnvRunnerFactory
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import WorkerSettings
 from trimtab.rollout.source import Actor, ActorRequest, Reply, Response
@@ -30,7 +30,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class _Player:
+class _Player(Actor):
     format: ReplyFormat
     choose: Callable[[ActorRequest], str | ToolCall | None]
     follows_expert: bool = False
@@ -99,7 +99,7 @@ class Checker:
 
     def _ids_in_another_process(self) -> object:
         pool = WorkerPool(EnvRunnerFactory(self.make_env), self.workers)
-        pool.submit(0, Call("task_ids", (_TASKS_COMPARED,)))
+        pool.submit(0, EnvCall("task_ids", (_TASKS_COMPARED,)))
         (ids,) = pool.collect(can_go_on=False).values()
         pool.release(0)
         if isinstance(ids, TrimtabError):

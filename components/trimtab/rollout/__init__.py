@@ -1,1 +1,1 @@
-"""The episode loop, and the actors and samplers that play in it."""
+"""Runs episodes: actors write the replies, and environment workers act on them."""

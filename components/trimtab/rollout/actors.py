@@ -1,4 +1,4 @@
-"""The actors that training uses: a model, and the environment's expert."""
+"""The built-in actors: a local or vLLM model, the environment's expert, and a chat endpoint."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,63 +15,45 @@ from trimtab.inference.base import Sampler, SamplingRequest
 from trimtab.inference.local import local_sampler
 from trimtab.models.policy import Policy
 from trimtab.rollout.settings import RolloutSettings
-from trimtab.rollout.source import ActorRequest, Reply, Response
+from trimtab.rollout.source import Actor, ActorRequest, Reply, Response
 from trimtab.utils.http import ChatClient, ChatCompletion
 
-
-def prompt_for(
-    request: ActorRequest, chat_tokenizer: ChatTokenizer, limits: RolloutSettings
-) -> Ids | Response:
-    """The prompt's ids, or why there can be no reply to it."""
-    try:
-        prompt = chat_tokenizer.encode_prompt(request.messages, request.tools)
-    except EpisodeError as error:
-        return error
-    return prompt if len(prompt) <= limits.max_prompt_tokens else StopReason.PROMPT_LIMIT
-
-
-def written_reply(
-    text: str, request: ActorRequest, chat_tokenizer: ChatTokenizer, limits: RolloutSettings
-) -> Reply:
-    """A reply that the model did not sample, with the ids that it would have taken."""
-    tokens = chat_tokenizer.tokens_for(request.messages, request.tools, text)
-    fits = len(tokens.reply) <= limits.max_reply_tokens
-    return Reply(text, tokens=tokens) if fits else Reply(text, StopReason.REPLY_LIMIT)
+_SEED_LIMIT = 2**31  # Every server accepts seeds below this.
 
 
 @dataclass(frozen=True)
-class ModelActor:
+class ModelActor(Actor):
+    """Samples replies from a model, and records their token ids and log-probabilities."""
+
     chat_tokenizer: ChatTokenizer
     sampler: Sampler
     limits: RolloutSettings
     temperature: float
     grammars: Grammars | None = None
+    """If given, it constrains each reply to the format and the admissible actions."""
 
     @property
     def concurrency(self) -> int | None:
         return self.sampler.concurrency
 
     def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
-        prompts = [prompt_for(request, self.chat_tokenizer, self.limits) for request in requests]
-        is_complete = self.chat_tokenizer.closes_code if self.chat_tokenizer.stops_at_code else None
-        sampling_requests = [
-            SamplingRequest(
-                prompt, request.seed, self._grammar(request), is_complete, request.group
-            )
-            for request, prompt in zip(requests, prompts, strict=True)
+        tokenizer = self.chat_tokenizer
+        prompts = [_encode_prompt(request, tokenizer, self.limits) for request in requests]
+        is_complete = tokenizer.closes_code if tokenizer.stops_at_code else None
+        batch = [
+            SamplingRequest(prompt, each.seed, self._grammar(each), is_complete, each.group)
+            for each, prompt in zip(requests, prompts, strict=True)
             if isinstance(prompt, tuple)
         ]
-        samples = iter(
-            self.sampler.sample(sampling_requests, self.temperature, self.limits.max_reply_tokens)
-        )
+        results = iter(self.sampler.sample(batch, self.temperature, self.limits.max_reply_tokens))
 
-        def reply_to(prompt: Ids) -> Reply:
-            sample = next(samples)
-            tokens = Tokens(self.chat_tokenizer.hash, prompt, sample.ids, sample.logprobs)
-            text = self.chat_tokenizer.decode_reply(sample.ids)
-            return Reply(text, sample.stop_reason, tokens, sample.version)
+        def next_reply(prompt: Ids) -> Reply:
+            result = next(results)
+            tokens = Tokens(tokenizer.hash, prompt, result.ids, result.logprobs)
+            text = tokenizer.decode_reply(result.ids)
+            return Reply(text, result.stop_reason, tokens, result.version)
 
-        return [reply_to(prompt) if isinstance(prompt, tuple) else prompt for prompt in prompts]
+        return [next_reply(prompt) if isinstance(prompt, tuple) else prompt for prompt in prompts]
 
     def _grammar(self, request: ActorRequest) -> Grammar | None:
         if self.grammars is None:
@@ -82,8 +64,8 @@ class ModelActor:
 
 
 @dataclass(frozen=True)
-class DivergenceSafeActor:
-    """A policy in training may diverge. It then loses its episodes, which the guard can judge."""
+class DivergenceSafeActor(Actor):
+    """Ends the episodes of a diverged policy instead of raising, so that the guard can react."""
 
     actor: ModelActor
 
@@ -99,8 +81,8 @@ class DivergenceSafeActor:
 
 
 @dataclass(frozen=True)
-class ExpertActor:
-    """Plays the environment's expert, with empty reasoning. It resigns where it sees no win."""
+class ExpertActor(Actor):
+    """Replies with the expert's action and no reasoning. Without an action, it ends the episode."""
 
     chat_tokenizer: ChatTokenizer
     format: ReplyFormat
@@ -111,101 +93,113 @@ class ExpertActor:
         return [self._reply(request) for request in requests]
 
     def _reply(self, request: ActorRequest) -> Response:
-        if not isinstance(prompt := prompt_for(request, self.chat_tokenizer, self.limits), tuple):
+        prompt = _encode_prompt(request, self.chat_tokenizer, self.limits)
+        if not isinstance(prompt, tuple):
             return prompt
         if request.expert_action is None:
             return StopReason.DONE
-        return written_reply(
-            write_action(self.format, request.expert_action),
-            request,
-            self.chat_tokenizer,
-            self.limits,
-        )
-
-
-_SEEDS = 2**31  # What every server takes.
+        text = write_action(self.format, request.expert_action)
+        return reply_from_text(text, request, self.chat_tokenizer, self.limits)
 
 
 @dataclass(frozen=True)
-class EndpointActor:
+class EndpointActor(Actor):
+    """Gets replies from an OpenAI-compatible endpoint, and converts them to the reply format."""
+
     chat: ChatClient
     format: ReplyFormat
     options: Mapping[str, Any]
-    """Fields of each request. A None leaves one out."""
+    """Fields to add to each request. A value of None leaves the field out."""
     reads_react: bool = False
+    """Whether to convert "Thought: … Action: …" replies to tags."""
 
     def __call__(self, requests: Sequence[ActorRequest]) -> Sequence[Response]:
         return self.chat.client.map(self._reply, requests)
 
     def _reply(self, request: ActorRequest) -> Reply:
-        options = {
-            "tools": list(request.tools) or None,
-            "seed": request.seed % _SEEDS,
-            **self.options,
-        }
-        # The seed tells one attempt from another, even if the server is not sent it.
-        answer = self.chat.ask(request.messages, lambda answer: answer, request.seed, **options)
-        if answer.is_cut:
-            return Reply(answer.text, StopReason.REPLY_LIMIT)
-        return Reply(self._in_our_format(answer))
+        tools, seed = list(request.tools) or None, request.seed % _SEED_LIMIT
+        options = {"tools": tools, "seed": seed, **self.options}
+        # The seed is part of the cache key even if the options keep it from the server.
+        completion = self.chat.ask(request.messages, lambda each: each, request.seed, **options)
+        if completion.is_cut:
+            return Reply(completion.text, StopReason.REPLY_LIMIT)
+        return Reply(self._to_reply_format(completion))
 
-    def _in_our_format(self, answer: ChatCompletion) -> str:
-        text, reasoning = answer.text, answer.reasoning.strip()
+    def _to_reply_format(self, completion: ChatCompletion) -> str:
+        text, reasoning = completion.text, completion.reasoning.strip()
         if not isinstance(self.format, TagFormat):
-            return self.format.write(_with_calls(answer), reasoning)
+            return self.format.write(_text_with_calls(completion), reasoning)
         if self.reads_react and (found := read_react(text)):
-            return self.format.write(found[1], found[0])
-        # A server may have taken the think block out of the reply.
-        if (bare := TagFormat(thinking=False).parse(text)).well_formed:
-            return self.format.write(bare.actions[0], reasoning)
+            thought, action = found
+            return self.format.write(action, thought)
+        # A server may have moved the think block from the text to the reasoning field.
+        if (parsed := TagFormat(thinking=False).parse(text)).well_formed:
+            return self.format.write(parsed.actions[0], reasoning)
         return text
 
 
-def _with_calls(answer: ChatCompletion) -> str:
-    try:
-        return write_calls(answer.text, [as_call(call) for call in answer.calls])
-    except ValueError:  # Kept as it came, to be played as the broken call that it is.
-        return f"{answer.text}<tool_call>{answer.calls}"
-
-
 @dataclass(frozen=True)
-class TeacherActor:
+class TeacherActor(Actor):
+    """Gets demonstrations from an endpoint, and tokenizes them for the student model."""
+
     teacher: EndpointActor
     chat_tokenizer: ChatTokenizer
-    """The student's: a prompt that is too long for it is not worth paying for."""
+    """The student's tokenizer. A prompt that is too long for the student is never sent."""
     limits: RolloutSettings
 
     def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
-        prompts = [prompt_for(request, self.chat_tokenizer, self.limits) for request in requests]
-        asked = [
-            request
-            for request, each in zip(requests, prompts, strict=True)
-            if isinstance(each, tuple)
-        ]
-        replies = iter(self.teacher(asked))
+        tokenizer, limits = self.chat_tokenizer, self.limits
+        pairs = [(request, _encode_prompt(request, tokenizer, limits)) for request in requests]
+        replies = iter(self.teacher([each for each, prompt in pairs if isinstance(prompt, tuple)]))
 
-        def reply_to(request: ActorRequest) -> Response:
+        def next_reply(request: ActorRequest) -> Response:
             reply = next(replies)
             if isinstance(reply, Reply) and reply.stop_reason is StopReason.END_OF_REPLY:
-                return written_reply(reply.text, request, self.chat_tokenizer, self.limits)
+                return reply_from_text(reply.text, request, tokenizer, limits)
             return reply
 
-        return [
-            reply_to(request) if isinstance(prompt, tuple) else prompt
-            for request, prompt in zip(requests, prompts, strict=True)
-        ]
+        return [next_reply(each) if isinstance(prompt, tuple) else prompt for each, prompt in pairs]
 
 
 def local_actor(
     policy: Policy, limits: RolloutSettings, temperature: float, grammars: Grammars | None = None
 ) -> ModelActor:
+    """Builds a `ModelActor` that samples from the policy in this process."""
     check_context(policy, limits)
     return ModelActor(policy.chat_tokenizer, local_sampler(policy), limits, temperature, grammars)
 
 
 def check_context(policy: Policy, limits: RolloutSettings) -> None:
+    """Raises a SettingsError if the longest prompt and reply exceed the model's context."""
     if (context := policy.context_length) and limits.max_total_tokens > context:
         raise SettingsError(
             f"rollout.max_prompt_tokens and max_reply_tokens add up to {limits.max_total_tokens}, "
             f"but the model takes {context} tokens at most."
         )
+
+
+def reply_from_text(
+    text: str, request: ActorRequest, chat_tokenizer: ChatTokenizer, limits: RolloutSettings
+) -> Reply:
+    """Tokenizes a reply that the model did not sample. One that is too long gets no tokens."""
+    tokens = chat_tokenizer.tokens_for(request.messages, request.tools, text)
+    fits = len(tokens.reply) <= limits.max_reply_tokens
+    return Reply(text, tokens=tokens) if fits else Reply(text, StopReason.REPLY_LIMIT)
+
+
+def _encode_prompt(
+    request: ActorRequest, chat_tokenizer: ChatTokenizer, limits: RolloutSettings
+) -> Ids | Response:
+    """Returns the prompt's token ids, or the reason why it can get no reply."""
+    try:
+        prompt = chat_tokenizer.encode_prompt(request.messages, request.tools)
+    except EpisodeError as error:
+        return error
+    return prompt if len(prompt) <= limits.max_prompt_tokens else StopReason.PROMPT_LIMIT
+
+
+def _text_with_calls(completion: ChatCompletion) -> str:
+    try:
+        return write_calls(completion.text, [as_call(call) for call in completion.calls])
+    except ValueError:  # The unclosed tag makes the parser report a malformed call.
+        return f"{completion.text}<tool_call>{completion.calls}"

@@ -88,7 +88,7 @@ def _work(factory: EnvRunnerFactory, line: Connection) -> NoReturn:
         server = EnvWorker(factory)
         with suppress(EOFError, ConnectionError):
             while True:
-                line.send(server.answer(line.recv()))
+                line.send(server.handle(line.recv()))
         time.sleep(60)  # The nursery is about to end it, and its children.
     except BaseException:
         traceback.print_exc()

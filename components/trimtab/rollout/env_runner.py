@@ -1,4 +1,4 @@
-"""The environment's side of one episode. It runs wherever the environment does."""
+"""Calls an environment for one episode, in this process or in a worker process."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -20,22 +20,27 @@ from trimtab.utils.plugins import describe
 
 
 @dataclass
-class Outcome:
-    """What one reply led to."""
+class TurnResult:
+    """The combined result of the actions or tool calls in one reply."""
 
-    last: Step
+    last_step: Step
     actions: list[str] = field(default_factory=list)
+    """The actions and tool calls that were run."""
     rewards: dict[str, float] = field(default_factory=dict)
-    results: list[str] = field(default_factory=list)
+    tool_results: list[str] = field(default_factory=list)
     admissible: bool = True
+    """Whether every action was admissible and every tool call valid."""
 
 
 @dataclass(frozen=True)
 class EnvRunnerFactory:
+    """Creates the `EnvRunner` for each episode. It is pickled and sent to the fork server."""
+
     make_env: Callable[[], Environment]
     rewards: Mapping[str, RewardSettings] = field(default_factory=dict)
 
     def prepare(self) -> None:
+        """Loads what all episodes share, once, before any worker is forked."""
         with (
             temporary_env(self.make_env) as env,
             plugins.wrap_errors("The environment cannot start"),
@@ -50,7 +55,7 @@ class EnvRunnerFactory:
 
 
 class EnvRunner:
-    """Holds the environment to its contract, and hands on only plain values."""
+    """Wraps one environment, checks what it returns, and passes on only picklable values."""
 
     def __init__(self, env: Environment, rewards: Mapping[str, RewardSettings]) -> None:
         self._env, self._rewards = env, rewards
@@ -65,33 +70,38 @@ class EnvRunner:
 
     def reset(self, task: Task, seed: int) -> Observation:
         self._task = task
-        self._last = Step(_checked(self._env.reset(task, seed), "reset() returned"))
-        return self._last.observation
+        self._last_step = Step(_check_observation(self._env.reset(task, seed), "reset() returned"))
+        return self._last_step.observation
 
     def expert_action(self) -> str | ToolCall | None:
         return self._env.expert_action()
 
-    def act(self, parsed: ParsedReply, skip_unknown: bool) -> Outcome:
-        outcome = Outcome(self._last)
+    def act(self, parsed: ParsedReply, skip_unknown: bool) -> TurnResult:
+        """Runs a reply's tool calls or actions in order, until the episode ends.
+
+        Args:
+            parsed: The parsed reply.
+            skip_unknown: Whether to skip an inadmissible action, instead of passing it to `step`.
+        """
+        result = TurnResult(self._last_step)
         if parsed.error:
-            outcome.last = replace(self._last, observation=Observation(parsed.error))
+            result.last_step = replace(self._last_step, observation=Observation(parsed.error))
         for call in parsed.calls:
-            if not outcome.last.done:
-                step, is_proper = self._toolbox.call(call)
-                self._take(step, str(call), is_proper, outcome)
-                outcome.results.append(outcome.last.observation.text)
+            if not result.last_step.done:
+                step, is_valid = self._toolbox.call(call)
+                self._record_step(step, str(call), is_valid, result)
+                result.tool_results.append(result.last_step.observation.text)
         for action in parsed.actions:
-            known = self._spelling_of(action)
-            if known is None and skip_unknown:
-                outcome.admissible = False
-            elif not outcome.last.done:
-                self._take(
-                    self._env.step(known or action), known or action, known is not None, outcome
-                )
-        return outcome
+            match = self._match_action(action)
+            if match is None and skip_unknown:
+                result.admissible = False
+            elif not result.last_step.done:
+                step = self._env.step(match or action)
+                self._record_step(step, match or action, match is not None, result)
+        return result
 
     def finish(self, episode: Episode | None) -> RewardsByName:
-        """Closes the environment. Given the episode, it also calls the reward functions."""
+        """Closes the environment. If the episode is given, it also calls the reward functions."""
         self.close()
         return call_functions(self._rewards, self._task, episode) if episode else {}
 
@@ -100,30 +110,30 @@ class EnvRunner:
             self._is_open = False
             self._env.close()
 
-    def _spelling_of(self, action: str) -> str | None:
-        """The action as the environment spells it, or None if it is not admissible."""
-        listed = self._last.observation.actions
-        listed = self._env.actions if listed is None else listed
-        if listed is None or action in listed:
+    def _match_action(self, action: str) -> str | None:
+        """Returns the action in the environment's letter case, or None if it is inadmissible."""
+        admissible = self._last_step.observation.actions
+        admissible = self._env.actions if admissible is None else admissible
+        if admissible is None or action in admissible:
             return action
-        return next((each for each in listed if each.lower() == action.lower()), None)
+        return next((each for each in admissible if each.lower() == action.lower()), None)
 
-    def _by_name(self, reward: float | Mapping[str, float]) -> Mapping[str, float]:
+    def _rewards_by_name(self, reward: float | Mapping[str, float]) -> Mapping[str, float]:
         if isinstance(reward, Mapping):
             return reward
         return {} if reward == 0 and "env" not in self._env.reward_names else {"env": reward}
 
-    def _take(self, step: Step, action: str, admissible: bool, outcome: Outcome) -> None:
+    def _record_step(self, step: Step, action: str, admissible: bool, result: TurnResult) -> None:
         if not isinstance(step, Step):
             raise EpisodeError(f"step() returned {type(step).__name__}, and should return a Step")
-        for name, value in self._by_name(step.reward).items():
+        for name, value in self._rewards_by_name(step.reward).items():
             if name in self._rewards and name not in self._env.reward_names:
-                raise EpisodeError(f"the environment pays '{name}', which `rewards` also defines")
-            outcome.rewards[name] = outcome.rewards.get(name, 0.0) + as_reward(name, value)
-        outcome.actions.append(action)
-        outcome.admissible &= admissible
-        outcome.last = self._last = Step(
-            observation=_checked(step.observation, "A Step holds"),
+                raise EpisodeError(f"both the environment and `rewards` define '{name}'")
+            result.rewards[name] = result.rewards.get(name, 0.0) + as_reward(name, value)
+        result.actions.append(action)
+        result.admissible &= admissible
+        result.last_step = self._last_step = Step(
+            observation=_check_observation(step.observation, "A Step holds"),
             done=bool(step.done or step.void),
             success=bool(step.success),
             score=None if step.score is None else as_reward("score", step.score),
@@ -131,78 +141,90 @@ class EnvRunner:
         )
 
 
-def _checked(seen: object, source: str) -> Observation:
-    if not isinstance(seen, Observation):
-        raise EpisodeError(f"{source} {type(seen).__name__} in place of an Observation")
-    actions = None if seen.actions is None else tuple(seen.actions)
-    texts = (seen.text, seen.state_key or "", seen.goal or "", *(actions or ()))
-    if isinstance(seen.actions, str) or not all(isinstance(text, str) for text in texts):
+def _check_observation(observation: object, source: str) -> Observation:
+    if not isinstance(observation, Observation):
+        raise EpisodeError(f"{source} {type(observation).__name__} in place of an Observation")
+    actions = None if observation.actions is None else tuple(observation.actions)
+    texts = (
+        observation.text,
+        observation.state_key or "",
+        observation.goal or "",
+        *(actions or ()),
+    )
+    if isinstance(observation.actions, str) or not all(isinstance(text, str) for text in texts):
         raise EpisodeError("An Observation holds only text, and its actions are a list of texts")
-    "".join(texts).encode()  # Half a character would fail later, in the tokenizer.
-    return Observation(seen.text, actions, seen.state_key, seen.goal)
+    "".join(texts).encode()  # A lone surrogate would otherwise fail later, in the tokenizer.
+    return Observation(observation.text, actions, observation.state_key, observation.goal)
 
 
-class Call(NamedTuple):
-    """A method of EnvRunner, with its arguments."""
+class EnvCall(NamedTuple):
+    """Names a method of `EnvRunner` and its arguments."""
 
     method: str
     arguments: tuple[Any, ...] = ()
 
 
 class EnvPool(Protocol):
+    """Runs the environment calls of many episodes, each identified by an integer."""
+
     capacity: int
-    """How many episodes may be under way."""
+    """How many episodes may run at once."""
 
-    def submit(self, episode: int, call: Call) -> None:
-        """An episode has one call under way at a time. Its first opens its session."""
+    def submit(self, episode: int, call: EnvCall) -> None:
+        """Starts an episode's next call. Its first call creates its environment."""
 
-    def collect(self, can_go_on: bool) -> dict[int, Any]:
-        """Some calls' results or errors. None, if the caller `can_go_on` and the rest are slow."""
+    def collect(self, skip_slow: bool) -> dict[int, Any]:
+        """Waits for at least one pending call, and returns results or errors by episode.
+
+        With `skip_slow`, it stops waiting once all pending calls exceed `workers.patience`.
+        """
 
     def poll(self) -> dict[int, Any]:
-        """Those that are there already."""
+        """Returns the results or errors that are ready, without waiting."""
 
     def release(self, episode: int) -> None:
-        """Ends the session, in whatever state it is."""
+        """Closes the episode's environment, even if a call is still running."""
 
 
 class EnvWorker:
-    """Answers one episode's calls. It gives back an error in place of raising it."""
+    """Runs one episode's calls, and returns errors instead of raising them."""
 
     def __init__(self, factory: EnvRunnerFactory) -> None:
         self._factory = factory
-        self._session: EnvRunner | None = None
+        self._runner: EnvRunner | None = None
 
-    def answer(self, call: Call) -> Any:
+    def handle(self, call: EnvCall) -> Any:
         try:
-            self._session = self._session or self._factory()
-            return getattr(self._session, call.method)(*call.arguments)
-        except SettingsError as error:  # Every episode would meet it, so it ends the run.
+            self._runner = self._runner or self._factory()
+            return getattr(self._runner, call.method)(*call.arguments)
+        except SettingsError as error:  # Every episode would hit it, so it ends the run.
             return SettingsError(str(error))
         except (Exception, SystemExit) as error:
             self.close()
             return EpisodeError(describe(error))
 
     def close(self) -> None:
-        if self._session:
-            with suppress(Exception):  # The error that led here is the one to report.
-                self._session.close()
+        if self._runner:
+            with suppress(Exception):  # It must not hide the error that ended the episode.
+                self._runner.close()
 
 
 class InProcessEnvPool:
+    """An `EnvPool` that runs each call at once in this process, without time or memory limits."""
+
     capacity = sys.maxsize
 
     def __init__(self, factory: EnvRunnerFactory) -> None:
         factory.prepare()
         self._factory = factory
-        self._servers: dict[int, EnvWorker] = {}
+        self._workers: dict[int, EnvWorker] = {}
         self._results: dict[int, Any] = {}
 
-    def submit(self, episode: int, call: Call) -> None:
-        server = self._servers.setdefault(episode, EnvWorker(self._factory))
-        self._results[episode] = server.answer(call)
+    def submit(self, episode: int, call: EnvCall) -> None:
+        worker = self._workers.setdefault(episode, EnvWorker(self._factory))
+        self._results[episode] = worker.handle(call)
 
-    def collect(self, can_go_on: bool) -> dict[int, Any]:
+    def collect(self, skip_slow: bool) -> dict[int, Any]:
         return self.poll()
 
     def poll(self) -> dict[int, Any]:
@@ -211,5 +233,5 @@ class InProcessEnvPool:
 
     def release(self, episode: int) -> None:
         self._results.pop(episode, None)
-        if server := self._servers.pop(episode, None):
-            server.close()
+        if worker := self._workers.pop(episode, None):
+            worker.close()

@@ -1,6 +1,10 @@
-"""The course of one episode, as a generator that yields whatever it must wait for."""
+"""The turn loop of one episode.
 
-from collections.abc import Generator
+`run_episode` does no I/O. It yields each environment call and actor request, so that
+`RolloutScheduler` can batch the requests of many episodes.
+"""
+
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,112 +12,147 @@ from trimtab.chat.prompts import PromptBuilder, PromptObservation
 from trimtab.envs.contract import Observation, Step
 from trimtab.episodes import Episode, StopReason, Task, Turn
 from trimtab.errors import EpisodeError
-from trimtab.rollout.env_runner import Call, Outcome
+from trimtab.rollout.env_runner import EnvCall, TurnResult
 from trimtab.rollout.rewards import add_rewards
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.rollout.source import ActorRequest, Reply
 from trimtab.utils.hashing import derive_seed, digest
 
-Script = Generator[Call | ActorRequest, Any, Episode]
-"""It is sent each answer. An EpisodeError is thrown into it."""
+EpisodeGenerator = Generator[EnvCall | ActorRequest, Any, Episode]
+"""The caller sends it the result of whatever it yields, or throws an EpisodeError into it."""
+
+_NO_OBSERVATION = PromptObservation("")
+_NO_STEP = Step(Observation(""))
 
 
 @dataclass(frozen=True)
 class EpisodeConfig:
+    """Holds what all episodes of one environment have in common."""
+
     prompts: PromptBuilder
     limits: RolloutSettings
     fixed_actions: tuple[str, ...] | None
+    """The admissible actions, for observations that list none."""
     has_reward_functions: bool
 
 
-class Play:
-    def __init__(
-        self, rules: EpisodeConfig, task: Task, seed: int, number: int, advised: bool
-    ) -> None:
-        self._rules, self._task, self._advised = rules, task, advised
-        self._seed, self._number = seed, number
-        self._turns: list[Turn] = []
-        self._last = Step(Observation(""))
+@dataclass
+class EpisodeState:
+    """Holds an episode between two turns, as plain data that can be pickled.
 
-    def script(self) -> Script:
-        try:
-            episode = self._episode((yield from self._take_turns()))
-            is_rewarded = self._rules.has_reward_functions and episode.turns
-            return add_rewards(episode, (yield Call("finish", (episode if is_rewarded else None,))))
-        except EpisodeError as error:
-            return self._episode(StopReason.ERROR, str(error))
+    To start from a prefix, give the first four fields. The replay recomputes the others.
+    """
 
-    def _take_turns(self) -> Generator[Call | ActorRequest, Any, StopReason]:
-        prompts, limits = self._rules.prompts, self._rules.limits
-        seen: Observation = yield Call("reset", (self._task, self._seed))
-        scene, state = (
-            PromptObservation(seen.text, seen.actions, seen.goal),
-            seen.state_key or seen.text,
-        )
-        actions_left = limits.max_actions
-        while len(self._turns) < limits.max_turns and actions_left != 0:
-            request = self._request(scene)
-            if self._advised:
-                request = replace(request, expert_action=(yield Call("expert_action")))
-            reply: Reply | StopReason = yield request
-            if isinstance(reply, StopReason):
-                return reply
-            parsed = prompts.format.parse(reply.text)
-            parsed = replace(
-                parsed, actions=parsed.actions[:actions_left], calls=parsed.calls[:actions_left]
+    task: Task
+    seed: int
+    """The environment's seed, which the episodes of a group share."""
+    index: int = 0
+    """The episode's index in its group. Another index samples other replies."""
+    turns: tuple[Turn, ...] = ()
+    observation: PromptObservation = _NO_OBSERVATION
+    """What the next prompt shows."""
+    state_key: str = ""
+    """The key of the state that the next turn acts on."""
+    last_step: Step = _NO_STEP
+
+
+def run_episode(
+    config: EpisodeConfig, start: EpisodeState, follows_expert: bool = False
+) -> EpisodeGenerator:
+    """Runs one episode to its end, and returns it with unweighted rewards.
+
+    Environments cannot be copied, so the turns in `start` are replayed from a reset, without the
+    actor. They keep their replies, tokens and `train` flags, and their rewards are recomputed. If
+    the replay does not reproduce their prompts and state keys, the episode ends in an error.
+
+    Args:
+        config: The prompt format and the limits, which count the replayed turns too.
+        start: The task, the seeds and any turns that were already taken. It is not modified.
+        follows_expert: Whether to put the environment's expert action in each request.
+    """
+    state = EpisodeState(start.task, start.seed, start.index)
+    try:
+        stop_reason = yield from _run_turns(config, state, start.turns, follows_expert)
+        if len(state.turns) < len(start.turns):
+            raise EpisodeError(
+                f"the prefix has {len(start.turns)} turns, but its replay ended after "
+                f"{len(state.turns)} ({stop_reason})"
             )
-            turn = _unplayed_turn(request, scene.text, state, reply)
-            self._turns.append(turn)  # Now, so that its tokens are accounted for after an error.
-            outcome: Outcome = yield Call("act", (parsed, prompts.settings.actions_per_turn > 1))
-            self._turns[-1] = replace(
-                turn,
-                actions=tuple(outcome.actions),
-                rewards=outcome.rewards,
-                valid=parsed.well_formed and outcome.admissible,
-            )
-            self._last = outcome.last
-            if outcome.last.done:
-                return StopReason.VOID if outcome.last.void else StopReason.DONE
-            scene, state = self._after(outcome, scene, state)
-            actions_left = actions_left and actions_left - len(outcome.actions)
-        return StopReason.TURN_LIMIT
-
-    def _request(self, scene: PromptObservation) -> ActorRequest:
-        rules = self._rules
-        return ActorRequest(
-            messages=rules.prompts.messages(self._turns, scene),
-            tools=rules.prompts.tools,
-            admissible=rules.fixed_actions if scene.actions is None else scene.actions,
-            seed=derive_seed(self._seed, self._number, len(self._turns)),
-            group=self._seed,
-        )
-
-    def _after(
-        self, outcome: Outcome, before: PromptObservation, state: str
-    ) -> tuple[PromptObservation, str]:
-        seen = outcome.last.observation
-        text = "\n".join(outcome.results) if outcome.results else seen.text
-        scene = PromptObservation(
-            text, seen.actions, seen.goal or before.goal, tuple(outcome.results)
-        )
-        # A tool's result, such as "OK", is no picture of the state: only the way there names it.
-        is_picture = self._rules.prompts.settings.format == "tags"
-        key = text if is_picture else digest([state, outcome.actions, text])
-        return scene, seen.state_key or key
-
-    def _episode(self, stop_reason: StopReason, error: str | None = None) -> Episode:
-        last, turns = self._last, self._turns
-        if stop_reason is StopReason.VOID:
-            turns = [replace(turn, train=False) for turn in turns]
-        score = sum(turn.reward for turn in turns) if last.score is None else last.score
-        return Episode(self._task.id, tuple(turns), stop_reason, last.success, score, error)
+        episode = _to_episode(state, stop_reason)
+        to_reward = episode if config.has_reward_functions and episode.turns else None
+        return add_rewards(episode, (yield EnvCall("finish", (to_reward,))))
+    except EpisodeError as error:
+        return _to_episode(state, StopReason.ERROR, str(error))
 
 
-def _unplayed_turn(request: ActorRequest, observation: str, state: str, reply: Reply) -> Turn:
+def _run_turns(
+    config: EpisodeConfig, state: EpisodeState, prefix: Sequence[Turn], follows_expert: bool
+) -> Generator[EnvCall | ActorRequest, Any, StopReason]:
+    first: Observation = yield EnvCall("reset", (state.task, state.seed))
+    state.observation = PromptObservation(first.text, first.actions, first.goal)
+    state.state_key = first.state_key or first.text
+    while len(state.turns) < config.limits.max_turns and _actions_left(config, state) != 0:
+        request = _next_request(config, state)
+        if follows_expert:  # Also in a replay, since an expert may keep state of its own.
+            request = replace(request, expert_action=(yield EnvCall("expert_action")))
+        if len(state.turns) < len(prefix):
+            turn = _replayed_turn(state, request, prefix[len(state.turns)])
+        else:
+            response: Reply | StopReason = yield request
+            if isinstance(response, StopReason):
+                return response
+            turn = _new_turn(state, request, response)
+        yield from _act(config, state, turn)
+        if state.last_step.done:
+            return StopReason.VOID if state.last_step.void else StopReason.DONE
+    return StopReason.TURN_LIMIT
+
+
+def _act(
+    config: EpisodeConfig, state: EpisodeState, turn: Turn
+) -> Generator[EnvCall, TurnResult, None]:
+    """Runs the actions in the turn's reply, and advances `state` past the turn."""
+    settings, limit = config.prompts.settings, _actions_left(config, state)
+    parsed = config.prompts.format.parse(turn.reply)
+    parsed = replace(parsed, actions=parsed.actions[:limit], calls=parsed.calls[:limit])
+    earlier = state.turns
+    state.turns = (*earlier, turn)  # Recorded now, so that its tokens count if the call fails.
+    result = yield EnvCall("act", (parsed, settings.actions_per_turn > 1))
+    valid = parsed.well_formed and result.admissible
+    turn = replace(turn, actions=tuple(result.actions), rewards=result.rewards, valid=valid)
+    state.turns, state.last_step = (*earlier, turn), result.last_step
+
+    observation, tool_results = result.last_step.observation, tuple(result.tool_results)
+    text = "\n".join(tool_results) if tool_results else observation.text
+    goal = observation.goal or state.observation.goal
+    state.observation = PromptObservation(text, observation.actions, goal, tool_results)
+    # A tool result such as "OK" does not identify the state, so the key hashes the whole history.
+    key = text if settings.format == "tags" else digest([state.state_key, result.actions, text])
+    state.state_key = observation.state_key or key
+
+
+def _actions_left(config: EpisodeConfig, state: EpisodeState) -> int | None:
+    limit = config.limits.max_actions
+    return None if limit is None else limit - sum(len(turn.actions) for turn in state.turns)
+
+
+def _next_request(config: EpisodeConfig, state: EpisodeState) -> ActorRequest:
+    actions = state.observation.actions
+    return ActorRequest(
+        messages=config.prompts.messages(state.turns, state.observation),
+        tools=config.prompts.tools,
+        admissible=config.fixed_actions if actions is None else actions,
+        seed=derive_seed(state.seed, state.index, len(state.turns)),
+        group=state.seed,
+    )
+
+
+def _new_turn(state: EpisodeState, request: ActorRequest, reply: Reply) -> Turn:
+    """Builds a turn whose actions have not been run yet."""
     return Turn(
         messages=request.messages,
-        observation=observation,
-        state_key=state,
+        observation=state.observation.text,
+        state_key=state.state_key,
         reply=reply.text,
         actions=(),
         rewards={},
@@ -123,3 +162,22 @@ def _unplayed_turn(request: ActorRequest, observation: str, state: str, reply: R
         policy_version=reply.policy_version,
         tools=request.tools,
     )
+
+
+def _replayed_turn(state: EpisodeState, request: ActorRequest, recorded: Turn) -> Turn:
+    replayed = request.messages, request.tools, state.state_key
+    if replayed != (recorded.messages, recorded.tools, recorded.state_key):
+        raise EpisodeError(
+            f"the replay of the prefix reached another prompt or state at turn "
+            f"{len(state.turns) + 1}. It needs a deterministic environment, and the task, seed and "
+            "prompt settings that the prefix was made with"
+        )
+    return replace(recorded, actions=(), rewards={}, valid=False)
+
+
+def _to_episode(state: EpisodeState, stop_reason: StopReason, error: str | None = None) -> Episode:
+    last, turns = state.last_step, state.turns
+    if stop_reason is StopReason.VOID:
+        turns = tuple(replace(turn, train=False) for turn in turns)
+    score = sum(turn.reward for turn in turns) if last.score is None else last.score
+    return Episode(state.task.id, turns, stop_reason, last.success, score, error)

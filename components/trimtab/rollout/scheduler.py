@@ -1,7 +1,11 @@
-"""Runs the scripts of many episodes to their end, between an actor and a host."""
+"""Runs many episodes at once.
+
+`Rollouts` is the `EpisodeSource` for an `Environment`. It uses a `RolloutScheduler` to pass each
+episode's requests to the actor and its calls to the environment pool.
+"""
 
 import copy
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
@@ -16,8 +20,8 @@ from trimtab.envs.tools import Toolbox
 from trimtab.episodes import Episode, Group, Task
 from trimtab.errors import TrimtabError
 from trimtab.rollout.env_runner import EnvPool, EnvRunnerFactory, InProcessEnvPool
-from trimtab.rollout.episode import EpisodeConfig, Play, Script
-from trimtab.rollout.rewards import weigh
+from trimtab.rollout.episode import EpisodeConfig, EpisodeGenerator, EpisodeState, run_episode
+from trimtab.rollout.rewards import apply_weights
 from trimtab.rollout.settings import RewardSettings, RolloutSettings, WorkerSettings
 from trimtab.rollout.source import Actor, ActorRequest, EpisodeSource, Response
 from trimtab.rollout.workers import WorkerPool
@@ -25,117 +29,61 @@ from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
 from trimtab.utils.hashing import derive_seed
 from trimtab.utils.plugins import wrap_errors
 
+JudgeFunction = Callable[[Sequence[tuple[Task, Episode]]], list[Episode]]
+"""Returns the given episodes with a judge's rewards added."""
+
+EpisodeCache = MutableMapping[str, Episode]
+"""Finished episodes, keyed by their seed and index."""
+
+_DEFAULT_WORKERS = WorkerSettings()
 _POLL_SECONDS = 0.005
 
 
-class RolloutScheduler:
-    """An actor answers all requests as one batch, leaving behind only episodes whose environment is
-    slow. One with a `concurrency` is asked for each reply alone, so no episode waits for another.
-    """
-
-    def __init__(self, host: EnvPool, actor: Actor, scripts: dict[int, Script]) -> None:
-        self._host, self._actor, self._scripts = host, actor, scripts
-        self._live: set[int] = set()
-        self._requests: dict[int, ActorRequest] = {}
-        self._asked: dict[Future[Sequence[Response]], int] = {}
-        concurrency = getattr(actor, "concurrency", None)
-        self._pool = ThreadPoolExecutor(concurrency) if concurrency else None
-
-    def run(self) -> Iterator[tuple[int, Episode]]:
-        waiting = deque(self._scripts)
-        while waiting or self._live:
-            while waiting and len(self._live) < self._host.capacity:
-                self._live.add(waiting[0])
-                self._resume(waiting.popleft(), None)
-            answers = self._first_answers(self._pool) if self._pool else self._next_batch()
-            for place, answer in answers.items():
-                if episode := self._resume(place, answer):
-                    yield place, episode
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
-        for place in self._live:
-            self._host.release(place)
-
-    def _next_batch(self) -> dict[int, Any]:
-        if answers := self._host.collect(can_go_on=bool(self._requests)):
-            return answers
-        places = sorted(self._requests)
-        replies = self._actor([self._requests.pop(place) for place in places])
-        return dict(zip(places, replies, strict=True))
-
-    def _first_answers(self, pool: ThreadPoolExecutor) -> dict[int, Any]:
-        for place in sorted(self._requests):
-            self._asked[pool.submit(self._actor, [self._requests.pop(place)])] = place
-        if not self._asked:
-            return self._host.collect(can_go_on=False)
-        answers = self._host.poll()
-        is_host_busy = len(self._live) > len(self._asked)
-        patience = 0 if answers else _POLL_SECONDS if is_host_busy else None
-        done = wait(self._asked, patience, FIRST_COMPLETED).done
-        return answers | {self._asked.pop(asked): asked.result()[0] for asked in done}
-
-    def _resume(self, place: int, answer: Any) -> Episode | None:
-        script = self._scripts[place]
-        try:
-            wanted = script.throw(answer) if isinstance(answer, Exception) else script.send(answer)
-        except StopIteration as end:
-            self._live.remove(place)
-            self._host.release(place)
-            episode: Episode = end.value
-            return episode
-        if isinstance(wanted, ActorRequest):
-            self._requests[place] = wanted
-        else:
-            self._host.submit(place, wanted)
-        return None
-
-
-Judge = Callable[[Sequence[tuple[Task, Episode]]], list[Episode]]
-
-EpisodeCache = MutableMapping[str, Episode]
-_Slot = tuple[Task, int, int]
-"""A task, its group's seed, and an episode's number in the group."""
-_WORKERS = WorkerSettings()
-
-
 class Rollouts(EpisodeSource):
-    """Plays tasks of one environment, with one prompt format and one set of limits."""
+    """Runs episodes in one environment, with one prompt format and one set of limits.
+
+    Args:
+        make_env: Creates the environment for one episode.
+        prompt: How prompts are built and replies are parsed.
+        limits: The limits on turns, tokens and errors.
+        workers: How the environment's worker processes are run.
+        rewards: The weights of the named rewards, and their reward functions.
+        judges: Add rewards to the finished episodes.
+        ranks: The processes that divide the groups among them.
+    """
 
     def __init__(
         self,
         make_env: Callable[[], Environment],
         prompt: PromptSettings,
         limits: RolloutSettings,
-        workers: WorkerSettings = _WORKERS,
+        workers: WorkerSettings = _DEFAULT_WORKERS,
         rewards: Mapping[str, RewardSettings] | None = None,
-        judges: Sequence[Judge] = (),
+        judges: Sequence[JudgeFunction] = (),
         ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
         self.limits, self.ranks = limits, ranks
         self._workers, self._judges = workers, judges
-        self._sessions = EnvRunnerFactory(make_env, rewards or {})
-        has_functions = any(reward.function for reward in self._sessions.rewards.values())
+        self._factory = EnvRunnerFactory(make_env, rewards or {})
+        has_functions = any(reward.function for reward in self._factory.rewards.values())
         with temporary_env(make_env) as env, wrap_errors("Cannot read the environment's rules"):
             tools = Toolbox(env.tools()).schemas
             self.prompts = PromptBuilder(prompt, env.instructions, env.actions, tools)
-            self._rules = EpisodeConfig(self.prompts, limits, env.actions, has_functions)
-            self._is_inline = not workers.enabled or (env.in_process and not has_functions)
+            self._config = EpisodeConfig(self.prompts, limits, env.actions, has_functions)
+            self._in_process = not workers.enabled or (env.in_process and not has_functions)
 
     @cached_property
-    def _host(self) -> EnvPool:
-        sessions = self._sessions
-        return (
-            InProcessEnvPool(sessions) if self._is_inline else WorkerPool(sessions, self._workers)
-        )
+    def _env_pool(self) -> EnvPool:
+        if self._in_process:
+            return InProcessEnvPool(self._factory)
+        return WorkerPool(self._factory, self._workers)
 
     def clone(self) -> Self:
-        """The same, for another thread to play with."""
-        twin = copy.copy(self)
-        vars(twin).pop("_host", None)
-        twin.ranks = self.ranks.new_group()
-        return twin
+        """Returns a copy with its own environment pool and process group, for another thread."""
+        clone = copy.copy(self)
+        vars(clone).pop("_env_pool", None)
+        clone.ranks = self.ranks.new_group()
+        return clone
 
     def rollout(
         self,
@@ -145,79 +93,181 @@ class Rollouts(EpisodeSource):
         seed: int,
         episode_cache: EpisodeCache | None = None,
     ) -> list[Group]:
-        """One group per task, in order. Every draw is seeded by (seed, task, episode, turn).
+        """Runs `group_size` episodes of each task, and returns one group per task, in order.
 
-        Each rank plays some groups and gets them all. A cached episode is not
-        played again.
+        Each rank runs some of the groups, and every rank returns all of them.
+
+        Args:
+            actor: Produces the replies.
+            tasks: The tasks to run. One may appear more than once.
+            group_size: The number of episodes for each task.
+            seed: Seeds each reply, together with its task, episode index and turn.
+            episode_cache: Stores each finished episode. One that it holds is not run again.
         """
         ranks, total = self.ranks, len(tasks) * group_size
-        own = [*zip(tasks, _group_seeds(tasks, seed), strict=True)][ranks.rank :: ranks.size]
-        slots = [(task, luck, number) for task, luck in own for number in range(group_size)]
-        shares = ranks.run_and_gather(
-            lambda: self._play_and_judge(actor, slots, total, episode_cache)
-        )
-        self._check_errors([each.error for share in shares for each in share if each.error], total)
-        played = [iter(share) for share in shares]
+        own_groups = initial_states(tasks, group_size, seed)[ranks.rank :: ranks.size]
+        states = [state for group in own_groups for state in group]
+        by_rank = ranks.run_and_gather(lambda: self._run(actor, states, total, episode_cache))
+        self._check_errors([each.error for own in by_rank for each in own if each.error], total)
+        remaining = [iter(episodes) for episodes in by_rank]
         return [
-            _group(task, list(islice(played[index % ranks.size], group_size)))
+            _to_group(task, list(islice(remaining[index % ranks.size], group_size)))
             for index, task in enumerate(tasks)
         ]
 
     def rollout_one(self, actor: Actor, task: Task, seed: int) -> Episode:
+        """Runs one episode of a task."""
         (group,) = self.rollout(actor, [task], 1, seed)
         return (*group.episodes, *group.errors)[0]
 
-    def _play_and_judge(
-        self, actor: Actor, slots: list[_Slot], total: int, episode_cache: EpisodeCache | None
-    ) -> list[Episode]:
-        episodes = self._play_slots(
-            actor, slots, total, {} if episode_cache is None else episode_cache
-        )
-        for judge in self._judges:
-            episodes = judge([(slot[0], each) for slot, each in zip(slots, episodes, strict=True)])
-            self._check_errors([each.error for each in episodes if each.error], total)
-        return [weigh(episode, self._sessions.rewards) for episode in episodes]
+    def rollout_from(self, actor: Actor, states: Sequence[EpisodeState]) -> list[Episode]:
+        """Continues each state to the end of its episode, on this rank alone.
 
-    def _play_slots(
-        self, actor: Actor, slots: list[_Slot], total: int, episode_cache: EpisodeCache
+        Args:
+            actor: Produces the replies that follow each state's turns.
+            states: The states to start from. Take one from `initial_states`, and set its `turns`
+                to the first turns of the episode that it produced. Give each branch of one prefix
+                its own `index`.
+
+        Returns:
+            One whole episode for each state, in order, including any that ended in an error.
+        """
+        return self._run(actor, states, len(states))
+
+    def _run(
+        self,
+        actor: Actor,
+        states: Sequence[EpisodeState],
+        total: int,
+        cache: EpisodeCache | None = None,
     ) -> list[Episode]:
-        keys = [f"{luck}-{number}" for _, luck, number in slots]
-        episodes = {
-            place: known for place, key in enumerate(keys) if (known := episode_cache.get(key))
-        }
-        advised = getattr(actor, "follows_expert", False)
-        scripts = {
-            place: Play(self._rules, *slot, advised).script()
-            for place, slot in enumerate(slots)
-            if place not in episodes
+        """Runs, judges and weights episodes. `total` counts the episodes of all ranks."""
+        episodes = self._run_episodes(actor, states, total, {} if cache is None else cache)
+        tasks = [state.task for state in states]
+        for judge in self._judges:
+            episodes = judge(list(zip(tasks, episodes, strict=True)))
+            self._check_errors([each.error for each in episodes if each.error], total)
+        return [apply_weights(episode, self._factory.rewards) for episode in episodes]
+
+    def _run_episodes(
+        self, actor: Actor, states: Sequence[EpisodeState], total: int, cache: EpisodeCache
+    ) -> list[Episode]:
+        keys = [f"{state.seed}-{state.index}" for state in states]
+        episodes = {slot: cached for slot, key in enumerate(keys) if (cached := cache.get(key))}
+        generators = {
+            slot: run_episode(self._config, state, actor.follows_expert)
+            for slot, state in enumerate(states)
+            if slot not in episodes
         }
         errors: list[str] = []
-        with closing(RolloutScheduler(self._host, actor, scripts)) as driver:
-            for place, episode in driver.run():
-                episodes[place] = episode
+        with closing(RolloutScheduler(self._env_pool, actor, generators)) as scheduler:
+            for slot, episode in scheduler.run():
+                episodes[slot] = episode
                 if episode.error:
                     errors.append(episode.error)
                     self._check_errors(errors, total)
                 else:
-                    episode_cache[keys[place]] = episode
-        return [episodes[place] for place in range(len(slots))]
+                    cache[keys[slot]] = episode
+        return [episodes[slot] for slot in range(len(states))]
 
     def _check_errors(self, errors: list[str], total: int) -> None:
         if len(errors) > self.limits.max_error_share * total:
             raise TrimtabError(
-                f"At least {len(errors)} of {total} episodes broke, more than "
+                f"At least {len(errors)} of {total} episodes ended in an error, more than "
                 f"rollout.max_error_share allows. The first error: {errors[0]}"
             )
 
 
-def _group_seeds(tasks: Sequence[Task], seed: int) -> Iterator[int]:
-    """A task's seed ignores its place in the list, unless the task stands there twice."""
-    times: dict[str, int] = {}
+def initial_states(tasks: Sequence[Task], group_size: int, seed: int) -> list[list[EpisodeState]]:
+    """Returns the states that `Rollouts.rollout` starts from: `group_size` for each task.
+
+    A group's seed depends on its task and on how often that task has appeared before, but not on
+    its position in the list.
+    """
+    occurrences, groups = Counter[str](), []
     for task in tasks:
-        times[task.id] = times.get(task.id, 0) + 1
-        yield derive_seed(seed, task.id, times[task.id])
+        occurrences[task.id] += 1
+        group_seed = derive_seed(seed, task.id, occurrences[task.id])
+        groups.append([EpisodeState(task, group_seed, index) for index in range(group_size)])
+    return groups
 
 
-def _group(task: Task, episodes: list[Episode]) -> Group:
-    sound = tuple(episode for episode in episodes if not episode.error)
-    return Group(task, sound, tuple(episode for episode in episodes if episode.error))
+def _to_group(task: Task, episodes: list[Episode]) -> Group:
+    finished = tuple(episode for episode in episodes if not episode.error)
+    return Group(task, finished, tuple(episode for episode in episodes if episode.error))
+
+
+class RolloutScheduler:
+    """Advances episode generators by answering their environment calls and actor requests.
+
+    An actor normally gets the requests of all episodes as one batch, without those whose
+    environment is slow. An actor with a `concurrency` gets each request in a thread of its own, so
+    no episode waits for another.
+
+    Args:
+        env_pool: Runs the environment calls.
+        actor: Answers the requests.
+        generators: The episodes to run, by slot. A slot is any integer that identifies one.
+    """
+
+    def __init__(
+        self, env_pool: EnvPool, actor: Actor, generators: Mapping[int, EpisodeGenerator]
+    ) -> None:
+        self._env_pool, self._actor, self._generators = env_pool, actor, generators
+        self._running: set[int] = set()
+        self._requests: dict[int, ActorRequest] = {}
+        self._in_flight: dict[Future[Sequence[Response]], int] = {}
+        self._threads = ThreadPoolExecutor(actor.concurrency) if actor.concurrency else None
+
+    def run(self) -> Iterator[tuple[int, Episode]]:
+        """Yields each episode with its slot as soon as it ends."""
+        waiting = deque(self._generators)
+        while waiting or self._running:
+            while waiting and len(self._running) < self._env_pool.capacity:
+                self._running.add(waiting[0])
+                self._resume(waiting.popleft(), None)
+            results = self._next_completed(self._threads) if self._threads else self._next_batch()
+            for slot, result in results.items():
+                if episode := self._resume(slot, result):
+                    yield slot, episode
+
+    def close(self) -> None:
+        """Abandons the episodes that are still running."""
+        if self._threads:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+        for slot in self._running:
+            self._env_pool.release(slot)
+
+    def _next_batch(self) -> dict[int, Any]:
+        if results := self._env_pool.collect(skip_slow=bool(self._requests)):
+            return results
+        slots = sorted(self._requests)
+        responses = self._actor([self._requests.pop(slot) for slot in slots])
+        return dict(zip(slots, responses, strict=True))
+
+    def _next_completed(self, threads: ThreadPoolExecutor) -> dict[int, Any]:
+        for slot in sorted(self._requests):
+            self._in_flight[threads.submit(self._actor, [self._requests.pop(slot)])] = slot
+        if not self._in_flight:
+            return self._env_pool.collect(skip_slow=False)
+        results = self._env_pool.poll()
+        has_env_calls = len(self._running) > len(self._in_flight)
+        timeout = 0 if results else _POLL_SECONDS if has_env_calls else None
+        done = wait(self._in_flight, timeout, FIRST_COMPLETED).done
+        return results | {self._in_flight.pop(future): future.result()[0] for future in done}
+
+    def _resume(self, slot: int, result: Any) -> Episode | None:
+        generator = self._generators[slot]
+        try:
+            is_error = isinstance(result, Exception)
+            request = generator.throw(result) if is_error else generator.send(result)
+        except StopIteration as stop:
+            self._running.remove(slot)
+            self._env_pool.release(slot)
+            episode: Episode = stop.value
+            return episode
+        if isinstance(request, ActorRequest):
+            self._requests[slot] = request
+        else:
+            self._env_pool.submit(slot, request)
+        return None

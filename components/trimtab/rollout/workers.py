@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import EpisodeError, TransientError
-from trimtab.rollout.env_runner import Call, EnvRunnerFactory
+from trimtab.rollout.env_runner import EnvCall, EnvRunnerFactory
 from trimtab.rollout.settings import WorkerSettings
 
 _POLL_SECONDS = 0.05
@@ -101,18 +101,18 @@ class WorkerPool:
         self._settings = settings
         self._forkserver = _EnvForkServer(factory)
         self._workers: dict[int, _Worker] = {}
-        self._queued: dict[int, Call] = {}
+        self._queued: dict[int, EnvCall] = {}
         self._running_since: dict[int, float] = {}
         self._next_inspection = 0.0
 
-    def submit(self, episode: int, call: Call) -> None:
+    def submit(self, episode: int, call: EnvCall) -> None:
         self._queued[episode] = call
 
-    def collect(self, can_go_on: bool) -> dict[int, Any]:
+    def collect(self, skip_slow: bool) -> dict[int, Any]:
         results: dict[int, Any] = {}
         self._dispatch()
         while self._running_since and not results:
-            is_time_to_go = can_go_on and all(map(self._is_slow, self._running_since.values()))
+            is_time_to_go = skip_slow and all(map(self._is_slow, self._running_since.values()))
             results = self._gather(0 if is_time_to_go else _POLL_SECONDS)
             if is_time_to_go:
                 break

@@ -88,13 +88,17 @@ class RolloutCollector:
 
 
 @dataclass(frozen=True)
-class CancellableActor:
+class CancellableActor(Actor):
     actor: Actor
     is_dismissed: threading.Event = field(default_factory=threading.Event)
 
     @property
     def concurrency(self) -> int | None:
-        return getattr(self.actor, "concurrency", None)
+        return self.actor.concurrency
+
+    @property
+    def follows_expert(self) -> bool:
+        return self.actor.follows_expert
 
     def __call__(self, requests: Sequence[ActorRequest]) -> Sequence[Response]:
         if self.is_dismissed.is_set():

@@ -9,7 +9,7 @@ from trimtab.chat.formats import ReplyFormat
 from trimtab.datasets.tasks import load_tasks, split_tasks
 from trimtab.episodes import Split, StopReason, Task
 from trimtab.errors import SettingsError
-from trimtab.rollout.source import ActorRequest, Reply
+from trimtab.rollout.source import Actor, ActorRequest, Reply
 from trimtab.settings import load_settings
 from trimtab.stages.context import Context
 from trimtab.transcripts import outcome, transcript
@@ -23,7 +23,7 @@ _HOW_TO_TYPE = {
 
 
 @dataclass(frozen=True)
-class _Keyboard:
+class _Keyboard(Actor):
     """Shows what the model would be shown, and wraps what is typed in the reply format."""
 
     format: ReplyFormat
