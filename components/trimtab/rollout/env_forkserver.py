@@ -8,7 +8,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 from contextlib import suppress
@@ -19,6 +18,7 @@ from typing import NoReturn
 from trimtab.errors import SettingsError
 from trimtab.rollout.env_runner import EnvRunnerFactory, EnvWorker
 from trimtab.utils.plugins import describe
+from trimtab.utils.processes import die_with
 
 _PR_SET_PDEATHSIG = 1
 
@@ -48,23 +48,14 @@ def main(owner: Connection) -> None:
 
 
 def _prepare(factory: EnvRunnerFactory, owner: Connection) -> bool:
-    parent, is_done = os.getppid(), threading.Event()
-
-    def leave_if_orphaned() -> None:
-        while not is_done.wait(0.2):
-            if os.getppid() != parent:
-                os.killpg(0, signal.SIGKILL)
-
-    watcher = threading.Thread(target=leave_if_orphaned)
-    watcher.start()
+    stop_watching = die_with(os.getppid(), whole_group=True)
     try:
         factory.prepare()
     except Exception as error:
         owner.send(SettingsError(describe(error)))
         return False
     finally:
-        is_done.set()
-        watcher.join()
+        stop_watching()
     owner.send(None)
     return True
 
