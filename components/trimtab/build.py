@@ -212,7 +212,7 @@ class Builder:
         from trimtab.inference.vllm.sampler import VllmSampler
         from trimtab.rollout.actors import check_context
 
-        check_context(policy, self.settings.rollout)
+        check_context(policy.model.config, self.settings.rollout)
         if self.settings.sampler.engine == "vllm":
             return VllmSampler(self._server_pool, policy, self.settings.rollout.max_total_tokens)
         if load_copy and self.settings.sampler_needs_copy(self.ranks.size):

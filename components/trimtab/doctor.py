@@ -18,6 +18,7 @@ from trimtab.inference.vllm.process import server_command
 from trimtab.models.policy import choose_device
 from trimtab.models.settings import SCRATCH
 from trimtab.registry.sources import locate_model
+from trimtab.rollout.actors import check_context
 from trimtab.settings import Settings
 from trimtab.stages.context import Context
 from trimtab.stages.fingerprint import check_data, check_that_dvc_can_read
@@ -78,10 +79,9 @@ class Doctor:
         return "the environment has tasks, and its code and files load"
 
     def _check_model(self) -> str:
-        longest, text = self._settings.rollout.max_total_tokens, self._config.get_text_config()
-        if longest > (context := getattr(text, "max_position_embeddings", longest)):
-            raise SettingsError(f"It takes {context} tokens, and `rollout` allows {longest}.")
-        return f"{text.model_type}, {Shape.of(self._config, None).parameters:,} parameters"
+        check_context(self._config, self._settings.rollout)
+        parameters = Shape.of(self._config, None).parameters
+        return f"{self._config.get_text_config().model_type}, {parameters:,} parameters"
 
     def _check_devices(self) -> str:
         settings = self._settings

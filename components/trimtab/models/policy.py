@@ -85,10 +85,6 @@ class Policy:
             ) from error
         return cls.of(model, tokenizer, prompt, compute, callback)
 
-    @property
-    def context_length(self) -> int | None:
-        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-
 
 def choose_device(compute: ComputeSettings) -> torch.device:
     has_cuda = torch.cuda.is_available()

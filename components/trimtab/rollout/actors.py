@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import PretrainedConfig
+
 from trimtab.chat.formats import ReplyFormat, TagFormat, write_action
 from trimtab.chat.grammar import Grammar, Grammars
 from trimtab.chat.markup import read_react
@@ -165,13 +167,14 @@ def local_actor(
     policy: Policy, limits: RolloutSettings, temperature: float, grammars: Grammars | None = None
 ) -> ModelActor:
     """Builds a `ModelActor` that samples from the policy in this process."""
-    check_context(policy, limits)
+    check_context(policy.model.config, limits)
     return ModelActor(policy.chat_tokenizer, local_sampler(policy), limits, temperature, grammars)
 
 
-def check_context(policy: Policy, limits: RolloutSettings) -> None:
+def check_context(config: PretrainedConfig, limits: RolloutSettings) -> None:
     """Raises a SettingsError if the longest prompt and reply exceed the model's context."""
-    if (context := policy.context_length) and limits.max_total_tokens > context:
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if context and limits.max_total_tokens > context:
         raise SettingsError(
             f"rollout.max_prompt_tokens and max_reply_tokens add up to {limits.max_total_tokens}, "
             f"but the model takes {context} tokens at most."
