@@ -1,6 +1,7 @@
-"""The process that workers are forked from. It loads the environment once, and never PyTorch.
+"""The process that environment workers are forked from.
 
-It ends every worker when its owner goes, even by `kill -9`.
+It loads the environment once, and never imports PyTorch, after which forking is unsafe. It kills
+every worker when the process that started it ends, even by `kill -9`.
 """
 
 import ctypes
@@ -24,27 +25,28 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(owner: Connection) -> None:
+    """Serves the `WorkerPool`, which sends None to fork a worker, or a pid to kill one."""
     sys.path[:] = owner.recv()
     factory: EnvRunnerFactory = owner.recv()
     if not _prepare(factory, owner):
         return
-    gc.freeze()  # A worker's collector would otherwise copy every shared page.
+    gc.freeze()  # A worker's garbage collector would otherwise copy every shared page.
     workers: set[int] = set()
     try:
         while True:
-            if (doomed := owner.recv()) is None:
+            if (pid_to_kill := owner.recv()) is None:
                 pid = _fork(factory, owner)
                 workers.add(pid)
                 owner.send(pid)
             else:
-                workers.remove(doomed)
-                owner.send(_end(doomed))
+                workers.remove(pid_to_kill)
+                owner.send(_kill(pid_to_kill))
     except (EOFError, OSError):
         pass
     finally:
         for pid in workers:
-            _end(pid)
-        os.killpg(0, signal.SIGKILL)  # Whatever `prepare` started goes too.
+            _kill(pid)
+        os.killpg(0, signal.SIGKILL)  # Also kills whatever `prepare` started.
 
 
 def _prepare(factory: EnvRunnerFactory, owner: Connection) -> bool:
@@ -61,33 +63,33 @@ def _prepare(factory: EnvRunnerFactory, owner: Connection) -> bool:
 
 
 def _fork(factory: EnvRunnerFactory, owner: Connection) -> int:
-    with Connection(recv_handle(owner)) as line:
-        os.set_inheritable(line.fileno(), False)
+    with Connection(recv_handle(owner)) as conn:
+        os.set_inheritable(conn.fileno(), False)
         if not (pid := os.fork()):
             owner.close()
-            _work(factory, line)
-    os.setpgid(pid, pid)  # So that what it starts ends with it.
+            _run_worker(factory, conn)
+    os.setpgid(pid, pid)  # With its own process group, its children can be killed with it.
     return pid
 
 
-def _work(factory: EnvRunnerFactory, line: Connection) -> NoReturn:
+def _run_worker(factory: EnvRunnerFactory, conn: Connection) -> NoReturn:
     try:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()  # Unlike Python's, its generator is not reseeded by a fork.
-        server = EnvWorker(factory)
+        worker = EnvWorker(factory)
         with suppress(EOFError, ConnectionError):
             while True:
-                line.send(server.handle(line.recv()))
-        time.sleep(60)  # The nursery is about to end it, and its children.
+                conn.send(worker.handle(conn.recv()))
+        time.sleep(60)  # The fork server is about to kill this worker and its children.
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _end(pid: int) -> int:
+def _kill(pid: int) -> int:
     for kill in (os.killpg, os.kill):
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)

@@ -1,6 +1,7 @@
-"""A pool of worker processes, one for each episode under way.
+"""Runs each episode's environment in a worker process of its own.
 
-A worker that hangs, dies or swells costs only its own episode, and all that it leaked goes with it.
+A worker that hangs, crashes or exceeds its memory limit fails only its own episode. Whatever it
+leaks is freed when the episode ends.
 """
 
 import mmap
@@ -28,74 +29,78 @@ _STDERR = 2
 @dataclass(frozen=True)
 class _Worker:
     pid: int
-    line: Connection
-    megabytes_at_birth: float
+    conn: Connection
+    initial_rss_mb: float
 
 
 class _EnvForkServer:
+    """Starts the `env_forkserver` process, and asks it to fork and kill workers."""
+
     def __init__(self, factory: EnvRunnerFactory) -> None:
-        self._line, theirs = Pipe()
-        with theirs:
+        self._conn, child_conn = Pipe()
+        with child_conn:
             self._process = subprocess.Popen(
                 [
                     sys.executable,
                     "-P",
                     "-um",
                     "trimtab.rollout.env_forkserver",
-                    str(theirs.fileno()),
+                    str(child_conn.fileno()),
                 ],
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_conn.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
-                env=os.environ | {"PYTHONHASHSEED": "0"},  # Sets then iterate alike in every run.
-                start_new_session=True,  # It must outlast its owner, to end the workers.
+                env=os.environ | {"PYTHONHASHSEED": "0"},  # Makes the order of sets repeatable.
+                start_new_session=True,  # It must outlive this process, to kill the workers.
             )
-        weakref.finalize(self, _dismiss, self._line, self._process)
-        self._line.send(sys.path)
-        if error := self._ask(factory):
+        weakref.finalize(self, _stop, self._conn, self._process)
+        self._conn.send(sys.path)
+        if error := self._request(factory):
             raise error
 
     def fork(self) -> _Worker:
-        ours, theirs = Pipe()
-        with theirs:
-            return _Worker(self._ask(None, theirs), ours, _megabytes(self._process.pid))
+        conn, child_conn = Pipe()
+        with child_conn:
+            return _Worker(self._request(None, child_conn), conn, _rss_mb(self._process.pid))
 
-    def end(self, worker: _Worker) -> int:
-        """Gives its exit code."""
+    def kill(self, worker: _Worker) -> int:
+        """Kills the worker, and returns its exit code."""
         try:
-            return int(self._ask(worker.pid))
+            return int(self._request(worker.pid))
         finally:
-            worker.line.close()
+            worker.conn.close()
 
-    def _ask(self, request: Any, handed: Connection | None = None) -> Any:
+    def _request(self, message: Any, worker_conn: Connection | None = None) -> Any:
         try:
-            self._line.send(request)
-            if handed:
-                send_handle(self._line, handed.fileno(), self._process.pid)
-            return self._line.recv()
+            self._conn.send(message)
+            if worker_conn:
+                send_handle(self._conn, worker_conn.fileno(), self._process.pid)
+            return self._conn.recv()
         except BaseException as error:
-            self._line.close()  # Its next answer would be to this request.
+            self._conn.close()  # A late answer would be taken for that of the next request.
             if isinstance(error, EOFError | OSError):
                 raise TransientError("The process that starts environment workers died.") from error
             raise
 
 
-def _dismiss(line: Connection, process: "subprocess.Popen[bytes]") -> None:
-    line.close()
+def _stop(conn: Connection, process: "subprocess.Popen[bytes]") -> None:
+    conn.close()
     try:
         process.wait(5)
     except subprocess.TimeoutExpired:
         process.kill()
 
 
-def _megabytes(pid: int) -> float:
-    """Resident memory, or 0 where there is no /proc."""
+def _rss_mb(pid: int) -> float:
+    """Returns a process's resident memory, or 0 where there is no /proc."""
     with suppress(OSError):
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
     return 0.0
 
 
 class WorkerPool:
+    """An `EnvPool` that enforces the `workers` settings, with one process for each episode."""
+
     def __init__(self, factory: EnvRunnerFactory, settings: WorkerSettings) -> None:
         self.capacity = settings.episodes
         self._settings = settings
@@ -103,7 +108,7 @@ class WorkerPool:
         self._workers: dict[int, _Worker] = {}
         self._queued: dict[int, EnvCall] = {}
         self._running_since: dict[int, float] = {}
-        self._next_inspection = 0.0
+        self._next_limit_check = 0.0
 
     def submit(self, episode: int, call: EnvCall) -> None:
         self._queued[episode] = call
@@ -112,34 +117,34 @@ class WorkerPool:
         results: dict[int, Any] = {}
         self._dispatch()
         while self._running_since and not results:
-            is_time_to_go = skip_slow and all(map(self._is_slow, self._running_since.values()))
-            results = self._gather(0 if is_time_to_go else _POLL_SECONDS)
-            if is_time_to_go:
+            stop_waiting = skip_slow and all(map(self._is_slow, self._running_since.values()))
+            results = self._receive_ready(0 if stop_waiting else _POLL_SECONDS)
+            if stop_waiting:
                 break
         return results
 
     def poll(self) -> dict[int, Any]:
         self._dispatch()
-        return self._gather(0)
+        return self._receive_ready(0)
 
     def release(self, episode: int) -> None:
         self._queued.pop(episode, None)
         self._running_since.pop(episode, None)
         if worker := self._workers.pop(episode, None):
-            with suppress(TransientError):  # Its workers died with it.
-                self._forkserver.end(worker)
+            with suppress(TransientError):  # The fork server died, and its workers with it.
+                self._forkserver.kill(worker)
 
-    def _gather(self, seconds: float) -> dict[int, Any]:
+    def _receive_ready(self, timeout: float) -> dict[int, Any]:
         results: dict[int, Any] = {}
-        lines = {self._workers[episode].line: episode for episode in self._running_since}
-        ready = wait(list(lines), seconds)
-        is_inspecting = time.monotonic() >= self._next_inspection
-        if is_inspecting:
-            self._next_inspection = time.monotonic() + _POLL_SECONDS
-        for line, episode in lines.items():
-            if line in ready:
+        conns = {self._workers[episode].conn: episode for episode in self._running_since}
+        ready = wait(list(conns), timeout)
+        check_limits = time.monotonic() >= self._next_limit_check
+        if check_limits:
+            self._next_limit_check = time.monotonic() + _POLL_SECONDS
+        for conn, episode in conns.items():
+            if conn in ready:
                 results[episode] = self._receive(episode)
-            elif is_inspecting and (problem := self._overrun(episode)):
+            elif check_limits and (problem := self._check_limits(episode)):
                 self.release(episode)
                 results[episode] = EpisodeError(problem)
         return results
@@ -149,26 +154,26 @@ class WorkerPool:
             episode = next(iter(self._queued))
             if episode not in self._workers:
                 self._workers[episode] = self._forkserver.fork()
-            with suppress(ConnectionError):  # A dead worker is found when its answer is read.
-                self._workers[episode].line.send(self._queued.pop(episode))
+            with suppress(ConnectionError):  # A dead worker is noticed when its result is read.
+                self._workers[episode].conn.send(self._queued.pop(episode))
             self._running_since[episode] = time.monotonic()
 
     def _receive(self, episode: int) -> Any:
         del self._running_since[episode]
         try:
-            result = self._workers[episode].line.recv()
+            result = self._workers[episode].conn.recv()
         except (EOFError, OSError):
-            code = self._forkserver.end(self._workers.pop(episode))
+            code = self._forkserver.kill(self._workers.pop(episode))
             cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
             return EpisodeError(f"the environment's process died ({cause})")
-        swelling = self._check_memory_limit(episode)
-        return EpisodeError(swelling) if swelling else result
+        problem = self._check_memory_limit(episode)
+        return EpisodeError(problem) if problem else result
 
     def _is_slow(self, since: float) -> bool:
         patience = self._settings.patience
         return patience is not None and time.monotonic() - since > patience
 
-    def _overrun(self, episode: int) -> str | None:
+    def _check_limits(self, episode: int) -> str | None:
         limit = self._settings.timeout
         if time.monotonic() - self._running_since[episode] > limit:
             return f"the environment gave no answer in {limit:g} s (workers.timeout)"
@@ -176,6 +181,6 @@ class WorkerPool:
 
     def _check_memory_limit(self, episode: int) -> str | None:
         worker, limit = self._workers[episode], self._settings.memory_mb
-        if _megabytes(worker.pid) - worker.megabytes_at_birth > limit:
+        if _rss_mb(worker.pid) - worker.initial_rss_mb > limit:
             return f"the environment grew by more than {limit} MB (workers.memory_mb)"
         return None
