@@ -1,4 +1,4 @@
-"""A trained model, ready to play."""
+"""Loads a trained model and runs it for inference."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,8 +25,8 @@ from trimtab.utils.settings import Endpoint
 from trimtab.workspace import Workspace
 
 
-def _endpoints_here() -> dict[str, Endpoint]:
-    """Addresses belong to a workspace, and not to a model."""
+def _workspace_endpoints() -> dict[str, Endpoint]:
+    """Returns the current workspace's endpoints, since a model does not store any."""
     params = Workspace(Path.cwd()).params
     with suppress(TrimtabError):  # It may be another program's params.yaml, or absent.
         return load_settings(params).endpoints
@@ -34,53 +34,82 @@ def _endpoints_here() -> dict[str, Endpoint]:
 
 
 class Agent:
-    """Plays the environment that it was trained in, with the prompts that it was trained on."""
+    """Runs a trained model with the environment and prompt format that it was trained with."""
 
     def __init__(self, folder: Path) -> None:
         self._card = ModelCard.read(folder)
         self._policy = Policy.load(folder, self._card.prompt, ComputeSettings())
-        self._limits = RolloutSettings(**self._card.settings["rollout"])
+        self._rollout_settings = RolloutSettings(**self._card.settings["rollout"])
 
     @classmethod
     def load(cls, source: str | PathLike[str]) -> Self:
-        """Loads a folder that Trimtab wrote, `models:/NAME/VERSION` or `models:/NAME@ALIAS`.
+        """Loads a trained model.
 
-        The registry is the one at MLFLOW_TRACKING_URI, or else the current workspace's.
+        Args:
+            source: A model folder that Trimtab wrote, `models:/NAME/VERSION` or
+                `models:/NAME@ALIAS`. The registry is the one at MLFLOW_TRACKING_URI, or else the
+                current workspace's.
+
+        Returns:
+            An agent that holds the model.
         """
         return cls(locate_trained(str(source), Workspace(Path.cwd()).state))
 
     def play(self, task: Task | None = None, *, seed: int = 0, temperature: float = 0.0) -> Episode:
-        """Plays one episode, of the environment's first task unless another is given."""
+        """Runs one episode in the environment that the model was trained in.
+
+        Args:
+            task: The task to attempt. The default is the environment's first task.
+            seed: The seed for the environment and for sampling.
+            temperature: The sampling temperature. 0 is greedy decoding.
+
+        Returns:
+            The episode, with its turns, rewards and success.
+        """
         task = task or next(iter(load_tasks(self._make_env())))
-        actor = local_actor(self._policy, self._limits, temperature)
+        actor = local_actor(self._policy, self._rollout_settings, temperature)
         return self._rollouts.rollout_one(actor, task, seed)
 
     def reply(
         self, chat: str | Sequence[Message], *, seed: int = 0, temperature: float = 0.0
     ) -> str:
-        """Answers an observation or a list of messages, with no environment.
+        """Generates one reply, without an environment.
 
-        It is given the tools that it was trained with, and the system message unless there is one.
+        The prompt has the tools that the model was trained with. It also has the system message
+        of training, unless `chat` starts with its own.
+
+        Args:
+            chat: One observation, or a list of messages in OpenAI's format.
+            seed: The seed for sampling.
+            temperature: The sampling temperature. 0 is greedy decoding.
+
+        Returns:
+            The text of the reply, including any reasoning, tags and tool calls.
+
+        Raises:
+            DataError: The chat is malformed, or longer than `rollout.max_prompt_tokens`.
         """
         messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
         if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
             raise DataError("A chat should be a list of messages, each with a role and content.")
         if messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._card.system})
-        actor = local_actor(self._policy, self._limits, temperature)
+        actor = local_actor(self._policy, self._rollout_settings, temperature)
         (reply,) = actor(
             [ActorRequest(tuple(map(from_openai_message, messages)), self._card.tools, None, seed)]
         )
         if isinstance(reply, Exception):
             raise reply
         if not isinstance(reply, Reply):
-            raise DataError(f"The chat is longer than {self._limits.max_prompt_tokens} tokens.")
+            raise DataError(
+                f"The chat is longer than {self._rollout_settings.max_prompt_tokens} tokens."
+            )
         return reply.text
 
     @cached_property
     def _make_env(self) -> EnvFactory:
-        return EnvFactory(self._card.settings["env"], _endpoints_here())
+        return EnvFactory(self._card.settings["env"], _workspace_endpoints())
 
     @cached_property
     def _rollouts(self) -> Rollouts:
-        return Rollouts(self._make_env, self._card.prompt, self._limits)
+        return Rollouts(self._make_env, self._card.prompt, self._rollout_settings)

@@ -1,19 +1,14 @@
-"""Errors that a user can act on. The command line prints them without a traceback."""
+"""Defines the errors that a user can act on. The command line prints them without a traceback."""
 
 import re
 
 
-def redact_passwords(text: str) -> str:
-    """Libraries quote a server's whole address when they cannot reach it."""
-    return re.sub(r"://[^/\s]*@", "://", text)
-
-
 class TrimtabError(Exception):
-    """The root of every error that Trimtab raises on purpose."""
+    """The base class of every error that Trimtab raises on purpose."""
 
 
 class SettingsError(TrimtabError):
-    """A setting is unknown, impossible or points at nothing."""
+    """A setting is unknown, invalid or refers to something that does not exist."""
 
 
 class DataError(TrimtabError):
@@ -25,7 +20,7 @@ class BusyError(TrimtabError):
 
 
 class TransientError(TrimtabError):
-    """The same call may well succeed if it is tried again."""
+    """A call failed, but may succeed if it is retried."""
 
 
 class DivergedError(TrimtabError):
@@ -33,4 +28,9 @@ class DivergedError(TrimtabError):
 
 
 class EpisodeError(TrimtabError):
-    """Something other than the policy broke one episode, which is then left out."""
+    """One episode failed for a reason other than the policy, and is left out of training."""
+
+
+def redact_passwords(text: str) -> str:
+    """Removes credentials from URLs in `text`, since libraries put whole URLs in their errors."""
+    return re.sub(r"://[^/\s]*@", "://", text)

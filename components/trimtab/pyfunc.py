@@ -1,4 +1,7 @@
-"""What `mlflow.pyfunc.load_model` loads. Registered versions name this module, so it stays here."""
+"""Adapts an Agent to `mlflow.pyfunc.load_model`.
+
+Registered model versions refer to this module by name, so it must not move.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,16 +13,23 @@ from trimtab.errors import DataError
 
 
 @dataclass(frozen=True)
-class Replier:
+class PyfuncModel:
     agent: Agent
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[str]:
-        """A reply for each observation or chat, given as a list or as the rows of a DataFrame."""
+        """Returns one reply for each input.
+
+        Args:
+            model_input: An observation as text, a mapping with `messages`, a list of either, or a
+                DataFrame with a `messages` column.
+            params: Keyword arguments of `Agent.reply`: `seed` and `temperature`.
+        """
         if hasattr(model_input, "columns"):
             model_input = model_input.to_dict("records")
-        is_one = isinstance(model_input, str | Mapping)
+        is_single = isinstance(model_input, str | Mapping)
         return [
-            self._reply(each, params or {}) for each in ([model_input] if is_one else model_input)
+            self._reply(each, params or {})
+            for each in ([model_input] if is_single else model_input)
         ]
 
     def _reply(self, given: Any, params: Mapping[str, Any]) -> str:
@@ -30,5 +40,5 @@ class Replier:
         return self.agent.reply(given, **params)
 
 
-def _load_pyfunc(path: str) -> Replier:
-    return Replier(Agent(Path(path)))
+def _load_pyfunc(path: str) -> PyfuncModel:
+    return PyfuncModel(Agent(Path(path)))

@@ -78,7 +78,7 @@ def test_a_problem_with_a_blank_answer_is_left_out_aloud(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nKnown,1\nUnknown,\n")
     callback = Mock()
     assert len(load_tasks(make_env(name="math", tasks=str(tmp_path / "a.csv")), callback)) == 1
-    assert callback.message.call_args.args[0].endswith("a.csv: line 3.")
+    assert callback.on_message.call_args.args[0].endswith("a.csv: line 3.")
 
 
 texts = st.text('ab"\\[]{},\n ')

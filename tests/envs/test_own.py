@@ -21,7 +21,7 @@ def test_sound_environments_pass_the_check_without_a_workspace(tmp_path, name):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('Observation("Guess."', "Observation(str(__import__('random').random())", "two ways"),
+        ('Observation("Guess."', "Observation(str(__import__('random').random())", "two outcomes"),
         ("action.isdecimal()", "True", "ValueError: invalid literal"),
         ('Step(Observation("That is no number."))', "'no', 0, False", "returned tuple"),
         ('Observation("That is no number.")', "'No.'", "str in place of an Observation"),
@@ -44,7 +44,7 @@ def test_the_check_names_each_breach(tmp_path, old, new, message):
 def test_an_environment_may_disclaim_determinism(tmp_path):
     chancy = GUESS.replace('"Guess."', "str(__import__('random').random())")
     (tmp_path / "mine.py").write_text(chancy + "    deterministic = False\n")
-    assert "disclaims" in call(tmp_path, "trimtab", "check-env", "mine.py:Guess").stdout
+    assert "not tested" in call(tmp_path, "trimtab", "check-env", "mine.py:Guess").stdout
 
 
 def test_close_may_count_on_a_reset(tmp_path):

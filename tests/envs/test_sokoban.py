@@ -52,7 +52,7 @@ def test_every_level_of_the_public_collections_is_read(name):
     numbered = sum(len(re.findall(r"(?m)^; *\d+\s*$", file.read_text())) for file in files)
     boards = read_levels(path)
     assert len(boards) == numbered
-    assert all(Board.parse(board.draw()) == board for board in boards)
+    assert all(Board.parse(board.render()) == board for board in boards)
 
 
 def test_a_box_that_starts_on_a_target_earns_nothing_and_costs_when_moved_off():
@@ -76,10 +76,10 @@ def test_generated_rooms_are_as_hard_as_ragens():
 def test_generated_rooms_do_not_depend_on_the_process():
     code = (
         "import random; from trimtab.envs.sokoban.generator import generate;"
-        "print(generate(random.Random(1), 8, 2, 10).draw())"
+        "print(generate(random.Random(1), 8, 2, 10).render())"
     )
     printed = subprocess.check_output([sys.executable, "-X", "utf8", "-c", code], text=True)
-    assert printed.strip() == generate(random.Random(1), 8, 2, 10).draw()
+    assert printed.strip() == generate(random.Random(1), 8, 2, 10).render()
 
 
 def test_an_impossible_room_is_refused():
@@ -100,7 +100,7 @@ def test_an_impossible_room_is_refused():
 )
 def test_level_files_read_the_same_however_they_were_saved(tmp_path, saved):
     (tmp_path / "levels.xsb").write_bytes(saved)
-    assert [board.draw() for board in read_levels(tmp_path / "levels.xsb")] == BOARDS
+    assert [board.render() for board in read_levels(tmp_path / "levels.xsb")] == BOARDS
 
 
 @pytest.mark.parametrize(

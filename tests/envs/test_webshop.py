@@ -73,7 +73,9 @@ def test_recorded_episodes_show_the_same_pages_and_pay_the_same():
             assert result.reward == 10 * result.success == 10 * (step["reward"] == 1)
             if not result.done:
                 title = ["WebShop"] if env.browser.hits is None else []
-                assert " [SEP] ".join(title + heading + env.browser.pieces) == step["observation"]
+                assert (
+                    " [SEP] ".join(title + heading + env.browser.page_texts) == step["observation"]
+                )
                 assert env.browser.clickable == step["available"]["clickables"]
 
 

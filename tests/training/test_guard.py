@@ -112,7 +112,7 @@ def test_a_nan_reward_costs_its_episode_and_nothing_else(guarded, algorithm):
     class Poisoned(FrozenLake):
         def step(self, action):
             step = super().step(action)
-            return replace(step, reward=math.nan) if self._luck.random() < 0.03 else step
+            return replace(step, reward=math.nan) if self._rng.random() < 0.03 else step
 
     rollouts = make_rollouts(Poisoned)
     rollouts.limits = rollouts.limits.model_copy(update={"max_error_share": 1.0})

@@ -101,7 +101,7 @@ def test_each_task_comes_once_before_any_comes_twice(make_loop):
 def test_every_sampled_token_is_trained_once_or_dropped_with_a_reason(make_loop):
     class Flaky(FrozenLake):
         def step(self, action):
-            if self._luck.random() < 0.05:
+            if self._rng.random() < 0.05:
                 raise RuntimeError("flaky")
             return super().step(action)
 

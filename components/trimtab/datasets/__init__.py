@@ -1,1 +1,1 @@
-"""Task lists, stored episodes and their Great Expectations suites."""
+"""Builds, stores and validates task lists and demonstrations."""

@@ -1,4 +1,4 @@
-"""Collects episodes for behaviour cloning, and counts those that it rejects by reason."""
+"""Collects demonstrations for SFT from rollouts or logs, and counts the rejected episodes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from trimtab.rollout.settings import CollectSettings, RolloutSettings
 from trimtab.rollout.source import Actor
 from trimtab.utils.hashing import derive_seed
 
-_EPISODES_AT_ONCE = 512
-_REMEDIES = {
+_EPISODES_PER_BATCH = 512
+_HINTS = {
     "error": "Run `trimtab check-env` to see why.",
     "prompt_too_long": "Raise rollout.max_prompt_tokens, or lower prompt.history.",
     "reply_too_long": "Raise rollout.max_reply_tokens.",
@@ -36,15 +36,18 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Demonstrations:
+    """Holds the episodes that passed the filters, and the number rejected for each reason."""
+
     kept: list[Episode] = field(default_factory=list)
     rejected: Counter[str] = field(default_factory=Counter)
 
-    def require_some(self, advice: str = "") -> None:
+    def require_any(self, details: str = "") -> None:
+        """Raises a DataError if no episode was kept, with a hint for the most common reason."""
         if not self.kept:
             reasons = self.rejected.most_common()
             counts = ", ".join(f"{count} {reason}" for reason, count in reasons)
-            remedy = _REMEDIES.get(reasons[0][0], "") if reasons else ""
-            raise DataError(f"No episode was kept ({counts or 'none found'}). {remedy}{advice}")
+            hint = _HINTS.get(reasons[0][0], "") if reasons else ""
+            raise DataError(f"No episode was kept ({counts or 'none found'}). {hint}{details}")
 
 
 def collect_demonstrations(
@@ -56,42 +59,56 @@ def collect_demonstrations(
     callback: Callback = NO_CALLBACK,
     episode_cache: EpisodeCache | None = None,
 ) -> Demonstrations:
-    found = Demonstrations()
+    """Rolls out `actor` on the tasks, and keeps the episodes that pass the `collect` filters.
+
+    Args:
+        rollouts: Runs the episodes.
+        actor: The policy, the expert or a teacher.
+        tasks: The training tasks. Only the first `settings.tasks` are used.
+        settings: The number of attempts per task, and the filters.
+        seed: The run's seed.
+        callback: Receives progress updates.
+        episode_cache: Stores finished episodes, so that an interrupted collection can resume.
+    """
+    demos = Demonstrations()
     tasks = tasks[: settings.tasks]
-    at_once = max(1, _EPISODES_AT_ONCE // settings.attempts)
+    tasks_per_batch = max(1, _EPISODES_PER_BATCH // settings.attempts)
+    rollout_seed = derive_seed(seed, "collect")
     callback.on_progress("collect", 0, len(tasks))
-    for start in range(0, len(tasks), at_once):
-        batch = tasks[start : start + at_once]
-        luck = derive_seed(seed, "collect")
-        for group in rollouts.rollout(actor, batch, settings.attempts, luck, episode_cache):
-            _sift(group, settings, found)
-        callback.on_progress("collect", start + len(batch), len(tasks), f"{len(found.kept)} kept")
-    found.require_some()
-    return found
+    for start in range(0, len(tasks), tasks_per_batch):
+        batch = tasks[start : start + tasks_per_batch]
+        for group in rollouts.rollout(actor, batch, settings.attempts, rollout_seed, episode_cache):
+            _filter_group(group, settings, demos)
+        callback.on_progress("collect", start + len(batch), len(tasks), f"{len(demos.kept)} kept")
+    demos.require_any()
+    return demos
 
 
-def _sift(group: Group, settings: CollectSettings, found: Demonstrations) -> None:
+def _filter_group(group: Group, settings: CollectSettings, demos: Demonstrations) -> None:
     seen: set[tuple[str, ...]] = set()
     for episode in (*group.episodes, *group.errors):
         replies = tuple(turn.reply for turn in episode.turns)
-        if reason := rejection(episode, settings) or ("duplicate" if replies in seen else None):
-            found.rejected[reason] += 1
+        if reason := _rejection_reason(episode, settings) or (
+            "duplicate" if replies in seen else None
+        ):
+            demos.rejected[reason] += 1
             continue
         seen.add(replies)
-        found.kept.append(for_cloning(episode))
+        demos.kept.append(_mark_trainable_turns(episode))
 
 
-def for_cloning(episode: Episode) -> Episode:
-    turns = (replace(turn, train=_is_clonable(turn)) for turn in episode.turns)
+def _mark_trainable_turns(episode: Episode) -> Episode:
+    turns = (replace(turn, train=_is_trainable(turn)) for turn in episode.turns)
     return replace(episode, turns=tuple(turns))
 
 
-def _is_clonable(turn: Turn) -> bool:
+def _is_trainable(turn: Turn) -> bool:
     is_too_long = turn.stop_reason is StopReason.REPLY_LIMIT and turn.tokens is None
     return turn.train and turn.valid and not is_too_long
 
 
-def rejection(episode: Episode, settings: CollectSettings) -> str | None:
+def _rejection_reason(episode: Episode, settings: CollectSettings) -> str | None:
+    """Returns why the episode is unsuitable for SFT, or None to keep it."""
     valid = sum(turn.valid for turn in episode.turns)
     if episode.error:
         return "error"
@@ -105,7 +122,7 @@ def rejection(episode: Episode, settings: CollectSettings) -> str | None:
         return "failed"
     if settings.min_score is not None and episode.score < settings.min_score:
         return "low_score"
-    if any(map(_is_clonable, episode.turns)):
+    if any(map(_is_trainable, episode.turns)):
         return None
     return (
         "reply_too_long"
@@ -116,39 +133,44 @@ def rejection(episode: Episode, settings: CollectSettings) -> str | None:
 
 @dataclass(frozen=True)
 class LogCollector:
+    """Imports logged conversations as demonstrations, in the run's prompt format."""
+
     settings: CollectSettings
     limits: RolloutSettings
     prompts: PromptBuilder
     chat_tokenizer: ChatTokenizer
 
     def collect(self, path: Path) -> tuple[Demonstrations, list[Rejection]]:
+        """Returns the demonstrations in the file at `path`, and the records that were rejected."""
         reply_format = self.prompts.format
         is_react = self.settings.replies == "react" and isinstance(reply_format, TagFormat)
-        found, rejections = Demonstrations(), list[Rejection]()
+        demos, rejections = Demonstrations(), list[Rejection]()
         for item in import_logs(
             path, TagFormat(self.prompts.settings.thinking) if is_react else None
         ):
-            sifted = item if isinstance(item, Rejection) else self._sift(*item)
-            if isinstance(sifted, Rejection):
-                rejections.append(sifted)
-                found.rejected[sifted.reason] += 1
+            result = item if isinstance(item, Rejection) else self._filter(*item)
+            if isinstance(result, Rejection):
+                rejections.append(result)
+                demos.rejected[result.reason] += 1
             else:
-                found.kept.append(sifted)
-        found.require_some(f" The first: {path}, {rejections[0]}" if rejections else "")
-        return found, rejections
+                demos.kept.append(result)
+        demos.require_any(
+            f" The first rejected record: {path}, {rejections[0]}" if rejections else ""
+        )
+        return demos, rejections
 
-    def _sift(self, line: int, episode: Episode) -> Episode | Rejection:
+    def _filter(self, line: int, episode: Episode) -> Episode | Rejection:
         try:
-            fitted = replace(episode, turns=tuple(map(self._fit, episode.turns)))
+            prepared = replace(episode, turns=tuple(map(self._prepare_turn, episode.turns)))
         except EpisodeError as error:
             return Rejection(line, "refused_by_template", str(error))
-        if any(turn.stop_reason is StopReason.PROMPT_LIMIT for turn in fitted.turns):
-            fitted = replace(fitted, stop_reason=StopReason.PROMPT_LIMIT)
-        reason = rejection(fitted, self.settings)
-        return Rejection(line, reason) if reason else for_cloning(fitted)
+        if any(turn.stop_reason is StopReason.PROMPT_LIMIT for turn in prepared.turns):
+            prepared = replace(prepared, stop_reason=StopReason.PROMPT_LIMIT)
+        reason = _rejection_reason(prepared, self.settings)
+        return Rejection(line, reason) if reason else _mark_trainable_turns(prepared)
 
-    def _fit(self, turn: Turn) -> Turn:
-        """A log's own system message and tools stay. Where it has none, it gets the run's."""
+    def _prepare_turn(self, turn: Turn) -> Turn:
+        """Tokenizes a logged turn, adding the run's system message and tools if it has none."""
         system = {"role": "system", "content": self.prompts.system}
         has_system = turn.messages[0]["role"] == "system"
         turn = replace(

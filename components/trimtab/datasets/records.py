@@ -1,4 +1,4 @@
-"""Streams the records of a user's file: JSON, JSONL or CSV, gzipped or not, or Parquet."""
+"""Streams the records of a JSON, JSONL or CSV file (optionally gzipped) or a Parquet file."""
 
 import csv
 import gzip
@@ -21,49 +21,55 @@ _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|[][{},]', re.DOTALL)
 _DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,(?!\d{3}$)\d+|-?0,\d+")
 _TOO_LARGE = f"too_large: over {MAX_CHARACTERS:,} characters"
 _TOO_DEEP = f"too_deep: nested more than {MAX_DEPTH} times"
-_NOT_TEXT = "not_utf8: it holds bytes that are no UTF-8 text"
+_NOT_UTF8 = "not_utf8: it holds bytes that are no UTF-8 text"
 
 
 class RecordError(DataError):
-    """One record is of no use. Its message is `reason: details`."""
+    """One record is unusable. The message has the form `reason: details`."""
 
 
 @dataclass(frozen=True)
 class Record:
+    """Holds one record of a file, which is parsed only when it is read."""
+
     line: int
-    """Where it starts, from 1. In Parquet, its row."""
+    """The line on which the record starts, or its row in Parquet, counted from 1."""
     _content: Any
 
     def read(self) -> Any:
+        """Returns the parsed record, or raises a RecordError."""
         if isinstance(self._content, RecordError):
             raise self._content
         return parse_json(self._content) if isinstance(self._content, str) else self._content
 
 
 def parse_json(text: str) -> Any:
-    """NaN, which is how pandas writes a gap, reads as null."""
+    """Parses JSON within the size and depth limits. NaN, pandas' missing value, becomes None."""
     if len(text) > MAX_CHARACTERS:
         raise RecordError(_TOO_LARGE)
     depth = 0
     for token in _TOKEN.finditer(text) if text.count("[") + text.count("{") > MAX_DEPTH else ():
-        if (depth := depth + _nesting(token)) > MAX_DEPTH:
+        if (depth := depth + _depth_change(token)) > MAX_DEPTH:
             raise RecordError(_TOO_DEEP)
     try:
         value = json.loads(text, parse_constant=lambda _: None)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except UnicodeError:
-        raise RecordError(_NOT_TEXT) from None
+        raise RecordError(_NOT_UTF8) from None
     except ValueError as error:
         raise RecordError(f"not_json: {getattr(error, 'msg', error)}") from None
     return value
 
 
-def _nesting(token: re.Match[str]) -> int:
+def _depth_change(token: re.Match[str]) -> int:
     return {"[": 1, "{": 1, "]": -1, "}": -1}.get(token.string[token.start()], 0)
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """Goes by the file's contents, not its name. A bad record raises only when it is read."""
+    """Yields a file's records, detecting the format from its contents.
+
+    An unreadable file raises a DataError here. A bad record raises only in `Record.read`.
+    """
     try:
         with path.open("rb") as raw:
             magic = raw.peek(4)[:4]
@@ -71,8 +77,8 @@ def read_records(path: Path) -> Iterator[Record]:
                 yield from _parquet_rows(path)
                 return
             stream: Any = gzip.open(raw) if magic[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
-            is_wide = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
-            encoding = "utf-16" if is_wide else "utf-8-sig"
+            is_utf16 = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+            encoding = "utf-16" if is_utf16 else "utf-8-sig"
             yield from _text_records(io.TextIOWrapper(stream, encoding, "surrogateescape"), path)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
@@ -85,15 +91,19 @@ def _text_records(text: TextIO, path: Path) -> Iterator[Record]:
     if "\0" in head:
         raise DataError(f"{path} is not JSON, JSONL, CSV or Parquet, nor a gzip of one.")
     suffixes = set(map(str.lower, path.suffixes))
-    is_named_lines = bool({".jsonl", ".ndjson"} & suffixes)
+    has_jsonl_suffix = bool({".jsonl", ".ndjson"} & suffixes)
     if not head.startswith(("[", "{")):
-        is_json = is_named_lines or ".json" in suffixes
+        is_json = has_jsonl_suffix or ".json" in suffixes
         return _json_lines(text) if is_json else _table_rows(text, path, first)
-    is_whole = sum(map(_nesting, _TOKEN.finditer(first))) == 0
+    is_first_line_balanced = sum(map(_depth_change, _TOKEN.finditer(first))) == 0
     if head.startswith("["):
-        return _json_lines(text) if is_whole and rest.strip() else _json_values(text, path, 1)
-    is_spread = not is_whole and (first.strip() == "{" or not is_named_lines)
-    return _json_values(text, path, 0) if is_spread else _json_lines(text)
+        return (
+            _json_lines(text)
+            if is_first_line_balanced and rest.strip()
+            else _json_values(text, path, 1)
+        )
+    is_multiline = not is_first_line_balanced and (first.strip() == "{" or not has_jsonl_suffix)
+    return _json_values(text, path, 0) if is_multiline else _json_lines(text)
 
 
 def _json_lines(text: TextIO) -> Iterator[Record]:
@@ -102,21 +112,21 @@ def _json_lines(text: TextIO) -> Iterator[Record]:
             while line and not line.endswith("\n"):
                 line = text.readline(_CHUNK)
             yield Record(number, RecordError(_TOO_LARGE))
-        elif line := line.strip().removeprefix("\ufeff"):  # Joined files have a BOM each.
+        elif line := line.strip().removeprefix("\ufeff"):  # Concatenated files each have a BOM.
             yield Record(number, line)
 
 
 def _json_values(text: TextIO, path: Path, level: int) -> Iterator[Record]:
-    """The items of a list (`level` 1), or values that follow each other (0), cut apart unparsed."""
+    """Splits text into unparsed values: a list's items (`level` 1) or concatenated values (0)."""
     buffer, line, depth, scanned = "", 1, 0, 0
     while chunk := text.read(_CHUNK):
         buffer, start = buffer + chunk, 0
         resume, scanned = scanned, len(buffer)
         for token in _TOKEN.finditer(buffer, resume):
             if token.end() == len(buffer) and buffer[token.start()] == '"':
-                scanned = token.start()  # The string may go on in the next chunk.
+                scanned = token.start()  # The string may continue in the next chunk.
                 break
-            before, depth = depth, depth + _nesting(token)
+            before, depth = depth, depth + _depth_change(token)
             if min(before, depth) > level or (depth > before >= level) or token[0][0] == '"':
                 continue
             piece = buffer[start : token.end() if before > level else token.start()]
@@ -131,11 +141,13 @@ def _json_values(text: TextIO, path: Path, level: int) -> Iterator[Record]:
 
 
 def _table_rows(text: TextIO, path: Path, first_line: str) -> Iterator[Record]:
-    hint = re.fullmatch("sep=(.)", first_line)  # Excel's.
+    separator = re.fullmatch("sep=(.)", first_line)  # Excel names the delimiter this way.
     csv.field_size_limit(MAX_CHARACTERS)
     lines = iter(lambda: text.readline(MAX_CHARACTERS + 2), "")
     rows = csv.reader(
-        lines, delimiter=hint[1] if hint else max(",;\t", key=first_line.count), strict=True
+        lines,
+        delimiter=separator[1] if separator else max(",;\t", key=first_line.count),
+        strict=True,
     )
     names: list[str] = []
     line = 1
@@ -158,7 +170,7 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] |
     if any(cells[len(names) :]):
         return RecordError(f"extra_cells: {len(cells)} cells under {len(names)} columns")
     if re.search("[\ud800-\udfff]", "".join(names + cells)):
-        return RecordError(_NOT_TEXT)
+        return RecordError(_NOT_UTF8)
     if delimiter == ";" and (number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
         return RecordError(f"decimal_comma: write {number} with a point, or as a list with a space")
     cells = cells + [""] * (len(names) - len(cells))

@@ -1,4 +1,4 @@
-"""The sizes of the task lists, and the thresholds of the two validation stages."""
+"""Defines the settings of the task lists and of the two data validation stages."""
 
 from typing import Self
 
@@ -8,20 +8,22 @@ from trimtab.utils.settings import Section, Share
 
 
 class TaskSettings(Section):
+    """Configures the `tasks` stage, which builds the training, validation and test lists."""
+
     train: PositiveInt = 4096
-    """At most this many training tasks."""
+    """The maximum number of training tasks."""
     validation: PositiveInt = 128
-    """At most this many tasks to pick the best checkpoint on."""
+    """The maximum number of validation tasks, on which the best checkpoint is chosen."""
     test: PositiveInt = 256
-    """At most this many held-out tasks."""
+    """The maximum number of test tasks."""
     draw: NonNegativeInt = 0
-    """Which training tasks: each draw takes the next `train`, and wraps round at the end."""
+    """Which block of `train` training tasks to use, from 0. Blocks wrap around at the end."""
     validation_share: float = Field(default=0.1, gt=0, lt=1)
-    """The share of all possible tasks that is set aside for validation."""
+    """The share of all possible tasks that is reserved for validation."""
     test_share: float = Field(default=0.1, gt=0, lt=1)
-    """The share that is set aside for testing."""
+    """The share of all possible tasks that is reserved for testing."""
     split_by: str | None = None
-    """The task's field whose value decides the split, or `id`. Null lets the environment say."""
+    """The task field whose hash decides the split, or `id`. Null uses the environment's choice."""
 
     @model_validator(mode="after")
     def _leave_room_for_training(self) -> Self:
@@ -31,22 +33,26 @@ class TaskSettings(Section):
 
 
 class DemoThresholds(Section):
+    """Configures the `validate_demos` stage, which checks the demonstrations before SFT."""
+
     min_episodes: PositiveInt = 8
-    """The fewest demonstrations worth cloning."""
+    """The minimum number of demonstrations."""
     max_duplicate_share: Share = 0.0
-    """The share of episodes that may repeat another."""
+    """The maximum share of episodes that duplicate another."""
 
 
 class RolloutThresholds(Section):
+    """Configures the `validate_rollouts` stage, which checks sample rollouts before RL."""
+
     groups: PositiveInt = 16
-    """How many training tasks to play."""
+    """The number of training tasks to roll out."""
     group_size: int = Field(default=4, ge=2)
-    """Episodes per task."""
+    """The number of episodes per task."""
     min_valid_format: Share = 0.8
-    """The least share of valid turns."""
+    """The minimum share of valid turns."""
     max_truncated: Share = 0.1
-    """The greatest share of replies cut short, and of episodes ended by a long prompt."""
+    """The maximum share of truncated replies, and of episodes ended by the prompt limit."""
     max_errors: Share = 0.05
-    """The greatest share of episodes in which the environment raised."""
+    """The maximum share of episodes in which the environment raised an error."""
     min_contrast: Share = 0.05
-    """The least share of groups whose returns differ."""
+    """The minimum share of groups whose returns are not all equal."""

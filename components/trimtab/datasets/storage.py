@@ -1,4 +1,4 @@
-"""Episodes in Parquet, one row a turn. The episode's own fields repeat on each of its turns."""
+"""Stores episodes in Parquet, with one row per turn and the episode's fields on every row."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,8 +15,8 @@ from trimtab.episodes import Episode, StopReason, Tokens, Turn
 from trimtab.errors import DataError
 from trimtab.utils.files import FORMAT_VERSION, atomic_write, check_version
 
-_GROUP_ROWS, _GROUP_CHARACTERS = 2048, 4_000_000
-_NAMED = pa.list_(pa.struct({"name": pa.string(), "value": pa.float64()}))
+_ROW_GROUP_ROWS, _ROW_GROUP_CHARACTERS = 2048, 4_000_000
+_NAMED_VALUES = pa.list_(pa.struct({"name": pa.string(), "value": pa.float64()}))
 SCHEMA = pa.schema(
     {
         "format_version": pa.int32(),
@@ -26,7 +26,7 @@ SCHEMA = pa.schema(
         "score": pa.float64(),
         "episode_stop_reason": pa.string(),
         "error": pa.string(),
-        "reward_parts": _NAMED,
+        "reward_parts": _NAMED_VALUES,
         "turn": pa.int32(),
         "messages": pa.string(),
         "tools": pa.string(),
@@ -34,7 +34,7 @@ SCHEMA = pa.schema(
         "state_key": pa.string(),
         "reply": pa.string(),
         "actions": pa.list_(pa.string()),
-        "rewards": _NAMED,
+        "rewards": _NAMED_VALUES,
         "valid": pa.bool_(),
         "stop_reason": pa.string(),
         "train": pa.bool_(),
@@ -49,42 +49,47 @@ NULLABLE = ("error", "policy_version", "tokenizer", "prompt_ids", "reply_ids", "
 
 
 def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
-    """Holds only a few megabytes at a time."""
-    rows = (row for number, episode in enumerate(episodes) for row in _rows(number, episode))
+    """Writes episodes atomically. It streams them, so memory use stays at a few megabytes."""
+    rows = (
+        row for number, episode in enumerate(episodes) for row in _episode_to_rows(number, episode)
+    )
     options = {"compression": "zstd", "write_statistics": False}
     with atomic_write(path) as draft, pq.ParquetWriter(draft, SCHEMA, **options) as writer:
-        while group := list(_take_group(rows)):
-            writer.write_table(pa.Table.from_pylist(group, SCHEMA))
+        while row_group := list(_take_row_group(rows)):
+            writer.write_table(pa.Table.from_pylist(row_group, SCHEMA))
 
 
-def _take_group(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _take_row_group(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     characters = 0
-    for row in islice(rows, _GROUP_ROWS):
+    for row in islice(rows, _ROW_GROUP_ROWS):
         yield row
         characters += len(row["messages"]) + len(row["tools"]) + len(row["reply"])
-        if characters > _GROUP_CHARACTERS:
+        if characters > _ROW_GROUP_CHARACTERS:
             return
 
 
 def is_episode_file(path: Path) -> bool:
+    """Returns whether `path` is a Parquet file that `write_episodes` wrote."""
     with suppress(OSError, pa.ArrowException):
         return {"format_version", "episode", "turn"} <= set(pq.read_schema(path).names)
     return False
 
 
 def read_table(path: Path) -> pa.Table:
-    """The file's columns in their proper types. Whether their values make sense is not checked."""
+    """Reads an episode file as a table. It checks the column types, but not the values."""
     try:
         table = pq.read_table(path)
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"Cannot read {path} as Parquet: {error}") from error
     for index, name in enumerate(table.column_names):
         if name in SCHEMA.names:
-            kind = SCHEMA.field(name).type
+            column_type = SCHEMA.field(name).type
             try:
-                table = table.set_column(index, name, table[name].cast(kind))
+                table = table.set_column(index, name, table[name].cast(column_type))
             except pa.ArrowException as error:
-                raise DataError(f"{path}: column '{name}' must hold {kind}: {error}") from error
+                raise DataError(
+                    f"{path}: column '{name}' must hold {column_type}: {error}"
+                ) from error
     if "format_version" in table.column_names:
         for version in table["format_version"].unique().to_pylist():
             check_version(version, str(path))
@@ -92,23 +97,27 @@ def read_table(path: Path) -> pa.Table:
 
 
 def read_episodes(path: Path) -> list[Episode]:
+    """Reads a file that `write_episodes` wrote. The rows may be in any order."""
     table = read_table(path)
     try:
         rows = sorted(table.to_pylist(), key=itemgetter("episode", "turn"))
-        return [_episode(list(own)) for _, own in groupby(rows, key=itemgetter("episode"))]
+        return [
+            _rows_to_episode(list(turn_rows))
+            for _, turn_rows in groupby(rows, key=itemgetter("episode"))
+        ]
     except (KeyError, TypeError, ValueError) as error:
-        raise DataError(f"{path} holds an episode that is not whole: {error!r}.") from error
+        raise DataError(f"{path} holds an incomplete episode: {error!r}.") from error
 
 
-def _pairs(named: Mapping[str, float]) -> list[dict[str, Any]]:
+def _to_pairs(named: Mapping[str, float]) -> list[dict[str, Any]]:
     return [{"name": name, "value": value} for name, value in named.items()]
 
 
-def _by_name(pairs: list[dict[str, Any]]) -> dict[str, float]:
+def _from_pairs(pairs: list[dict[str, Any]]) -> dict[str, float]:
     return {pair["name"]: pair["value"] for pair in pairs}
 
 
-def _rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
+def _episode_to_rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
     for index, turn in enumerate(episode.turns):
         tokens = turn.tokens
         yield {
@@ -119,7 +128,7 @@ def _rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
             "score": episode.score,
             "episode_stop_reason": episode.stop_reason.value,
             "error": episode.error,
-            "reward_parts": _pairs(episode.reward_parts),
+            "reward_parts": _to_pairs(episode.reward_parts),
             "turn": index,
             "messages": json.dumps(turn.messages, ensure_ascii=False),
             "tools": json.dumps(turn.tools, ensure_ascii=False),
@@ -127,7 +136,7 @@ def _rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
             "state_key": turn.state_key,
             "reply": turn.reply,
             "actions": turn.actions,
-            "rewards": _pairs(turn.rewards),
+            "rewards": _to_pairs(turn.rewards),
             "valid": turn.valid,
             "stop_reason": turn.stop_reason.value,
             "train": turn.train,
@@ -139,20 +148,20 @@ def _rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
         }
 
 
-def _episode(rows: list[dict[str, Any]]) -> Episode:
+def _rows_to_episode(rows: list[dict[str, Any]]) -> Episode:
     first = rows[0]
     return Episode(
         task_id=first["task_id"],
-        turns=tuple(map(_turn, rows)),
+        turns=tuple(map(_row_to_turn, rows)),
         stop_reason=StopReason(first["episode_stop_reason"]),
         success=first["success"],
         score=first["score"],
         error=first["error"],
-        reward_parts=_by_name(first["reward_parts"]),
+        reward_parts=_from_pairs(first["reward_parts"]),
     )
 
 
-def _turn(row: dict[str, Any]) -> Turn:
+def _row_to_turn(row: dict[str, Any]) -> Turn:
     ids = (tuple(row[column]) for column in ("prompt_ids", "reply_ids", "logprobs"))
     return Turn(
         messages=tuple(json.loads(row["messages"])),
@@ -160,7 +169,7 @@ def _turn(row: dict[str, Any]) -> Turn:
         state_key=row["state_key"],
         reply=row["reply"],
         actions=tuple(row["actions"]),
-        rewards=_by_name(row["rewards"]),
+        rewards=_from_pairs(row["rewards"]),
         valid=row["valid"],
         stop_reason=StopReason(row["stop_reason"]),
         tokens=Tokens(row["tokenizer"], *ids) if row["tokenizer"] else None,

@@ -1,4 +1,7 @@
-"""The three task lists. A hash assigns each task its side, so it never changes sides."""
+"""Loads an environment's tasks and splits them into training, validation and test lists.
+
+A hash decides each task's split, so adding or reordering tasks never moves one to another split.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
@@ -15,30 +18,38 @@ from trimtab.utils.hashing import digest
 from trimtab.utils.plugins import describe, wrap_errors
 from trimtab.utils.settings import suggest
 
-_SIDES: dict[str, Split] = {
+_SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     "test": "test",
 }
+# An endless task generator counts as exhausted after this many repeated tasks in a row.
+_MAX_REPEATS = 2_000
 
 
 def load_tasks(env: Environment, callback: Callback = NO_CALLBACK) -> Iterable[Task]:
-    """A sequence if they are known to end."""
+    """Returns the tasks in the `env.tasks` files, or else the environment's own.
+
+    The result is a Sequence if it is known to be finite, and otherwise an iterator that may be
+    endless. `callback` is told about any tasks that are left out.
+    """
     if files := env.settings.task_files():
         return _read_files(env, files, callback)
     with wrap_errors(f"{env.settings.name} cannot list its tasks"):
         tasks = env.tasks()
         for note in env.notes_on_tasks():
             callback.on_message(note)
-    checked = _checked(tasks, env.settings.name)
+    checked = _check_tasks(tasks, env.settings.name)
     return list(checked) if isinstance(tasks, Sequence) else checked
 
 
-def _checked(tasks: Iterable[Task], name: str) -> Iterator[Task]:
+def _check_tasks(tasks: Iterable[Task], name: str) -> Iterator[Task]:
     with wrap_errors(f"{name} cannot list its tasks"):
         for task in tasks:
             if not isinstance(task, Task) or not isinstance(task.id, str):
-                raise DataError(f"{name} should give Tasks with a text id, and gave {task!r:.80}.")
+                raise DataError(
+                    f"{name} should return Tasks with a string id, but returned {task!r:.80}."
+                )
             yield task
 
 
@@ -58,9 +69,11 @@ def _read_files(
             if task is None:
                 left_out.append(record.line)
                 continue
-            first, there = first_with_id.setdefault(task.id, (task, where))
+            first, first_where = first_with_id.setdefault(task.id, (task, where))
             if str(task.data.get("id")) == task.id and first.data != task.data:
-                raise DataError(f"{where}: the id {task.id} is that of another task, at {there}.")
+                raise DataError(
+                    f"{where}: the id {task.id} is that of another task, at {first_where}."
+                )
             tasks.append(task)
         if len(tasks) == count_before:
             raise DataError(f"{path} holds no task{' that is complete' if left_out else ''}.")
@@ -76,33 +89,35 @@ def _read_task(env: Environment, record: Record, split: Split | None) -> Task | 
     fields = record.read()
     if not isinstance(fields, dict):
         raise DataError("a task should be an object of fields")
-    # These two columns are ours, in any letter case.
+    # The columns id and split are recognised in any letter case.
     fields = {k.lower() if k.lower() in ("id", "split") else k: v for k, v in fields.items()}
-    side = str(fields.pop("split", None) or "").strip().lower()
-    if side and side not in _SIDES and not split:
-        raise DataError(f"its split is '{side}', and should be train, validation or test")
+    split_name = str(fields.pop("split", None) or "").strip().lower()
+    if split_name and split_name not in _SPLIT_NAMES and not split:
+        raise DataError(f"its split is '{split_name}', and should be train, validation or test")
     task = env.read_task(fields)
-    return task and replace(task, split=split or _SIDES.get(side) or task.split)
+    return task and replace(task, split=split or _SPLIT_NAMES.get(split_name) or task.split)
 
 
-# A generator never ends, so it counts as exhausted after this many repeats in a row.
-_MAX_REPEATS = 2_000
+def _assign_split(
+    task: Task, field: str, settings: TaskSettings, official_splits: Set[object]
+) -> Split:
+    """Returns a task's split.
 
-
-def assign_split(task: Task, field: str, settings: TaskSettings, official: Set[object]) -> Split:
-    """Training gives up a share of its tasks for a held-out list that has no `official` ones."""
+    An official split is kept. But if a held-out split has no official tasks, it takes its share
+    from the official training tasks.
+    """
     if task.split and task.split != "train":
         return task.split
-    drawn = _draw_split(task, field, settings)
-    return "train" if task.split and drawn in official else drawn
+    hashed = _split_by_hash(task, field, settings)
+    return "train" if task.split and hashed in official_splits else hashed
 
 
-def _draw_split(task: Task, field: str, settings: TaskSettings) -> Split:
+def _split_by_hash(task: Task, field: str, settings: TaskSettings) -> Split:
     fields = {**task.data, "id": task.id}
     if field not in fields:
         raise SettingsError(f"tasks.split_by: no field '{field}'. {suggest(field, [*fields])}")
     point = int(digest(fields[field]), 16) / 16**16
-    # From opposite ends, so that growing one held-out share leaves the other alone.
+    # The held-out shares come from opposite ends, so that growing one does not change the other.
     if point < settings.test_share:
         return "test"
     return "validation" if point >= 1 - settings.validation_share else "train"
@@ -111,44 +126,54 @@ def _draw_split(task: Task, field: str, settings: TaskSettings) -> Split:
 def split_tasks(
     env: Environment, settings: TaskSettings, callback: Callback = NO_CALLBACK
 ) -> dict[Split, list[Task]]:
+    """Returns the training, validation and test lists, each up to its size in `settings`."""
     skipped = settings.draw * settings.train
-    lists = _first_tasks(env, settings, {"train": skipped + settings.train}, callback)
-    return lists | {"train": _window(lists["train"], skipped, settings.train)}
+    lists = _fill_splits(env, settings, {"train": skipped + settings.train}, callback)
+    return lists | {"train": _cyclic_slice(lists["train"], skipped, settings.train)}
 
 
 def extra_held_out_tasks(
     env: Environment, settings: TaskSettings, split: Split, draw: int, count: int
 ) -> list[Task]:
-    """Tasks of a held-out side that follow its list and the earlier draws, while there are any."""
+    """Returns held-out tasks that come after the split's usual list, wrapping around at the end.
+
+    Args:
+        env: The environment whose tasks are split.
+        settings: The sizes and shares of the usual lists.
+        split: `validation` or `test`.
+        draw: Which block of `count` tasks to return, from 0.
+        count: The maximum number of tasks.
+    """
     skipped = getattr(settings, split) + draw * count
     sizes = dict.fromkeys(SPLITS, 1) | {split: skipped + count}
-    return _window(_first_tasks(env, settings, sizes, NO_CALLBACK)[split], skipped, count)
+    return _cyclic_slice(_fill_splits(env, settings, sizes, NO_CALLBACK)[split], skipped, count)
 
 
-def _window(tasks: list[Task], start: int, count: int) -> list[Task]:
+def _cyclic_slice(tasks: list[Task], start: int, count: int) -> list[Task]:
     if len(tasks) <= count:
         return tasks
-    return [tasks[place % len(tasks)] for place in range(start, start + count)]
+    return [tasks[index % len(tasks)] for index in range(start, start + count)]
 
 
-def _first_tasks(
+def _fill_splits(
     env: Environment, settings: TaskSettings, sizes: dict[Split, int], callback: Callback
 ) -> dict[Split, list[Task]]:
+    """Returns the first tasks of each split. `sizes` overrides the list sizes in `settings`."""
     sizes = {split: getattr(settings, split) for split in SPLITS} | sizes
     lists: dict[Split, list[Task]] = {split: [] for split in SPLITS}
     seen: set[str] = set()
     repeats = 0
-    tasks, official = load_tasks(env, callback), set[object](SPLITS)
-    if env.settings.tasks:  # So that no list depends on the order of a file.
+    tasks, official_splits = load_tasks(env, callback), set[object](SPLITS)
+    if env.settings.tasks:  # Sort by hash, so that the order of the file does not matter.
         tasks = sorted(tasks, key=lambda task: digest([task.id]))
     if is_finite := isinstance(tasks, Sequence):
-        official = {task.split for task in tasks}
-        # A task that is listed on two sides stays held out.
+        official_splits = {task.split for task in tasks}
+        # A task that is listed in two splits stays held out.
         tasks = sorted(tasks, key=lambda task: (task.split != "test", task.split != "validation"))
     for task in tasks:
         repeats = repeats + 1 if task.id in seen else 0
         seen.add(task.id)
-        split = assign_split(task, settings.split_by or env.split_by, settings, official)
+        split = _assign_split(task, settings.split_by or env.split_by, settings, official_splits)
         if not repeats and len(lists[split]) < sizes[split]:
             lists[split].append(task)
         is_exhausted = repeats > _MAX_REPEATS and not is_finite
@@ -156,13 +181,14 @@ def _first_tasks(
             break
     if empty := [split for split in SPLITS if not lists[split]]:
         raise DataError(
-            f"None of the environment's {len(seen)} tasks fell to the {empty[0]} list. "
+            f"None of the environment's {len(seen)} tasks was assigned to the {empty[0]} list. "
             "Give it more tasks, or change tasks.validation_share and tasks.test_share."
         )
     return lists
 
 
 def write_tasks(path: Path, tasks: Sequence[Task]) -> None:
+    """Writes each task's id and data as one line of JSON."""
     try:
         write_jsonl(path, ({"id": task.id, "data": task.data} for task in tasks))
     except (TypeError, ValueError) as error:
@@ -170,6 +196,7 @@ def write_tasks(path: Path, tasks: Sequence[Task]) -> None:
 
 
 def read_tasks(path: Path) -> list[Task]:
+    """Reads a task list that `write_tasks` wrote."""
     try:
         tasks = [Task(record["id"], record["data"]) for record in read_jsonl(path)]
     except KeyError as error:

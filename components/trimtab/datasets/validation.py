@@ -1,4 +1,8 @@
-"""Runs a Great Expectations suite on a frame, and builds its Data Docs."""
+"""Validates demonstrations and rollouts with Great Expectations, and builds the Data Docs.
+
+The checks' names and descriptions are stored in `verdict.json`, which later stages hash. Editing
+them makes those stages rerun.
+"""
 
 import json
 import math
@@ -27,23 +31,232 @@ from trimtab.utils.files import atomic_write
 
 Suite = dict[str, Expectation]
 
-_EPISODE_TEXT = ("reply", "error")
-_EXAMPLES = 3
+_TEXT_COLUMNS = ("reply", "error")
+_MAX_EXAMPLES = 3
 _EXAMPLE_WIDTH = 80
 
+_DEMO_COLUMNS = ("episode", "turn", "task_id", "reply")
+_REQUIRED_COLUMNS = [name for name in SCHEMA.names if name not in NULLABLE]
+_DERIVED_COLUMNS = [
+    "flaw",
+    "well_formed",
+    "prompt_tokens",
+    "reply_tokens",
+    "finite_rewards",
+    "held_out",
+]
 
-def expect_flag(column: str, value: bool, description: str, mostly: float = 1.0) -> Expectation:
-    """Rows where the flag is null are not counted, so a flag can be about episodes or groups."""
+_ROLLOUT_COLUMNS = ("task_id", "reply", "error", "returns")
+_ROLLOUT_FLAGS = ("valid", "reply_cut", "prompt_too_long", "failed", "has_contrast")
+
+
+@dataclass(frozen=True)
+class DemoSuite:
+    """Checks that stored demonstrations are readable and suitable for SFT."""
+
+    thresholds: DemoThresholds
+    collect: CollectSettings
+    limits: RolloutSettings
+    format: ReplyFormat
+    held_out: Set[str]
+    """The ids of the validation and test tasks, which no demonstration may use."""
+
+    def check(self, path: Path, folder: Path, show_text: bool = True) -> dict[str, Finding]:
+        """Validates an episode file, and returns the findings by the name of their check.
+
+        Args:
+            path: The Parquet file of demonstrations.
+            folder: The report folder, in which the Data Docs are written.
+            show_text: Whether examples of failing rows may include episode text.
+        """
+        table = read_table(path)
+        schema = gxe.ExpectTableColumnsToMatchSet(
+            column_set=SCHEMA.names, exact_match=False, description="Every column is there."
+        )
+        suite: Suite = {"schema": schema}
+        frame = table.to_pandas()
+        if set(SCHEMA.names) <= set(frame) and self.collect.source != "none":
+            derived = pd.DataFrame(
+                map(self._derived_columns, table.to_pylist()), columns=_DERIVED_COLUMNS
+            )
+            frame = frame.assign(**derived, duplicate=_duplicates(frame))
+            suite |= self._structure_checks() | self._content_checks()
+        return _run_suite(frame, suite, folder, _DEMO_COLUMNS, show_text)
+
+    def _derived_columns(self, row: dict[str, Any]) -> tuple[Any, ...]:
+        values = [row["score"], *(reward["value"] for reward in row["rewards"] or ())]
+        return (
+            _row_problem(row),
+            self.format.parse(row["reply"] or "").well_formed if row["train"] else None,
+            len(row["prompt_ids"]) if row["prompt_ids"] else math.nan,
+            len(row["reply_ids"]) if row["reply_ids"] else math.nan,
+            all(value is not None and math.isfinite(value) for value in values),
+            row["task_id"] in self.held_out,
+        )
+
+    def _structure_checks(self) -> Suite:
+        minimum = self.thresholds.min_episodes
+        return {
+            "episodes": gxe.ExpectColumnUniqueValueCountToBeBetween(
+                column="episode",
+                min_value=minimum,
+                description=f"There are at least {minimum} episodes (validate_demos.min_episodes).",
+            ),
+            "readable": gxe.ExpectColumnValuesToBeNull(
+                column="flaw", description="Every turn is complete and can be read."
+            ),
+            "turns_unique": gxe.ExpectCompoundColumnsToBeUnique(
+                column_list=["episode", "turn"], description="No turn is stored twice."
+            ),
+            "trainable": gxe.ExpectColumnDistinctValuesToContainSet(
+                column="train", value_set=[True], description="Some turn is marked for training."
+            ),
+            **{
+                f"{part}_length": gxe.ExpectColumnValuesToBeBetween(
+                    column=f"{part}_tokens",
+                    max_value=getattr(self.limits, f"max_{part}_tokens"),
+                    description=f"No {part} is longer than rollout.max_{part}_tokens.",
+                )
+                for part in ("prompt", "reply")
+            },
+        }
+
+    def _content_checks(self) -> Suite:
+        suite = {
+            "tags": _expect_flag("well_formed", True, "Every trained reply has the reply format."),
+            "rewards": _expect_flag("finite_rewards", True, "Rewards and scores are finite."),
+            "duplicates": _expect_flag(
+                "duplicate",
+                False,
+                "Episodes do not repeat each other (validate_demos.max_duplicate_share).",
+                mostly=1 - self.thresholds.max_duplicate_share,
+            ),
+            "no_held_out_task": _expect_flag(
+                "held_out", False, "No episode plays a validation or test task."
+            ),
+        }
+        if self.collect.require_success:
+            suite["success"] = _expect_flag("success", True, "Every episode succeeded.")
+        if self.collect.min_score is not None:
+            suite["score"] = gxe.ExpectColumnValuesToBeBetween(
+                column="score",
+                min_value=self.collect.min_score,
+                description="Every episode scored at least collect.min_score.",
+            )
+        return suite
+
+
+def _row_problem(row: dict[str, Any]) -> str | None:
+    """Returns why a row cannot be read back as a turn, or None if it can."""
+    if missing := [name for name in _REQUIRED_COLUMNS if row[name] is None]:
+        return f"no {missing[0]}"
+    if row["tokenizer"] and not (row["prompt_ids"] and row["reply_ids"] and row["logprobs"]):
+        return "a tokenizer, but no ids"
+    if not {row["stop_reason"], row["episode_stop_reason"]} <= set(StopReason):
+        return "an unknown stop reason"
+    try:
+        messages_read = [
+            (message["role"], message["content"]) for message in json.loads(row["messages"])
+        ]
+    except (ValueError, TypeError, KeyError):
+        messages_read = []
+    return None if messages_read else "messages that are not a JSON list of roles and contents"
+
+
+def _duplicates(frame: pd.DataFrame) -> pd.Series:
+    """Flags the first row of each episode whose task and replies repeat an earlier episode's."""
+    seen: set[tuple[Any, ...]] = set()
+    flags = pd.Series(None, index=frame.index, dtype=object)
+    task_ids, replies = frame["task_id"].tolist(), frame["reply"].tolist()
+    for rows in frame.groupby("episode").indices.values():
+        content = (task_ids[rows[0]], *(replies[row] for row in rows))
+        flags.iat[rows[0]] = content in seen
+        seen.add(content)
+    return flags
+
+
+def check_rollouts(
+    groups: Sequence[Group], thresholds: RolloutThresholds, folder: Path, show_text: bool = True
+) -> dict[str, Finding]:
+    """Checks that RL can learn from these rollouts, and returns the findings by name.
+
+    Args:
+        groups: Sample rollouts of the policy that RL will start from.
+        thresholds: The shares at which each check fails.
+        folder: The report folder, in which the Data Docs are written.
+        show_text: Whether examples of failing rows may include episode text.
+    """
+    frame = pd.DataFrame(
+        (row for group in groups for row in _rollout_rows(group)),
+        columns=[*_ROLLOUT_COLUMNS, *_ROLLOUT_FLAGS],
+        dtype=object,
+    )
+    suite = {
+        "valid_format": _expect_flag(
+            "valid",
+            True,
+            f"At least {thresholds.min_valid_format:.0%} of turns are valid "
+            "(validate_rollouts.min_valid_format). If not, clone more or for longer.",
+            mostly=thresholds.min_valid_format,
+        ),
+        "reply_truncation": _expect_flag(
+            "reply_cut",
+            False,
+            f"At most {thresholds.max_truncated:.0%} of replies reach rollout.max_reply_tokens.",
+            mostly=1 - thresholds.max_truncated,
+        ),
+        "prompt_truncation": _expect_flag(
+            "prompt_too_long",
+            False,
+            f"At most {thresholds.max_truncated:.0%} of episodes pass rollout.max_prompt_tokens.",
+            mostly=1 - thresholds.max_truncated,
+        ),
+        "errors": _expect_flag(
+            "failed",
+            False,
+            f"The environment raises in at most {thresholds.max_errors:.0%} of episodes.",
+            mostly=1 - thresholds.max_errors,
+        ),
+        "contrast": _expect_flag(
+            "has_contrast",
+            True,
+            f"At least {thresholds.min_contrast:.0%} of groups have returns that differ "
+            "(validate_rollouts.min_contrast). If not, the tasks are too hard or too easy for RL.",
+            mostly=thresholds.min_contrast,
+        ),
+    }
+    return _run_suite(frame, suite, folder, _ROLLOUT_COLUMNS, show_text)
+
+
+def _rollout_rows(group: Group) -> Iterator[dict[str, Any]]:
+    """Yields one row for the group, each episode and each turn, with that level's flags only."""
+    task = {"task_id": group.task.id}
+    returns = " ".join(f"{value:.3g}" for value in group.returns)
+    yield task | {"returns": returns, "has_contrast": not is_flat(group)}
+    for episode in (*group.episodes, *group.errors):
+        is_prompt_too_long = episode.stop_reason is StopReason.PROMPT_LIMIT
+        yield task | {
+            "error": episode.error,
+            "failed": bool(episode.error),
+            "prompt_too_long": is_prompt_too_long,
+        }
+        for turn in episode.turns:
+            is_truncated = turn.stop_reason is StopReason.REPLY_LIMIT
+            yield task | {"reply": turn.reply, "valid": turn.valid, "reply_cut": is_truncated}
+
+
+def _expect_flag(column: str, value: bool, description: str, mostly: float = 1.0) -> Expectation:
+    """Expects a boolean column to equal `value`. Null rows are not counted."""
     return ExpectColumnValuesToBeInSet(
         column=column, value_set=[value], mostly=mostly, description=description
     )
 
 
-def run_suite(
-    frame: pd.DataFrame, suite: Suite, folder: Path, shown: Sequence[str], quotes: bool
+def _run_suite(
+    frame: pd.DataFrame, suite: Suite, folder: Path, shown: Sequence[str], show_text: bool
 ) -> dict[str, Finding]:
-    """The findings by name, with the `shown` columns of a few offending rows."""
-    shown = [column for column in shown if quotes or column not in _EPISODE_TEXT]
+    """Runs a suite and writes its Data Docs. Examples of failing rows have the `shown` columns."""
+    shown = [column for column in shown if show_text or column not in _TEXT_COLUMNS]
     for name, expectation in suite.items():
         expectation.meta = {"name": name}  # Results come back in any order.
     with TemporaryDirectory() as project:
@@ -74,7 +287,7 @@ def _finding(
         expectation=expectation.expectation_type,
         description=expectation.description or "",
         observed=_observed(outcome.result),
-        examples=[_example(row, columns.loc[row].dropna()) for row in rows[:_EXAMPLES]],
+        examples=[_example(row, columns.loc[row].dropna()) for row in rows[:_MAX_EXAMPLES]],
     )
 
 
@@ -90,189 +303,3 @@ def _observed(result: Mapping[str, Any]) -> str:
 def _example(number: int, row: pd.Series) -> str:
     cells = {name: repr(cell) if isinstance(cell, str) else str(cell) for name, cell in row.items()}
     return f"row {number}: " + ", ".join(f"{k}={v[:_EXAMPLE_WIDTH]}" for k, v in cells.items())
-
-
-_DEMO_COLUMNS = ("episode", "turn", "task_id", "reply")
-_REQUIRED = [name for name in SCHEMA.names if name not in NULLABLE]
-
-
-@dataclass(frozen=True)
-class DemoSuite:
-    thresholds: DemoThresholds
-    collect: CollectSettings
-    limits: RolloutSettings
-    format: ReplyFormat
-    held_out: Set[str]
-
-    def check(self, path: Path, folder: Path, quotes: bool = True) -> dict[str, Finding]:
-        table = read_table(path)
-        schema = gxe.ExpectTableColumnsToMatchSet(
-            column_set=SCHEMA.names, exact_match=False, description="Every column is there."
-        )
-        suite: Suite = {"schema": schema}
-        frame = table.to_pandas()
-        if set(SCHEMA.names) <= set(frame) and self.collect.source != "none":
-            derived = pd.DataFrame(map(self._derive, table.to_pylist()), columns=_DERIVED)
-            frame = frame.assign(**derived, duplicate=_duplicates(frame))
-            suite |= self._shape() | self._content()
-        return run_suite(frame, suite, folder, _DEMO_COLUMNS, quotes)
-
-    def _derive(self, row: dict[str, Any]) -> tuple[Any, ...]:
-        values = [row["score"], *(reward["value"] for reward in row["rewards"] or ())]
-        return (
-            _flaw(row),
-            self.format.parse(row["reply"] or "").well_formed if row["train"] else None,
-            len(row["prompt_ids"]) if row["prompt_ids"] else math.nan,
-            len(row["reply_ids"]) if row["reply_ids"] else math.nan,
-            all(value is not None and math.isfinite(value) for value in values),
-            row["task_id"] in self.held_out,
-        )
-
-    def _shape(self) -> Suite:
-        least = self.thresholds.min_episodes
-        return {
-            "episodes": gxe.ExpectColumnUniqueValueCountToBeBetween(
-                column="episode",
-                min_value=least,
-                description=f"There are at least {least} episodes (validate_demos.min_episodes).",
-            ),
-            "readable": gxe.ExpectColumnValuesToBeNull(
-                column="flaw", description="Every turn is complete and can be read."
-            ),
-            "turns_unique": gxe.ExpectCompoundColumnsToBeUnique(
-                column_list=["episode", "turn"], description="No turn is stored twice."
-            ),
-            "trainable": gxe.ExpectColumnDistinctValuesToContainSet(
-                column="train", value_set=[True], description="Some turn is marked for training."
-            ),
-            **{
-                f"{part}_length": gxe.ExpectColumnValuesToBeBetween(
-                    column=f"{part}_tokens",
-                    max_value=getattr(self.limits, f"max_{part}_tokens"),
-                    description=f"No {part} is longer than rollout.max_{part}_tokens.",
-                )
-                for part in ("prompt", "reply")
-            },
-        }
-
-    def _content(self) -> Suite:
-        suite = {
-            "tags": expect_flag("well_formed", True, "Every trained reply has the reply format."),
-            "rewards": expect_flag("finite_rewards", True, "Rewards and scores are finite."),
-            "duplicates": expect_flag(
-                "duplicate",
-                False,
-                "Episodes do not repeat each other (validate_demos.max_duplicate_share).",
-                mostly=1 - self.thresholds.max_duplicate_share,
-            ),
-            "no_held_out_task": expect_flag(
-                "held_out", False, "No episode plays a validation or test task."
-            ),
-        }
-        if self.collect.require_success:
-            suite["success"] = expect_flag("success", True, "Every episode succeeded.")
-        if self.collect.min_score is not None:
-            suite["score"] = gxe.ExpectColumnValuesToBeBetween(
-                column="score",
-                min_value=self.collect.min_score,
-                description="Every episode scored at least collect.min_score.",
-            )
-        return suite
-
-
-_DERIVED = ["flaw", "well_formed", "prompt_tokens", "reply_tokens", "finite_rewards", "held_out"]
-
-
-def _flaw(row: dict[str, Any]) -> str | None:
-    """Why a row could not be read back as a turn."""
-    if missing := [name for name in _REQUIRED if row[name] is None]:
-        return f"no {missing[0]}"
-    if row["tokenizer"] and not (row["prompt_ids"] and row["reply_ids"] and row["logprobs"]):
-        return "a tokenizer, but no ids"
-    if not {row["stop_reason"], row["episode_stop_reason"]} <= set(StopReason):
-        return "an unknown stop reason"
-    try:
-        has_messages = [
-            (message["role"], message["content"]) for message in json.loads(row["messages"])
-        ]
-    except (ValueError, TypeError, KeyError):
-        has_messages = []
-    return None if has_messages else "messages that are not a JSON list of roles and contents"
-
-
-def _duplicates(frame: pd.DataFrame) -> pd.Series:
-    """On each episode's first row, whether an earlier episode has the same task and replies."""
-    seen: set[tuple[Any, ...]] = set()
-    flags = pd.Series(None, index=frame.index, dtype=object)
-    task_ids, replies = frame["task_id"].tolist(), frame["reply"].tolist()
-    for rows in frame.groupby("episode").indices.values():
-        content = (task_ids[rows[0]], *(replies[row] for row in rows))
-        flags.iat[rows[0]] = content in seen
-        seen.add(content)
-    return flags
-
-
-_ROLLOUT_COLUMNS = ("task_id", "reply", "error", "returns")
-_FLAGS = ("valid", "reply_cut", "prompt_too_long", "failed", "has_contrast")
-
-
-def check_rollouts(
-    groups: Sequence[Group], thresholds: RolloutThresholds, folder: Path, quotes: bool = True
-) -> dict[str, Finding]:
-    frame = pd.DataFrame(
-        (row for group in groups for row in _rows(group)),
-        columns=[*_ROLLOUT_COLUMNS, *_FLAGS],
-        dtype=object,
-    )
-    suite = {
-        "valid_format": expect_flag(
-            "valid",
-            True,
-            f"At least {thresholds.min_valid_format:.0%} of turns are valid "
-            "(validate_rollouts.min_valid_format). If not, clone more or for longer.",
-            mostly=thresholds.min_valid_format,
-        ),
-        "reply_truncation": expect_flag(
-            "reply_cut",
-            False,
-            f"At most {thresholds.max_truncated:.0%} of replies reach rollout.max_reply_tokens.",
-            mostly=1 - thresholds.max_truncated,
-        ),
-        "prompt_truncation": expect_flag(
-            "prompt_too_long",
-            False,
-            f"At most {thresholds.max_truncated:.0%} of episodes pass rollout.max_prompt_tokens.",
-            mostly=1 - thresholds.max_truncated,
-        ),
-        "errors": expect_flag(
-            "failed",
-            False,
-            f"The environment raises in at most {thresholds.max_errors:.0%} of episodes.",
-            mostly=1 - thresholds.max_errors,
-        ),
-        "contrast": expect_flag(
-            "has_contrast",
-            True,
-            f"At least {thresholds.min_contrast:.0%} of groups have returns that differ "
-            "(validate_rollouts.min_contrast). If not, the tasks are too hard or too easy for RL.",
-            mostly=thresholds.min_contrast,
-        ),
-    }
-    return run_suite(frame, suite, folder, _ROLLOUT_COLUMNS, quotes)
-
-
-def _rows(group: Group) -> Iterator[dict[str, Any]]:
-    """A row for the group, one for each episode and one for each turn, each with its own flags."""
-    task = {"task_id": group.task.id}
-    returns = " ".join(f"{value:.3g}" for value in group.returns)
-    yield task | {"returns": returns, "has_contrast": not is_flat(group)}
-    for episode in (*group.episodes, *group.errors):
-        outgrown = episode.stop_reason is StopReason.PROMPT_LIMIT
-        yield task | {
-            "error": episode.error,
-            "failed": bool(episode.error),
-            "prompt_too_long": outgrown,
-        }
-        for turn in episode.turns:
-            cut = turn.stop_reason is StopReason.REPLY_LIMIT
-            yield task | {"reply": turn.reply, "valid": turn.valid, "reply_cut": cut}

@@ -1,4 +1,7 @@
-"""What a validation found. It holds no timestamp, so equal data gives an equal file."""
+"""Writes and checks `verdict.json`, the result of a data validation stage.
+
+The file has no timestamp, because later stages hash it: equal data must give an equal file.
+"""
 
 from pathlib import Path
 
@@ -13,6 +16,8 @@ DOCS_NAME = "docs"
 
 
 class Finding(BaseModel):
+    """Holds the result of one expectation."""
+
     passed: bool
     expectation: str
     description: str
@@ -21,7 +26,13 @@ class Finding(BaseModel):
 
 
 def write_verdict(folder: Path, subject: Path, findings: dict[str, Finding]) -> None:
-    """Writes the verdict on a file or folder, and raises if it is against."""
+    """Writes the findings to `folder`, then raises a DataError if any of them failed.
+
+    Args:
+        folder: The report folder of the validation.
+        subject: The file or folder that was validated. Its hash is stored.
+        findings: The results, by the name of their check.
+    """
     failed = {name: finding for name, finding in findings.items() if not finding.passed}
     checks = {name: finding.model_dump() for name, finding in findings.items()}
     verdict = {"passed": not failed, "subject": digest_path(subject), "checks": checks}
@@ -37,7 +48,10 @@ def write_verdict(folder: Path, subject: Path, findings: dict[str, Finding]) -> 
 
 
 def require_passed(folder: Path, subject: Path) -> None:
-    """Stops a stage that was started by hand on something that has not passed as it is now."""
+    """Raises a DataError unless the verdict in `folder` passed the current contents of `subject`.
+
+    This protects a stage that is run by hand, outside the pipeline's order.
+    """
     verdict = read_json(folder / VERDICT_NAME)
     if not verdict.get("passed") or verdict.get("subject") != digest_path(subject):
         raise DataError(

@@ -1,1 +1,1 @@
-"""The environment contract and the built-in environments."""
+"""Defines the environment interface and the built-in environments."""

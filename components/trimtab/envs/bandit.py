@@ -1,4 +1,4 @@
-"""RAGEN's Bandit: one pull of one of two arms, whose names are the only hint."""
+"""Implements RAGEN's Bandit: one pull of one of two arms, whose names are the only hint."""
 
 import random
 from typing import Literal, Self
@@ -20,19 +20,19 @@ _TRAIN_AND_TEST_ARMS = {
 
 class BanditSettings(EnvSettings):
     setting: Literal["default", "generalisation", "reversed"] = "default"
-    """Which of RAGEN's sets of names to use."""
+    """Which of RAGEN's sets of arm names to use."""
     train_arms: Arms | None = None
-    """The safe and the risky arm's names in training and validation, in place of the setting's."""
+    """The names of the safe and the risky arm in training and validation. Overrides `setting`."""
     test_arms: Arms | None = None
-    """Likewise for the test tasks."""
+    """The names of the safe and the risky arm in the test tasks. Overrides `setting`."""
     safe_payout: float = 0.1
-    """What the safe arm always pays: 0.1 in RAGEN's code, 0.15 in its paper."""
+    """The safe arm's constant reward: 0.1 in RAGEN's code, 0.15 in its paper."""
     risky_payout: float = 1.0
-    """What the risky arm pays when it pays."""
+    """The risky arm's reward when it gives one."""
     risky_chance: Share = 0.25
-    """How often it does."""
+    """The probability that the risky arm gives its reward."""
     draws: PositiveInt = 1024
-    """Tasks in each list. They differ only in the order of the arms and in luck."""
+    """The number of tasks in each split. They differ only in the order of the arms and the seed."""
 
     @model_validator(mode="after")
     def _arms_differ(self) -> Self:
@@ -56,22 +56,24 @@ class Bandit(Environment):
         train, test = self.settings.train_arms or train, self.settings.test_arms or test
         tasks = []
         for split, arms in zip(SPLITS, (train, train, test), strict=True):
-            for draw in range(self.settings.draws):
-                order = random.Random(derive_seed("bandit", split, draw)).sample(arms, 2)
+            for index in range(self.settings.draws):
+                order = random.Random(derive_seed("bandit", split, index)).sample(arms, 2)
                 data = {"arms": order, "risky": arms[1]}
-                tasks.append(Task(digest([data, split, draw]), data, split))
+                tasks.append(Task(digest([data, split, index]), data, split))
         return tasks
 
     def reset(self, task: Task, seed: int) -> Observation:
         self._arms, self._risky = tuple(task.data["arms"]), task.data["risky"]
-        self._is_lucky = random.Random(seed).random() < self.settings.risky_chance
+        self._is_risky_rewarded = random.Random(seed).random() < self.settings.risky_chance
         return Observation("Which arm do you pull?", self._arms)
 
     def step(self, action: str) -> Step:
         if action not in self._arms:
             return Step(Observation("There is no such arm."), done=True)
         is_risky, settings = action == self._risky, self.settings
-        payout = settings.risky_payout * self._is_lucky if is_risky else settings.safe_payout
+        payout = (
+            settings.risky_payout * self._is_risky_rewarded if is_risky else settings.safe_payout
+        )
         return Step(Observation(f"It paid {payout:g}."), payout, done=True, success=is_risky)
 
     def expert_action(self) -> str:

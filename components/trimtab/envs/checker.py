@@ -1,4 +1,4 @@
-"""Tests an environment against the contract, in worker processes as training would run it."""
+"""Checks that an environment implements the interface correctly, for `trimtab check-env`."""
 
 import json
 import random
@@ -24,13 +24,15 @@ _TASKS_COMPARED = 50
 
 @dataclass(frozen=True)
 class Check:
+    """Holds the result of one check. `note` says what was found, or why the check failed."""
+
     name: str
     passed: bool
     note: str
 
 
 @dataclass(frozen=True)
-class _Player(Actor):
+class _ScriptedActor(Actor):
     format: ReplyFormat
     choose: Callable[[ActorRequest], str | ToolCall | None]
     follows_expert: bool = False
@@ -42,11 +44,11 @@ class _Player(Actor):
         ]
 
 
-def _nonsense(request: ActorRequest) -> str:
+def _nonsense_action(request: ActorRequest) -> str:
     return random.Random(request.seed).choice(_NONSENSE)
 
 
-def _at_random(request: ActorRequest) -> str | ToolCall:
+def _random_action(request: ActorRequest) -> str | ToolCall:
     rng = random.Random(request.seed)
     if not request.tools or rng.random() < 0.3:
         return rng.choice(request.admissible or _NONSENSE)
@@ -61,27 +63,37 @@ def _at_random(request: ActorRequest) -> str | ToolCall:
 
 @dataclass
 class Checker:
+    """Tests an environment with scripted actors, in worker processes as in training."""
+
     make_env: Callable[[], Environment]
     rollouts: Rollouts
-    lists: TaskSettings
+    task_settings: TaskSettings
     workers: WorkerSettings
     count: int
-    """How many tasks to play."""
+    """The number of tasks to roll out."""
 
     def run(self) -> Iterator[Check]:
-        """Stops after the tasks if there is nothing to play."""
-        for name in ("tasks", "split", "random_play", "nonsense", "determinism", "expert"):
+        """Yields each check's result. If the check of the tasks fails, no other check runs."""
+        checks = {
+            "tasks": self._check_tasks,
+            "split": self._check_split,
+            "random_play": self._check_random_actions,
+            "nonsense": self._check_nonsense,
+            "determinism": self._check_determinism,
+            "expert": self._check_expert,
+        }
+        for name, check in checks.items():
             try:
-                yield Check(name, True, getattr(self, f"_{name}")())
+                yield Check(name, True, check())
             except TrimtabError as error:
                 yield Check(name, False, str(error))
                 if name == "tasks":
                     return
 
-    def _tasks(self) -> str:
+    def _check_tasks(self) -> str:
         with temporary_env(self.make_env) as env:
             first = list(islice(load_tasks(env), _TASKS_COMPARED))
-            is_own = not env.settings.tasks
+            has_own_tasks = not env.settings.tasks
         if not first:
             raise DataError("There is no task.")
         known: dict[str, Task] = {}
@@ -92,9 +104,11 @@ class Checker:
                 raise DataError(f"Task {task.id} cannot be stored as JSON: {error}.") from error
             if known.setdefault(task.id, stored).data != stored.data:
                 raise DataError(f"Two different tasks have the id {task.id}.")
-        if is_own and self._ids_in_another_process() != [task.id for task in first]:
-            raise DataError("Another process gets other tasks, or another order. Seed the draws.")
-        self._played = list(known.values())[: self.count]
+        if has_own_tasks and self._ids_in_another_process() != [task.id for task in first]:
+            raise DataError(
+                "Another process gets other tasks, or another order. Seed the task generator."
+            )
+        self._sample_tasks = list(known.values())[: self.count]
         return f"the first {len(first)} are fixed, and can be stored"
 
     def _ids_in_another_process(self) -> object:
@@ -106,59 +120,65 @@ class Checker:
             raise ids
         return ids
 
-    def _split(self) -> str:
-        few = self.lists.model_copy(update=dict.fromkeys(("train", "validation", "test"), 1))
+    def _check_split(self) -> str:
+        one_each = self.task_settings.model_copy(
+            update=dict.fromkeys(("train", "validation", "test"), 1)
+        )
         with temporary_env(self.make_env) as env:
-            split_tasks(env, few)
+            split_tasks(env, one_each)
         return "training, validation and test each get tasks"
 
-    def _random_play(self) -> str:
-        episodes = self._play(_at_random)
+    def _check_random_actions(self) -> str:
+        episodes = self._rollout(_random_action)
         parts = sorted({name for episode in episodes for name in episode.reward_parts})
-        return f"{_wins(episodes)}; rewards: {', '.join(parts) or 'none'}"
+        return f"{_describe_wins(episodes)}; rewards: {', '.join(parts) or 'none'}"
 
-    def _nonsense(self) -> str:
-        self._play(_nonsense)
-        return "it is played without an error"
+    def _check_nonsense(self) -> str:
+        self._rollout(_nonsense_action)
+        return "invalid actions raise no error"
 
-    def _determinism(self) -> str:
+    def _check_determinism(self) -> str:
         with temporary_env(self.make_env) as env:
             if not env.deterministic:
-                return "not tested: the environment disclaims it"
-        for once, again in zip(self._play(_at_random), self._play(_at_random), strict=True):
-            if once != again:
+                return "not tested: the environment sets deterministic = False"
+        for first, second in zip(
+            self._rollout(_random_action), self._rollout(_random_action), strict=True
+        ):
+            if first != second:
                 raise DataError(
-                    f"Task {once.task_id} went two ways on one seed and the same actions: "
-                    f"{_difference(once, again)}. Draw from the seed that reset() is given, or "
-                    "set `deterministic = False`."
+                    f"Task {first.task_id} had two outcomes for the same seed and actions: "
+                    f"{_describe_difference(first, second)}. Use the seed that reset() is given, "
+                    "or set `deterministic = False`."
                 )
-        return "one seed and the same actions give one outcome"
+        return "the same seed and actions give the same outcome"
 
-    def _expert(self) -> str:
+    def _check_expert(self) -> str:
         try:
-            return _wins(self._play(lambda request: request.expert_action, follows_expert=True))
+            return _describe_wins(
+                self._rollout(lambda request: request.expert_action, follows_expert=True)
+            )
         except SettingsError as error:
             if "has no expert" not in str(error):
                 raise
         return "there is none"
 
-    def _play(
+    def _rollout(
         self, choose: Callable[[ActorRequest], str | ToolCall | None], follows_expert: bool = False
     ) -> list[Episode]:
-        player: Actor = _Player(self.rollouts.prompts.format, choose, follows_expert)
-        groups = self.rollouts.rollout(player, self._played, 1, seed=0)
-        for broken in (episode for group in groups for episode in group.errors):
-            reply = f", on the reply {broken.turns[-1].reply[:80]!r}" if broken.turns else ""
-            raise DataError(f"Task {broken.task_id}{reply}: {broken.error}")
+        actor: Actor = _ScriptedActor(self.rollouts.prompts.format, choose, follows_expert)
+        groups = self.rollouts.rollout(actor, self._sample_tasks, 1, seed=0)
+        for failed in (episode for group in groups for episode in group.errors):
+            reply = f", on the reply {failed.turns[-1].reply[:80]!r}" if failed.turns else ""
+            raise DataError(f"Task {failed.task_id}{reply}: {failed.error}")
         return episodes_of(groups)
 
 
-def _wins(episodes: list[Episode]) -> str:
+def _describe_wins(episodes: list[Episode]) -> str:
     return f"won {sum(episode.success for episode in episodes)} of {len(episodes)}"
 
 
-def _difference(once: Episode, again: Episode) -> str:
-    for number, (one, other) in enumerate(zip(once.turns, again.turns, strict=False), start=1):
+def _describe_difference(first: Episode, second: Episode) -> str:
+    for number, (one, other) in enumerate(zip(first.turns, second.turns, strict=False), start=1):
         for name in ("observation", "rewards", "state_key", "messages"):
             if getattr(one, name) != getattr(other, name):
                 values = (f"{getattr(turn, name)!r:.80}" for turn in (one, other))

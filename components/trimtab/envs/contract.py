@@ -1,4 +1,4 @@
-"""What an environment must do."""
+"""Defines the interface that every environment implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,22 +13,34 @@ from trimtab.utils.settings import Endpoint, Section, find_endpoint
 
 
 class EnvSettings(Section):
-    """The `env` section. Each environment adds its own keys in a subclass."""
+    """Holds the `env` section of the settings.
+
+    To add keys, subclass it with typed fields and set the subclass as `Environment.Settings`.
+    """
 
     name: str
     """A built-in environment, `my_env.py:MyEnv`, `package.module:MyEnv` or an entry point."""
     tasks: Path | dict[Split, Path] | None = None
-    """A file of tasks in place of its own, or one each under `train`, `validation` and `test`."""
+    """A task file to use in place of the environment's own tasks, or one file each under `train`,
+    `validation` and `test`.
+    """
 
     def files(self) -> list[Path]:
-        """The user's files that the environment reads. Editing one reruns the pipeline."""
+        """Returns the data files and folders that the environment reads, apart from task files.
+
+        They are hashed, so editing one reruns the stages that use the environment.
+        """
         return []
 
     def code(self) -> list[str]:
-        """Further code that it loads by name, as `file.py:Name`. Editing it reruns too."""
+        """Returns references to other code that the environment loads, such as `file.py:Name`.
+
+        That code is hashed, so editing it reruns the stages that use the environment.
+        """
         return []
 
     def task_files(self) -> dict[Split | None, Path]:
+        """Returns the files of `tasks` by split. A single file for all splits has the key None."""
         if isinstance(self.tasks, Path):
             return {None: self.tasks}
         return {split: path for split, path in (self.tasks or {}).items()}  # noqa: C416
@@ -36,50 +48,77 @@ class EnvSettings(Section):
 
 @dataclass(frozen=True)
 class Observation:
+    """Holds what the environment shows the model before a turn."""
+
     text: str
+    """The text that goes into the prompt."""
     actions: tuple[str, ...] | None = None
-    """The admissible actions, where they change from turn to turn."""
+    """The admissible actions of this turn. None falls back to `Environment.actions`."""
     state_key: str | None = None
-    """Names the true state, where different states can look alike. The default is the text."""
+    """Identifies the underlying state, by which GiGPO groups turns. The default is `text`, so set
+    it when different states can have the same text.
+    """
     goal: str | None = None
-    """What the first observation asks for. Every prompt shows it, whatever the history."""
+    """The task's goal, set on the first observation. Every prompt of the episode includes it, even
+    when the history is truncated.
+    """
 
 
 @dataclass(frozen=True)
 class Step:
-    """What an action led to."""
+    """Holds the result of one action."""
 
     observation: Observation
+    """What the model sees next."""
     reward: float | Mapping[str, float] = 0.0
-    """One number, which is named `env`, or several by name."""
+    """The action's reward: one number, which gets the name `env`, or a mapping of named rewards.
+    List such names in `Environment.reward_names`.
+    """
     done: bool = False
+    """Whether the episode has ended."""
     success: bool = False
+    """Whether the task is solved. The episode takes the value of its last step."""
     score: float | None = None
-    """The environment's own measure of the result so far, if that is not the return."""
+    """The environment's own metric for the result so far, which is reported but not trained on.
+    With None, the episode's score is the unweighted sum of the environment's rewards.
+    """
     void: bool = False
-    """Ends the episode and keeps it out of the loss. Its return still counts in its group."""
+    """Ends the episode and masks it out of the loss. Its return still counts in its group."""
 
 
 class Environment(ABC):
-    """An instance plays one episode. Making one should be cheap."""
+    """The base class of environments.
+
+    A subclass defines `instructions`, `reset` and `step`, and also `tasks` unless its tasks come
+    from the `env.tasks` file. Trimtab creates an instance for each episode, so keep `__init__`
+    cheap and do slow loading in `prepare`.
+
+    Args:
+        settings: The `env` section, as an instance of the class's `Settings`.
+    """
 
     Settings: ClassVar[type[EnvSettings]] = EnvSettings
+    """The class that validates the `env` section."""
     version: str = "1"
-    """Stored with every score. Raise it when the rules or the text change."""
+    """A label that is stored with every score. Change it when the rules or the text change."""
     actions: tuple[str, ...] | None = None
-    """The admissible actions, where they never change."""
+    """The admissible actions, if they are the same on every turn. None allows any text."""
     split_by: str = "id"
-    """Tasks that agree in this field are too alike to be on different sides of the split."""
+    """The task field whose hash decides the split. Tasks with equal values share a split."""
     deterministic: bool = True
-    """One task, seed and list of actions give one outcome."""
+    """Whether the same task, seed and actions always give the same outcome."""
     reward_names: ClassVar[tuple[str, ...]] = ("env",)
-    """The names under which it pays."""
+    """The names of the rewards that `step` and the tools return."""
     reply_format: ClassVar[Literal["tags", "tools", "code"]] = "tags"
-    """Defining `tools` makes it `tools`, which also suits a plain chat."""
+    """How the model writes its actions. Defining `tools()` sets it to `tools`, which also suits a
+    plain chat.
+    """
     in_process: ClassVar[bool] = False
-    """It is quick and cannot hang, crash or leak, so it needs no worker process."""
+    """Whether to run without worker processes. Set it only if the environment is fast and cannot
+    hang, crash or leak memory.
+    """
     endpoints: Mapping[str, Endpoint] = {}
-    """The `endpoints` section. It is set after `__init__`."""
+    """The `endpoints` section of the settings. Trimtab sets it after `__init__` returns."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -92,13 +131,20 @@ class Environment(ABC):
     @property
     @abstractmethod
     def instructions(self) -> str:
-        """The rules, the same for every task."""
+        """The rules for the system message, which are the same for every task."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Checks for what is missing and loads what episodes share, before workers are forked."""
+        """Checks dependencies and loads shared data, before the worker processes are forked.
+
+        Episodes run on other instances, so keep what it loads in a module or on the class.
+        """
 
     def tasks(self) -> Iterable[Task]:
-        """Every task, always in the same order. It may repeat itself and need never end."""
+        """Returns every task, always in the same order.
+
+        The result may contain repeats and may be endless. Each task's data must be storable as
+        JSON. This is not called when `env.tasks` is set.
+        """
         raise SettingsError(f"{self.settings.name} has no tasks of its own. Set env.tasks.")
 
     def notes_on_tasks(self) -> Iterable[str]:
@@ -106,43 +152,85 @@ class Environment(ABC):
         return ()
 
     def read_task(self, record: dict[str, Any]) -> Task | None:
-        """The task for a record of `env.tasks`, or None to leave it out.
+        """Converts one record of an `env.tasks` file to a task.
 
-        Its identity is its `id`, or else all of it.
+        Args:
+            record: The record's fields, without `split`.
+
+        Returns:
+            The task, or None to leave the record out. By default the task's data is the record,
+            and its id is the record's `id` or else a hash of the whole record.
         """
         given = record.get("id")
         return Task.of(**record) if given in (None, "") else Task(str(given), record)
 
     @abstractmethod
     def reset(self, task: Task, seed: int) -> Observation:
-        """Starts the episode. The episodes of a group get one seed, and so share their luck."""
+        """Starts an episode.
+
+        Args:
+            task: The task to attempt.
+            seed: The seed for all of the episode's randomness. All episodes of a group get the
+                same seed, so that their returns differ only through the model's actions.
+
+        Returns:
+            The first observation.
+        """
 
     @abstractmethod
     def step(self, action: str) -> Step:
-        """Plays any text. An action that makes no sense uses up a turn; it is not an error."""
+        """Applies one action.
+
+        Args:
+            action: The action that was parsed from the model's reply. It can be any text. Respond
+                to an invalid action with a Step, since an exception discards the whole episode.
+
+        Returns:
+            The next observation, the reward, and whether the episode has ended.
+        """
 
     def tools(self) -> Sequence[Callable[..., Any]]:
-        """Functions that the model may call. Each returns its result, or a Step."""
+        """Returns the functions that the model may call as tools.
+
+        Each needs typed arguments and a docstring, from which its schema is built. It returns
+        text, a value that JSON can hold, or a Step to give a reward or end the episode.
+        """
         return ()
 
     def expert_action(self) -> str | ToolCall | None:
-        """A good action in the current state, or None if the expert sees no way to win."""
+        """Returns a good action for the current state, or None if the expert cannot succeed.
+
+        Implement it to collect demonstrations with `collect.source: expert`.
+        """
         raise SettingsError(f"{self.settings.name} has no expert. Set collect.source to policy.")
 
     def ask(self, endpoint: str, model: str, messages: Sequence[Message], **options: Any) -> str:
-        """What a chat model in `endpoints` replies, for an environment in which it plays a part."""
+        """Calls a chat model, for example to simulate a user.
+
+        Args:
+            endpoint: The name of an OpenAI-compatible endpoint in the `endpoints` section.
+            model: The model's name at that endpoint.
+            messages: The chat so far, each message with a `role` and `content`.
+            **options: More fields of the request, such as `temperature`.
+
+        Returns:
+            The text of the reply.
+        """
         from trimtab.utils.http import ChatClient, Client
 
         chat = ChatClient(Client(endpoint, find_endpoint(self.endpoints, endpoint)), model)
-        return chat.ask(messages, lambda answer: answer.text, **options)
+        return chat.ask(messages, lambda completion: completion.text, **options)
 
     def close(self) -> None:  # noqa: B027
-        """Frees whatever the episode held."""
+        """Releases the episode's resources."""
 
 
 @contextmanager
 def temporary_env(make_env: Callable[[], Environment]) -> Iterator[Environment]:
-    """An instance that is only asked about itself, so its `close` may miss what `reset` opens."""
+    """Yields an environment for reading its tasks or attributes, without running an episode.
+
+    Errors from `close` are ignored, because it may expect `reset` to have been called.
+    """
     env = make_env()
     try:
         yield env

@@ -1,4 +1,4 @@
-"""Some environments need libraries that are installed only on request."""
+"""Checks for the optional libraries that some environments need."""
 
 from functools import cache
 from importlib.metadata import version
@@ -11,6 +11,7 @@ library_version = cache(version)
 
 @cache
 def require_extra(extra: str, *modules: str) -> None:
+    """Raises a SettingsError that says how to install `extra` if any of `modules` is missing."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise SettingsError(
             f"This environment needs {missing[0]}. In Trimtab's checkout, run "

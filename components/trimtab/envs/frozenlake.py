@@ -1,4 +1,4 @@
-"""FrozenLake: Gymnasium's rules, on RAGEN's maps with a random start and goal."""
+"""Implements FrozenLake with Gymnasium's rules, on RAGEN's maps with a random start and goal."""
 
 import random
 from collections.abc import Iterator
@@ -19,17 +19,19 @@ _UNDER_PLAYER = {"_": "P", "O": "X", "G": "√"}
 
 class FrozenLakeSettings(EnvSettings):
     size: int = Field(default=4, ge=2, le=32)
-    """Cells along each side."""
+    """The number of cells along each side of the map."""
     ice_share: float = Field(default=0.8, ge=0.1, le=1)
-    """The chance that a cell is ice."""
+    """The probability that a cell is ice and not a hole."""
     slippery: bool = False
-    """Slide to either side, each with chance 1/3."""
+    """Whether a move can slip to either side, each with probability 1/3."""
     view: Literal["grid", "words"] = "grid"
-    """The whole map, or in words the holes beside the player and the goal's direction."""
+    """`grid` shows the whole map. `words` names the adjacent holes and the goal's direction."""
 
 
 @dataclass(frozen=True)
 class Lake:
+    """Holds a map, in which `_` is ice, `O` is a hole and `G` is the goal."""
+
     rows: tuple[str, ...]
 
     def at(self, cell: Cell) -> str | None:
@@ -43,7 +45,7 @@ class Lake:
     def route(self, start: Cell) -> list[str] | None:
         return shortest_path(start, self.move, lambda cell: self.at(cell) == "G")
 
-    def draw(self, player: Cell) -> str:
+    def render(self, player: Cell) -> str:
         grid = [list(row) for row in self.rows]
         grid[player[0]][player[1]] = _UNDER_PLAYER[grid[player[0]][player[1]]]
         return "\n".join(map("".join, grid))
@@ -57,9 +59,9 @@ class Lake:
             for direction in ("up", "down", "left", "right")
             if _distance(neighbour(player, direction), goal) < _distance(player, goal)
         ]
-        holes = [way for way in MOVES if self.at(neighbour(player, way)) == "O"]
-        # Holes first: a small model then reads the goal's directions knowing which are unsafe.
-        # Given them last, SmolLM2-135M learns to head for the goal and ignore them.
+        holes = [direction for direction in MOVES if self.at(neighbour(player, direction)) == "O"]
+        # Holes come first, so that a small model knows which directions are unsafe when it reads
+        # the goal's. With holes last, SmolLM2-135M learns to head for the goal and ignore them.
         return f"Holes: {', '.join(holes) or 'none'}. The goal is {' and '.join(towards)}."
 
 
@@ -85,15 +87,16 @@ class FrozenLake(Environment):
 
     def tasks(self) -> Iterator[Task]:
         for index in count():
-            yield self._draw_task(random.Random(derive_seed("frozenlake", index)))
+            yield self._sample_task(random.Random(derive_seed("frozenlake", index)))
 
-    def _draw_task(self, rng: random.Random) -> Task:
-        side = range(self.settings.size)
+    def _sample_task(self, rng: random.Random) -> Task:
+        indices = range(self.settings.size)
         while True:
             grid = [
-                ["_" if rng.random() < self.settings.ice_share else "O" for _ in side] for _ in side
+                ["_" if rng.random() < self.settings.ice_share else "O" for _ in indices]
+                for _ in indices
             ]
-            start, goal = rng.sample(list(product(side, side)), 2)
+            start, goal = rng.sample(list(product(indices, indices)), 2)
             grid[start[0]][start[1]], grid[goal[0]][goal[1]] = "_", "G"
             lake = Lake(tuple(map("".join, grid)))
             if lake.route(start):
@@ -102,14 +105,14 @@ class FrozenLake(Environment):
     def reset(self, task: Task, seed: int) -> Observation:
         self._lake = Lake(tuple(task.data["lake"].split("\n")))
         self._player: Cell = (task.data["start"][0], task.data["start"][1])
-        self._luck = random.Random(seed)
+        self._rng = random.Random(seed)
         return self._observe()
 
     def step(self, action: str) -> Step:
         if direction := read_direction(action):
             if self.settings.slippery:
-                turn = self._luck.choice((-1, 0, 1))
-                direction = _DIRECTIONS[(_DIRECTIONS.index(direction) + turn) % 4]
+                slip = self._rng.choice((-1, 0, 1))
+                direction = _DIRECTIONS[(_DIRECTIONS.index(direction) + slip) % 4]
             self._player = self._lake.move(self._player, direction)
         ground = self._lake.at(self._player)
         won = ground == "G"
@@ -120,7 +123,7 @@ class FrozenLake(Environment):
         return route[0] if route else None
 
     def _observe(self) -> Observation:
-        grid = self._lake.draw(self._player)
+        grid = self._lake.render(self._player)
         if self.settings.view == "grid":
             return Observation(grid)
         return Observation(self._lake.describe(self._player), state_key=grid)

@@ -1,4 +1,4 @@
-"""What the grid games share: cells, moves and shortest paths."""
+"""Provides cells, moves and shortest paths for the grid environments."""
 
 import re
 from collections import deque
@@ -13,7 +13,7 @@ _DIRECTION = re.compile(rf"\b({'|'.join(MOVES)})\b")
 
 
 def read_direction(action: str) -> str | None:
-    """The first direction that the action names, in any letter case."""
+    """Returns the first direction that the action names, in any letter case, or None."""
     found = _DIRECTION.search(action.lower())
     return found[0] if found else None
 
@@ -24,6 +24,7 @@ def neighbour(cell: Cell, direction: str, distance: int = 1) -> Cell:
 
 
 def cells_with(rows: Iterable[str], symbols: str) -> frozenset[Cell]:
+    """Returns the (row, column) of every cell that holds one of `symbols`."""
     return frozenset(
         (row, column)
         for row, line in enumerate(rows)
@@ -38,7 +39,10 @@ def shortest_path(
     is_goal: Callable[[State], bool],
     max_states: int = 200_000,
 ) -> list[str] | None:
-    """The fewest moves to a goal, or None if there is none among the nearest `max_states`."""
+    """Returns the shortest list of moves to a goal, by breadth-first search.
+
+    It returns None if there is no goal among the nearest `max_states` states.
+    """
     paths: dict[State, list[str]] = {start: []}
     frontier = deque([start])
     while frontier and len(paths) <= max_states:

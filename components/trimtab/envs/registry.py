@@ -1,4 +1,4 @@
-"""Finds an environment by name."""
+"""Finds environment classes by name, and creates their instances."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from trimtab.utils import plugins
 from trimtab.utils.settings import Endpoint, suggest
 
 ENTRY_POINTS = "trimtab.environments"
-# Named by string, so that a stage's fingerprint covers only the environment in use.
+# References are strings, so that only the environment in use is imported.
 BUILT_IN = {
     "frozenlake": "trimtab.envs.frozenlake:FrozenLake",
     "sokoban": "trimtab.envs.sokoban.env:Sokoban",
@@ -33,16 +33,17 @@ def _installed() -> dict[str, str]:
 
 
 def env_reference(name: str) -> str:
-    """Where the class lies, as `source:Class`."""
+    """Resolves an environment's name to `file.py:Class` or `package.module:Class`."""
     if ":" in name:
         return name
     if found := BUILT_IN.get(name) or _installed().get(name):
         return found
-    advice = suggest(name, [*BUILT_IN, *_installed()])
-    raise ValueError(f"unknown environment '{name}'. {advice} Your own is named my_env.py:MyEnv.")
+    hint = suggest(name, [*BUILT_IN, *_installed()])
+    raise ValueError(f"unknown environment '{name}'. {hint} Name your own as my_env.py:MyEnv.")
 
 
 def find_environment(name: str) -> type[Environment]:
+    """Imports and returns the environment class for an `env.name`."""
     found = plugins.load(env_reference(name))
     if not (isinstance(found, type) and issubclass(found, Environment)):
         raise SettingsError(f"{name} should be a subclass of trimtab.Environment.")
@@ -52,25 +53,25 @@ def find_environment(name: str) -> type[Environment]:
 
 
 def read_env_settings(given: Mapping[str, Any]) -> EnvSettings:
-    """The `env` section, checked against the keys of the environment that it names."""
+    """Validates the `env` section with the settings class of the environment that it names."""
     return find_environment(str(given["name"])).Settings.model_validate(dict(given))
 
 
 @dataclass(frozen=True)
 class EnvFactory:
-    """Makes environments. It holds plain data, so that a worker process can be sent it."""
+    """Creates environment instances. It holds only data, so it can be pickled to a worker."""
 
     section: Mapping[str, Any]
     endpoints: Mapping[str, Endpoint] = field(default_factory=dict)
 
     @cached_property
-    def _parts(self) -> tuple[type[Environment], EnvSettings]:
+    def _class_and_settings(self) -> tuple[type[Environment], EnvSettings]:
         return find_environment(self.section["name"]), read_env_settings(self.section)
 
     def __call__(self) -> Environment:
-        kind, settings = self._parts
+        env_class, settings = self._class_and_settings
         with plugins.wrap_errors(f"Cannot make {settings.name}"):
-            env = kind(settings)
+            env = env_class(settings)
         env.endpoints = self.endpoints
         return env
 

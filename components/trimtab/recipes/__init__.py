@@ -1,4 +1,4 @@
-"""Complete `params.yaml` files to start a workspace from, and arena files to run in one."""
+"""Holds the built-in recipes (complete `params.yaml` files) and arena files."""
 
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -12,6 +12,7 @@ def recipe_names() -> list[str]:
 
 
 def recipe_text(name: str) -> str:
+    """Returns the YAML of the recipe called `name`, or raises a SettingsError."""
     if name not in recipe_names():
         raise SettingsError(f"There is no recipe '{name}'. {suggest(name, recipe_names())}")
     return files(__name__).joinpath(f"{name}.yaml").read_text(encoding="utf-8")
@@ -22,6 +23,7 @@ def arena_names() -> list[str]:
 
 
 def arena_text(name: str) -> str:
+    """Returns the YAML of the arena file called `name`, which is one of `arena_names()`."""
     return (files(__name__) / "arenas" / f"{name}.yaml").read_text(encoding="utf-8")
 
 

@@ -1,1 +1,1 @@
-"""Helpers that know nothing about RL: files, hashes, processes, HTTP and plug-ins."""
+"""Provides helpers that do not depend on RL: files, hashes, processes, HTTP and plug-ins."""

@@ -1,4 +1,7 @@
-"""The processes of one job. All run the same code, and meet in these calls in the same order."""
+"""Defines the collective operations of a multi-process job.
+
+Every rank runs the same code, and must make these calls in the same order.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +15,10 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """This one is alone. `training.distributed` has the subclass for many."""
+    """Implements the collective operations for a single process.
+
+    `TorchRanks` overrides them for a `torch.distributed` job.
+    """
 
     rank = 0
     size = 1
@@ -22,18 +28,21 @@ class Ranks:
         return self.rank == 0
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, in order."""
+        """Returns every rank's `value` on every rank, in rank order (an all-gather)."""
         return [value]
 
     def new_group(self) -> "Ranks":
-        """The same ranks, for another thread to meet on."""
+        """Returns the same ranks in a new process group, which another thread can use."""
         return self
 
-    def run_and_gather(self, work: Callable[[], Value]) -> list[Value]:
-        """Every rank's result. One rank's error is raised on all, so that none is left waiting."""
+    def run_and_gather(self, function: Callable[[], Value]) -> list[Value]:
+        """Calls `function` on every rank, and returns all the results in rank order.
+
+        A TrimtabError or OSError on one rank is raised on all of them, so that none hangs.
+        """
         outcome: tuple[Value | None, Exception | None]
         try:
-            outcome = work(), None
+            outcome = function(), None
         except (TrimtabError, OSError) as error:
             outcome = None, error
         outcomes = self.gather(outcome)
@@ -41,23 +50,25 @@ class Ranks:
             raise failure
         return [cast(Value, result) for result, _ in outcomes]
 
-    def run_on_rank0(self, work: Callable[[], Value]) -> Value:
-        """The leader works, and all get its result."""
-        return cast(Value, self.run_and_gather(lambda: work() if self.is_main_process else None)[0])
+    def run_on_rank0(self, function: Callable[[], Value]) -> Value:
+        """Calls `function` on rank 0 only, and returns its result on every rank."""
+        return cast(
+            Value, self.run_and_gather(lambda: function() if self.is_main_process else None)[0]
+        )
 
     @contextmanager
     def atomic_dir(self, folder: Path) -> Iterator[Path]:
-        """A folder for all to write to, which takes its name once all have done so."""
-        with ExitStack() as publishing:
+        """Yields a temporary folder for all ranks to write to, then renames it to `folder`."""
+        with ExitStack() as stack:
 
-            def begin() -> Path:
-                (draft := publishing.enter_context(atomic_write(folder))).mkdir()
-                return draft
+            def create() -> Path:
+                (temp_dir := stack.enter_context(atomic_write(folder))).mkdir()
+                return temp_dir
 
             with report_full_disk(folder):
-                yield self.run_on_rank0(begin)
+                yield self.run_on_rank0(create)
             self.gather(None)
-            self.run_on_rank0(publishing.close)
+            self.run_on_rank0(stack.close)
 
 
 SINGLE_PROCESS = Ranks()

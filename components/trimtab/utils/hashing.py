@@ -1,4 +1,4 @@
-"""Hashes and seeds that are the same in every process and on every machine."""
+"""Computes hashes and seeds that are the same in every process and on every machine."""
 
 import hashlib
 import json
@@ -6,18 +6,18 @@ from pathlib import Path
 
 
 def digest(value: object) -> str:
-    """Sixteen hex digits that stand for any JSON value, whatever the order of its keys."""
+    """Returns a 16-digit hex hash of a JSON value. The order of its keys does not matter."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def derive_seed(*parts: object) -> int:
-    """A 63-bit seed for one draw, named by where in the run it happens."""
+    """Returns a 63-bit seed from JSON values, such as the run's seed, a stage and an iteration."""
     return int(digest(parts), 16) >> 1
 
 
 def digest_path(path: Path) -> str:
-    """A hash of a file, or of a folder's visible files, that does not depend on where it lies."""
+    """Hashes the contents of a file, or the names and contents of a folder's non-hidden files."""
     if path.is_dir():
         entries = (entry for entry in path.iterdir() if not entry.name.startswith("."))
         return digest({entry.name: digest_path(entry) for entry in entries})

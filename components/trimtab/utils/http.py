@@ -1,4 +1,7 @@
-"""JSON over HTTP, with back-off, a cap on calls, and a key that appears in no message."""
+"""Provides HTTP clients for JSON and OpenAI-compatible chat endpoints.
+
+They retry with backoff, limit the number of calls, and keep API keys out of error messages.
+"""
 
 import json
 import os
@@ -25,30 +28,29 @@ from trimtab.utils.hashing import digest
 from trimtab.utils.settings import Endpoint
 
 Item = TypeVar("Item")
-
 Result = TypeVar("Result")
 
-_LONGEST_WAIT = 60.0
-_BACK_OFF = wait_exponential(0.5, _LONGEST_WAIT) + wait_random(0, 0.25)
-_MISCONFIGURED = (401, 403, 404)
+_MAX_WAIT_SECONDS = 60.0
+_BACKOFF = wait_exponential(0.5, _MAX_WAIT_SECONDS) + wait_random(0, 0.25)
+_SETTINGS_ERROR_STATUSES = (401, 403, 404)
 
 
-class _UnavailableError(EpisodeError):
+class _RetryableError(EpisodeError):
     retry_after = 0.0
 
 
 def _wait(state: RetryCallState) -> float:
-    asked = getattr(state.outcome and state.outcome.exception(), "retry_after", 0.0)
-    return max(_BACK_OFF(state), min(asked, _LONGEST_WAIT))
+    retry_after = getattr(state.outcome and state.outcome.exception(), "retry_after", 0.0)
+    return max(_BACKOFF(state), min(retry_after, _MAX_WAIT_SECONDS))
 
 
 class Client:
-    """A call that fails raises EpisodeError, unless every call would: that is a SettingsError."""
+    """Posts JSON to the endpoint that is configured as `endpoints.NAME`."""
 
     def __init__(self, name: str, endpoint: Endpoint) -> None:
         self.name, self.endpoint = name, endpoint
         self._calls = 0
-        self._counting = threading.Lock()
+        self._calls_lock = threading.Lock()
         variable = endpoint.api_key_env
         self._key = os.environ.get(variable, "").strip() if variable else ""
         if variable and not (self._key and self._key.isascii() and self._key.isprintable()):
@@ -60,15 +62,21 @@ class Client:
         return httpx.Client(headers=self.headers, timeout=self.endpoint.timeout)
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        with self._counting:
+        """Posts `body` to `path` under the endpoint's URL, and returns the decoded JSON response.
+
+        Raises:
+            EpisodeError: This call failed, after any retries.
+            SettingsError: Every call would fail, because of the key, the URL or `max_calls`.
+        """
+        with self._calls_lock:
             if self._calls >= self.endpoint.max_calls:
                 raise SettingsError(
                     f"This stage has made all {self._calls} calls that endpoints.{self.name}."
-                    "max_calls allows. Raise it, or run again: answers so far are kept."
+                    "max_calls allows. Raise it, or run again: the responses so far are cached."
                 )
             self._calls += 1
         retrying = Retrying(
-            retry=retry_if_exception_type(_UnavailableError),
+            retry=retry_if_exception_type(_RetryableError),
             stop=stop_after_attempt(self.endpoint.retries + 1),
             wait=_wait,
             reraise=True,
@@ -78,18 +86,22 @@ class Client:
     def map(
         self, call: Callable[[Item], Result], items: Iterable[Item]
     ) -> list[Result | EpisodeError]:
-        """Each item's result or error, in order, with at most `concurrency` calls in flight."""
+        """Applies `call` to each item, with at most `concurrency` calls in flight.
 
-        def contained(item: Item) -> Result | EpisodeError:
+        Returns each item's result, or the EpisodeError that it raised, in the order of `items`.
+        """
+
+        def call_or_error(item: Item) -> Result | EpisodeError:
             try:
                 return call(item)
             except EpisodeError as error:
                 return error
 
         with ThreadPoolExecutor(self.endpoint.concurrency) as pool:
-            return list(pool.map(contained, items))
+            return list(pool.map(call_or_error, items))
 
     def redact(self, text: str) -> str:
+        """Replaces the API key in `text` with a placeholder."""
         return text.replace(self._key, "[key]") if self._key else text
 
     def _post_once(self, url: str, body: dict[str, Any]) -> Any:
@@ -97,66 +109,72 @@ class Client:
             response = self._http.post(url, json=body)
         except httpx.HTTPError as error:
             cause = self.redact(str(error)) or type(error).__name__
-            raise _UnavailableError(f"endpoints.{self.name} did not answer: {cause}") from None
+            raise _RetryableError(f"endpoints.{self.name} did not answer: {cause}") from None
         if response.is_success:
             with suppress(ValueError):
                 return response.json()
-        status, said = response.status_code, " ".join(self.redact(response.text).split())[:200]
-        if status in (401, 403):  # Servers quote parts of a key that they refuse.
-            said = "check the key that api_key_env names"
-        message = f"endpoints.{self.name} answered {status}: {said}"
+        status, detail = response.status_code, " ".join(self.redact(response.text).split())[:200]
+        if status in (401, 403):  # The response may quote part of the rejected key.
+            detail = "check the key that api_key_env names"
+        message = f"endpoints.{self.name} answered {status}: {detail}"
         if status in (408, 429) or status >= 500:
-            unavailable = _UnavailableError(message)
+            retryable = _RetryableError(message)
             with suppress(ValueError):
-                unavailable.retry_after = float(response.headers.get("Retry-After", 0))
-            raise unavailable
-        raise (SettingsError if status in _MISCONFIGURED else EpisodeError)(message)
-
-
-Reading = TypeVar("Reading")
+                retryable.retry_after = float(response.headers.get("Retry-After", 0))
+            raise retryable
+        raise (SettingsError if status in _SETTINGS_ERROR_STATUSES else EpisodeError)(message)
 
 
 @dataclass(frozen=True)
 class ChatCompletion:
+    """Holds one response of a chat endpoint. The field names are the response cache's keys."""
+
     text: str
     reasoning: str
     calls: list[dict[str, Any]]
-    """Each with its `name`, and its `arguments` as JSON text."""
+    """The tool calls, each with its `name` and its `arguments` as JSON text."""
     is_cut: bool
+    """Whether the response was truncated at the token limit."""
 
 
 @dataclass(frozen=True)
 class ChatClient:
+    """Calls one model of an OpenAI-compatible chat endpoint, and caches its responses."""
+
     client: Client
     model: str
-    answers: MutableMapping[str, Any] = field(default_factory=dict)
-    """Answers that were paid for already, by the hash of their request."""
+    cache: MutableMapping[str, Any] = field(default_factory=dict)
+    """Earlier completions, keyed by the hash of their request and sample id."""
 
     def ask(
         self,
         messages: Sequence[dict[str, Any]],
-        read: Callable[[ChatCompletion], Reading],
-        draw: int = 0,
+        parse: Callable[[ChatCompletion], Result],
+        sample_id: int = 0,
         /,
         **options: Any,
-    ) -> Reading:
-        """What `read` makes of the answer. An answer on which it raises is not kept.
+    ) -> Result:
+        """Requests a chat completion, and returns `parse(completion)`.
 
-        A request is paid for once for each `draw`.
+        Args:
+            messages: The chat so far.
+            parse: Extracts the result. If it raises, the completion is not cached.
+            sample_id: Part of the cache key only, so that equal requests can get separate samples.
+            **options: More fields of the request, such as `temperature`. None is left out.
         """
         given = {name: value for name, value in options.items() if value is not None}
         body = {"model": self.model, "messages": list(map(to_openai_message, messages)), **given}
-        key = digest([body, draw])
-        if (known := self.answers.get(key)) is not None:
-            return read(ChatCompletion(**known))
-        answer = self._parse(self.client.post("/chat/completions", body))
-        reading = read(answer)
-        self.answers[key] = vars(answer)
-        return reading
+        key = digest([body, sample_id])
+        if (cached := self.cache.get(key)) is not None:
+            return parse(ChatCompletion(**cached))
+        completion = self._read_response(self.client.post("/chat/completions", body))
+        result = parse(completion)
+        self.cache[key] = vars(completion)
+        return result
 
-    def _parse(self, completion: Any) -> ChatCompletion:
+    def _read_response(self, response: Any) -> ChatCompletion:
         try:
-            choice = json.loads(self.client.redact(json.dumps(completion)))["choices"][0]
+            choice = json.loads(self.client.redact(json.dumps(response)))["choices"][0]
             message = choice["message"]
             return ChatCompletion(
                 text=(message.get("content") or "").strip(),
@@ -169,7 +187,7 @@ class ChatClient:
 
 
 def to_openai_message(message: dict[str, Any]) -> dict[str, Any]:
-    """Chat templates take a call's arguments as an object, and endpoints as JSON text."""
+    """Converts a chat-template message to OpenAI's format, where tool arguments are JSON text."""
     calls = [
         call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
         for call in message.get("tool_calls", ())

@@ -1,4 +1,4 @@
-"""Locks that the operating system releases however their holder ends."""
+"""Provides file locks, which the operating system releases even if their holder is killed."""
 
 import fcntl
 import os
@@ -12,7 +12,13 @@ from trimtab.errors import BusyError
 
 @contextmanager
 def hold_lock(path: Path, what: str, timeout: float = 2.0) -> Iterator[None]:
-    """Waits `timeout` seconds, which lets a holder that was just killed go, and then gives up."""
+    """Holds an exclusive lock for the block, or raises a BusyError.
+
+    Args:
+        path: The lock file, which is created if needed.
+        what: Names the locked resource in the error message.
+        timeout: Seconds to wait. The default gives a holder that was just killed time to exit.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + timeout
     with path.open("a+") as file:
@@ -35,13 +41,17 @@ def hold_lock(path: Path, what: str, timeout: float = 2.0) -> Iterator[None]:
 
 @contextmanager
 def lock_database_creation(path: Path) -> Iterator[None]:
-    """Guards the first use of a SQLite file, whose migrations survive neither a race nor a kill."""
-    unfinished = path.with_name(f"{path.name}.creating")
+    """Locks a SQLite file while the block creates or opens it.
+
+    Schema migrations break if two run at once or one is killed. A database whose creation was
+    interrupted is therefore deleted first.
+    """
+    marker = path.with_name(f"{path.name}.creating")
     with hold_lock(path.with_name(f"{path.name}.lock"), str(path), timeout=300):
-        if unfinished.exists():
+        if marker.exists():
             for suffix in ("", "-journal", "-wal", "-shm"):
                 path.with_name(path.name + suffix).unlink(missing_ok=True)
         if not path.exists():
-            unfinished.touch()
+            marker.touch()
         yield
-        unfinished.unlink(missing_ok=True)
+        marker.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The base of every group of settings."""
+"""Defines the base class of all settings sections, shared field types and endpoint settings."""
 
 import re
 import shlex
@@ -24,23 +24,37 @@ from trimtab.errors import SettingsError
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-def _has_words(command: str) -> str:
-    if not shlex.split(command):  # Which also refuses an open quotation.
+def _check_command(command: str) -> str:
+    if not shlex.split(command):  # shlex also raises on an unclosed quote.
         raise ValueError("should be a command")
     return command
 
 
-Command = Annotated[str, AfterValidator(_has_words)]
+Command = Annotated[str, AfterValidator(_check_command)]
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should start with http:// or https:// and a host")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError(
+            "must not contain a password or a query. Give an endpoint's key with api_key_env"
+        )
+    return url.rstrip("/")
+
+
+Url = Annotated[str, AfterValidator(_check_url)]
 
 
 def suggest(word: str, known: list[str]) -> str:
-    """A sentence that offers the nearest known name, or else all of them."""
+    """Returns a sentence that suggests the name closest to `word`, or lists all `known` names."""
     nearest = get_close_matches(word, known, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 
 
 class Section(BaseModel):
-    """Immutable settings that refuse unknown keys."""
+    """The base class of settings sections, which are immutable and reject unknown keys."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -63,42 +77,33 @@ class Section(BaseModel):
         return given
 
 
-def _holds_no_secret(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("should start with http:// or https:// and a host")
-    if "@" in parts.netloc or parts.query:
-        raise ValueError("must hold no password or query. An endpoint takes api_key_env")
-    return url.rstrip("/")
-
-
-Url = Annotated[str, AfterValidator(_holds_no_secret)]
-
-
 class Endpoint(Section):
-    url: Url
-    """The base address. A chat endpoint's usually ends in `/v1`."""
-    api_key_env: str | None = None
-    """The name of the environment variable that holds its key."""
-    concurrency: PositiveInt = 8
-    """Teacher or judge calls in flight at once."""
-    max_calls: PositiveInt = 20_000
-    """A stage stops rather than call a teacher or judge more often than this."""
-    timeout: PositiveFloat = 120.0
-    """Seconds to wait for an answer."""
-    retries: NonNegativeInt = 6
-    """Further tries after 429, 5xx or no answer, with waits that double from half a second."""
+    """Configures one HTTP service under `endpoints`."""
 
-    # As with the address, the message does not repeat what may be a secret.
+    url: Url
+    """The base URL. For a chat endpoint it usually ends in `/v1`."""
+    api_key_env: str | None = None
+    """The name of the environment variable that holds the API key."""
+    concurrency: PositiveInt = 8
+    """The maximum number of teacher or judge calls in flight at once."""
+    max_calls: PositiveInt = 20_000
+    """The maximum number of teacher or judge calls in one stage, which stops at this limit."""
+    timeout: PositiveFloat = 120.0
+    """Seconds to wait for a response."""
+    retries: NonNegativeInt = 6
+    """Retries after a 429, a 5xx or no response. The wait starts at half a second and doubles."""
+
+    # The message does not repeat the value, which may be the key itself.
     @field_validator("api_key_env")
     @classmethod
-    def _is_a_name(cls, name: str | None) -> str | None:
+    def _check_variable_name(cls, name: str | None) -> str | None:
         if name is not None and not re.fullmatch("[A-Z_][A-Z0-9_]*", name):
             raise ValueError("should be a variable's name, like OPENAI_API_KEY, and not the key")
         return name
 
 
 def find_endpoint(endpoints: Mapping[str, Endpoint], name: str) -> Endpoint:
+    """Returns the endpoint called `name`, or raises a SettingsError that says what to set."""
     if name not in endpoints:
         raise SettingsError(f"params.yaml gives no address for '{name}'. Set endpoints.{name}.url.")
     return endpoints[name]

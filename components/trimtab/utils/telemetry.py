@@ -1,8 +1,8 @@
-"""Keeps the libraries underneath from calling home. They read these switches on import."""
+"""Turns off the telemetry of Trimtab's dependencies, which read these variables on import."""
 
 import os
 
-SWITCHES = {
+_OPT_OUTS = {
     "DO_NOT_TRACK": "1",
     "DVC_NO_ANALYTICS": "1",
     "GX_ANALYTICS_ENABLED": "false",
@@ -17,5 +17,6 @@ SWITCHES = {
 
 
 def switch_off() -> None:
-    for name, value in SWITCHES.items():
+    """Sets each opt-out variable, unless the user has set it already."""
+    for name, value in _OPT_OUTS.items():
         os.environ.setdefault(name, value)

@@ -1,1 +1,1 @@
-"""Environments that were written for other interfaces."""
+"""Adapts environments that were written for other interfaces."""

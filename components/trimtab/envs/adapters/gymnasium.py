@@ -1,4 +1,4 @@
-"""Plays a Gymnasium environment whose actions are discrete or text."""
+"""Adapts a Gymnasium environment whose action space is discrete or text."""
 
 import re
 from contextlib import closing
@@ -21,11 +21,11 @@ class GymnasiumSettings(SeededSettings):
     id: str
     """An id for `gymnasium.make`, or `file.py:Class`."""
     kwargs: dict[str, Any] = Field(default={})
-    """What to make it with."""
+    """Keyword arguments for creating the environment."""
     actions: tuple[str, ...] | None = None
     """The names of a discrete space's actions, in order. A text space needs none."""
     view: Literal["observation", "render"] = "observation"
-    """Show the observation as text, or the `ansi` rendering with its highlights in brackets."""
+    """Shows the observation as text, or the `ansi` rendering with its highlights in brackets."""
 
     def code(self) -> list[str]:
         return [self.id] if ":" in self.id else []
@@ -48,24 +48,28 @@ class GymnasiumAdapter(SeededEnvironment):
         with closing(self._make()) as env:
             space = env.action_space
         if not isinstance(space, Discrete | Text):
-            raise SettingsError(f"{self.settings.id} acts in {space}. Only Discrete and Text work.")
-        if len(self.actions or ()) != (names := getattr(space, "n", 0)):
-            raise SettingsError(f"env.actions should have {names} names, for the actions {space}.")
+            raise SettingsError(
+                f"{self.settings.id} has the action space {space}. Only Discrete and Text work."
+            )
+        if len(self.actions or ()) != (count := getattr(space, "n", 0)):
+            raise SettingsError(f"env.actions should have {count} names, for the actions {space}.")
 
     def reset(self, task: Task, seed: int) -> Observation:
         self._env = self._env or self._make()
-        own_seed, options = self._start(task)
-        self._seen = self._observe(self._env.reset(seed=own_seed, options=options or None)[0])
-        return self._seen
+        task_seed, options = self._begin_episode(task)
+        self._observation = self._observe(
+            self._env.reset(seed=task_seed, options=options or None)[0]
+        )
+        return self._observation
 
     def step(self, action: str) -> Step:
         if self.actions and action not in self.actions:
-            return Step(self._seen)
+            return Step(self._observation)
         move = self._env.action_space.start + self.actions.index(action) if self.actions else action
         observation, reward, terminated, truncated, info = self._env.step(move)
-        self._seen = self._observe(observation)
-        won = self._has_won(float(reward), info)
-        return Step(self._seen, float(reward), terminated or truncated, won)
+        self._observation = self._observe(observation)
+        success = self._update_success(float(reward), info)
+        return Step(self._observation, float(reward), terminated or truncated, success)
 
     def close(self) -> None:
         if self._env:

@@ -1,4 +1,4 @@
-"""Plays an OpenEnv server, over its WebSocket protocol: one session for each episode."""
+"""Adapts an OpenEnv server through its WebSocket protocol, with one session per episode."""
 
 import json
 import time
@@ -12,14 +12,14 @@ from trimtab.errors import EpisodeError, SettingsError
 from trimtab.utils.settings import find_endpoint
 
 _FULL, _BAD_ACTION = "CAPACITY_REACHED", "VALIDATION_ERROR"
-_SECONDS_FOR_A_PLACE = 5
+_SESSION_WAIT_SECONDS = 5
 
 
 class OpenEnvSettings(SeededSettings):
     action_field: str | None = None
-    """The field of the server's action that takes the text. Null has the model write JSON."""
+    """The field of the server's action that receives the text. With null, the model writes JSON."""
     observation_field: str | None = None
-    """The field of its observation to show. Null shows them all, as JSON."""
+    """The field of the server's observation to show. With null, all fields are shown as JSON."""
 
 
 class OpenEnvAdapter(SeededEnvironment):
@@ -28,7 +28,7 @@ class OpenEnvAdapter(SeededEnvironment):
 
     def __init__(self, settings: OpenEnvSettings) -> None:
         super().__init__(settings)
-        self._opened = ExitStack()
+        self._exit_stack = ExitStack()
 
     def prepare(self) -> None:
         try:
@@ -40,16 +40,16 @@ class OpenEnvAdapter(SeededEnvironment):
             ) from error
 
     def reset(self, task: Task, seed: int) -> Observation:
-        own_seed, fields = self._start(task)
-        deadline = time.monotonic() + _SECONDS_FOR_A_PLACE
-        while True:  # The server frees a place a moment after its last episode has gone.
+        task_seed, fields = self._begin_episode(task)
+        deadline = time.monotonic() + _SESSION_WAIT_SECONDS
+        while True:  # The server frees a session only a moment after its client disconnects.
             self._connect()
-            answer = self._send("reset", {"seed": own_seed, **fields})
-            if answer.get("code") != _FULL:
-                return self._observe(answer)
+            response = self._send("reset", {"seed": task_seed, **fields})
+            if response.get("code") != _FULL:
+                return self._observe(response)
             if time.monotonic() > deadline:
                 raise SettingsError(
-                    f"The OpenEnv server holds {answer.get('max_sessions')} sessions at most. "
+                    f"The OpenEnv server holds {response.get('max_sessions')} sessions at most. "
                     "Lower workers.episodes to that, or raise its max_concurrent_envs."
                 )
             time.sleep(0.1)
@@ -60,16 +60,18 @@ class OpenEnvAdapter(SeededEnvironment):
             fields = {field: action} if field else json.loads(action)
         if not isinstance(fields, dict):
             return Step(Observation("The action should be a JSON object."))
-        answer = self._send("step", fields)
-        if answer.get("code") == _BAD_ACTION:
-            problems = (f"{each['loc']}: {each['msg']}" for each in answer.get("errors", ()))
+        response = self._send("step", fields)
+        if response.get("code") == _BAD_ACTION:
+            problems = (f"{each['loc']}: {each['msg']}" for each in response.get("errors", ()))
             return Step(Observation(f"That is no action. {'; '.join(problems)}"))
-        seen, reward = self._observe(answer), float(answer.get("reward") or 0)
-        reported = (answer.get("metadata") or {}) | answer["observation"]
-        return Step(seen, reward, bool(answer.get("done")), self._has_won(reward, reported))
+        observation, reward = self._observe(response), float(response.get("reward") or 0)
+        info = (response.get("metadata") or {}) | response["observation"]
+        return Step(
+            observation, reward, bool(response.get("done")), self._update_success(reward, info)
+        )
 
     def close(self) -> None:
-        self._opened.close()
+        self._exit_stack.close()
 
     def _connect(self) -> None:
         from websockets.sync.client import connect
@@ -84,19 +86,19 @@ class OpenEnvAdapter(SeededEnvironment):
             additional_headers=Client("openenv", endpoint).headers,
             max_size=None,
         )
-        self._socket = self._opened.enter_context(connection)
+        self._socket = self._exit_stack.enter_context(connection)
 
     def _send(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
         from websockets import ConnectionClosed
 
-        with suppress(ConnectionClosed):  # A server that is full says so and hangs up at once.
+        with suppress(ConnectionClosed):  # A full server sends its error and closes at once.
             self._socket.send(json.dumps({"type": kind, "data": data}))
         return dict(json.loads(self._socket.recv(self._timeout))["data"])
 
-    def _observe(self, answer: dict[str, Any]) -> Observation:
-        if "observation" not in answer:
-            raise EpisodeError(f"the OpenEnv server failed: {answer.get('message')}")
-        fields = {key: value for key, value in answer["observation"].items() if key != "metadata"}
+    def _observe(self, response: dict[str, Any]) -> Observation:
+        if "observation" not in response:
+            raise EpisodeError(f"the OpenEnv server failed: {response.get('message')}")
+        fields = {key: value for key, value in response["observation"].items() if key != "metadata"}
         field = self.settings.observation_field
         if field and field not in fields:
             raise SettingsError(f"env.observation_field should be one of: {', '.join(fields)}.")

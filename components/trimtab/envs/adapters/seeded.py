@@ -1,4 +1,4 @@
-"""What the adapters share: a task is a seed, and success is read from the rewards."""
+"""Defines the adapters' base class, in which a task is a seed and the return decides success."""
 
 from collections.abc import Iterator, Mapping
 from itertools import count
@@ -10,16 +10,18 @@ from trimtab.envs.contract import Environment, EnvSettings
 from trimtab.episodes import Task
 from trimtab.utils.hashing import derive_seed
 
-_SEEDS = 2**31
+_SEED_RANGE = 2**31
 
 
 class SeededSettings(EnvSettings):
     instructions: str = Field(min_length=1)
-    """The rules, for the model to read."""
+    """The rules, which the model reads in its system message."""
     success_return: float = 1.0
-    """The return that wins an episode, unless the environment reports `success` or `is_success`."""
+    """The return that counts as success, unless the environment reports `success` or
+    `is_success`.
+    """
     deterministic: bool = True
-    """False if one seed and list of actions can give different outcomes."""
+    """Whether the same seed and actions always give the same outcome."""
 
 
 class SeededEnvironment(Environment):
@@ -37,13 +39,14 @@ class SeededEnvironment(Environment):
     def tasks(self) -> Iterator[Task]:
         return (Task.of(seed=seed) for seed in count())
 
-    def _start(self, task: Task) -> tuple[int, dict[str, Any]]:
-        """The seed, and the task's other fields, which go to the reset."""
+    def _begin_episode(self, task: Task) -> tuple[int, dict[str, Any]]:
+        """Clears the return, and gives the seed and the task's other fields for the reset call."""
         self._return = 0.0
         fields = {name: task.data[name] for name in task.data.keys() - {"id", "split", "type"}}
-        return int(fields.pop("seed", derive_seed(task.id) % _SEEDS)), fields
+        return int(fields.pop("seed", derive_seed(task.id) % _SEED_RANGE)), fields
 
-    def _has_won(self, reward: float, reported: Mapping[str, Any]) -> bool:
+    def _update_success(self, reward: float, info: Mapping[str, Any]) -> bool:
+        """Adds `reward` to the return, and says whether the episode is now a success."""
         self._return += reward
         by_return = self._return >= self.settings.success_return
-        return bool(reported.get("success", reported.get("is_success", by_return)))
+        return bool(info.get("success", info.get("is_success", by_return)))

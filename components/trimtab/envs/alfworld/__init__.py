@@ -1,1 +1,1 @@
-"""ALFWorld: household tasks, on the original TextWorld engine."""
+"""Implements ALFWorld's household tasks on the original TextWorld engine."""

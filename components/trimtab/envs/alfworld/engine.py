@@ -1,4 +1,4 @@
-"""TextWorld's PDDL engine, with the work that it would repeat for every episode done once."""
+"""Pools TextWorld's PDDL engines and caches their translations of games across episodes."""
 
 import fcntl
 import os
@@ -13,20 +13,20 @@ from typing import Any
 from trimtab.utils.files import atomic_write, cache_folder
 from trimtab.utils.hashing import digest
 
-_idle: list[Any] = []
+_idle_engines: list[Any] = []
 
 
-def take_engine() -> Any:
-    """Each engine loads its own copy of a 34 MB library, so they are reused."""
-    return _idle.pop() if _idle else _engine_maker()()
+def acquire_engine() -> Any:
+    """Returns an idle engine or a new one. They are reused because each loads a 34 MB library."""
+    return _idle_engines.pop() if _idle_engines else _engine_factory()()
 
 
-def return_engine(engine: Any) -> None:
-    _idle.append(engine)
+def release_engine(engine: Any) -> None:
+    _idle_engines.append(engine)
 
 
 @cache
-def _engine_maker() -> Callable[[], Any]:
+def _engine_factory() -> Callable[[], Any]:
     # Importing alfworld creates this folder.
     os.environ["ALFWORLD_DATA"] = str(cache_folder("alfworld"))
     import fast_downward
@@ -39,7 +39,10 @@ def _engine_maker() -> Callable[[], Any]:
 
 
 def _translate(original: Callable[..., Any], domain: str, problem: str, **_: Any) -> Any:
-    """The engine asks four times an episode, twice for a form that only its planner reads."""
+    """Replaces `pddl2sas` with a cached call that ignores its options.
+
+    The engine calls it four times per episode, twice for a form that only its planner reads.
+    """
     return _load_or_translate(original, domain, problem)
 
 
@@ -47,15 +50,15 @@ def _translate(original: Callable[..., Any], domain: str, problem: str, **_: Any
 def _load_or_translate(original: Callable[..., Any], domain: str, problem: str) -> Any:
     folder = cache_folder(f"alfworld/translations-{version('fast-downward-textworld')}")
     path = folder / digest([domain, problem])
-    # The workers of a group want the same game at once: one translates and the others wait.
+    # A group's workers load the same game at once, so one translates and the others wait.
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
-            arguments = sys.argv  # The translator overwrites them.
+            argv = sys.argv  # The translator overwrites sys.argv.
             try:
                 packed = zlib.compress(pickle.dumps(original(domain, problem)), 1)
             finally:
-                sys.argv = arguments
+                sys.argv = argv
             with atomic_write(path) as draft:
                 draft.write_bytes(packed)
     return pickle.loads(zlib.decompress(path.read_bytes()))

@@ -1,9 +1,9 @@
-"""ALFWorld as an environment, with ARLArena's reward."""
+"""Defines the ALFWorld environment, with ARLArena's reward."""
 
 from pathlib import Path
 from typing import Any
 
-from trimtab.envs.alfworld.engine import return_engine, take_engine
+from trimtab.envs.alfworld.engine import acquire_engine, release_engine
 from trimtab.envs.alfworld.expert import Expert
 from trimtab.envs.alfworld.games import games_folder, list_games
 from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
@@ -30,14 +30,14 @@ class Alfworld(Environment):
 
     def prepare(self) -> None:
         require_extra("alfworld", "alfworld", "fast_downward")
-        return_engine(take_engine())
+        release_engine(acquire_engine())
 
     def tasks(self) -> list[Task]:
         return list_games(self.settings.data.expanduser())
 
     def reset(self, task: Task, seed: int) -> Observation:
         self._game = games_folder(self.settings.data.expanduser()) / task.data["game"]
-        self._engine = self._engine or take_engine()
+        self._engine = self._engine or acquire_engine()
         self._engine.load(str(self._game))
         self._state = self._engine.reset()
         self._seed, self._last_action = seed, ""
@@ -52,13 +52,13 @@ class Alfworld(Environment):
 
     def expert_action(self) -> str | None:
         self._expert = self._expert or Expert(self._game, self._seed)
-        # Only here: the engine would otherwise spell out every fact at every step.
+        # Facts are formatted only here, because the engine would otherwise do so at every step.
         facts = list(map(self._engine.unwrapped._get_human_readable_fact, self._state["_facts"]))
-        return self._expert.advise(self._state, facts, self._last_action)
+        return self._expert.next_action(self._state, facts, self._last_action)
 
     def close(self) -> None:
         if self._engine:
-            return_engine(self._engine)
+            release_engine(self._engine)
             self._engine = None
 
     def _observe(self, text: str, goal: str | None = None) -> Observation:

@@ -1,4 +1,4 @@
-"""The games in ALFWorld's official folder layout."""
+"""Lists the games in ALFWorld's official folder layout."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -10,7 +10,7 @@ from trimtab.utils.hashing import digest
 
 _RELEASE = "json_2.1.1"
 _FOLDERS: dict[str, Split] = {"train": "train", "valid_seen": "validation", "valid_unseen": "test"}
-_LEFT_OUT = ("movable", "Sliced")
+_EXCLUDED = ("movable", "Sliced")
 _SOLVABLE = b'"solvable":true'
 
 
@@ -19,7 +19,7 @@ def games_folder(data: Path) -> Path:
 
 
 def list_games(data: Path) -> list[Task]:
-    """In the order of a hash, so that the first few of a split are a fair sample of it."""
+    """Returns the games as tasks, sorted by hash so that the first few are an unbiased sample."""
     tasks = sorted(_find_games(games_folder(data)), key=attrgetter("id"))
     if not tasks:
         raise DataError(
@@ -33,14 +33,14 @@ def _find_games(root: Path) -> Iterator[Task]:
     for folder, split in _FOLDERS.items():
         for path in root.glob(f"{folder}/*/*/game.tw-pddl"):
             game = path.relative_to(root).as_posix()
-            if not any(word in game for word in _LEFT_OUT) and _is_solvable(path):
-                kind = path.parents[1].name.partition("-")[0]
-                yield Task(digest(game), {"game": game, "type": kind}, split)
+            if not any(word in game for word in _EXCLUDED) and _is_solvable(path):
+                task_type = path.parents[1].name.partition("-")[0]
+                yield Task(digest(game), {"game": game, "type": task_type}, split)
 
 
 def _is_solvable(path: Path) -> bool:
-    """Without parsing, since there are thousands of large games."""
-    packed = path.read_bytes().translate(None, b" \t\r\n")
-    if not packed.endswith(b"}"):
-        raise DataError(f"{path} is not a whole game file. Fetch it again.")
-    return _SOLVABLE in packed
+    """Searches the bytes for the flag, since parsing thousands of large games would be slow."""
+    compact = path.read_bytes().translate(None, b" \t\r\n")
+    if not compact.endswith(b"}"):
+        raise DataError(f"{path} is an incomplete game file. Fetch it again.")
+    return _SOLVABLE in compact

@@ -1,1 +1,1 @@
-"""Maths problems with a Python tool."""
+"""Implements maths problems that the model solves with the help of Python."""

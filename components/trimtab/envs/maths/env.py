@@ -1,4 +1,4 @@
-"""ARLArena's maths environment, after SimpleTIR: reasoning with Python in between."""
+"""Defines ARLArena's maths environment, which mixes reasoning and Python as in SimpleTIR."""
 
 from typing import Any, Literal
 
@@ -16,17 +16,17 @@ from trimtab.errors import EpisodeError, SettingsError
 from trimtab.utils.settings import find_endpoint
 
 _PRELUDE = 'def final_answer(answer):\n    print("\\\\boxed{" + str(answer) + "}")\n'
-_SHOWN_CHARACTERS = 512
+_MAX_OUTPUT_CHARACTERS = 512
 _PROBE_SECONDS = 60
 
 
 class MathsSettings(EnvSettings):
     sandbox: Literal["bubblewrap", "sandbox_fusion"] = "bubblewrap"
-    """Where code runs. A SandboxFusion server's address is `endpoints.sandbox.url`."""
+    """The sandbox that runs the code. A SandboxFusion server's URL is `endpoints.sandbox.url`."""
     seconds: PositiveFloat = 10.0
-    """How long a block of code may run."""
+    """The time limit for one block of code, in seconds."""
     memory_mb: int = Field(default=1024, ge=64)
-    """How much memory it may take."""
+    """The memory limit for one block of code, in megabytes."""
 
 
 class Maths(Environment):
@@ -68,16 +68,18 @@ class Maths(Environment):
         block, result = first_code_block(action), Result("", "")
         if block:
             result = self._sandbox(self.settings.seconds).run(_PRELUDE + block[0])
-        shown = Observation(f"Code execution result: {_output(result)}" if block else "")
-        # A box in the code is only a way of printing one.
-        said = action[: block[1]].replace(block[0], "", 1) if block else action
-        if BOX not in said + result.stdout:
-            return Step(shown, void=not block)
-        won = is_correct(last_boxed(said + result.stdout) or "", self._task.data["answer"])
-        return Step(shown, float(won), done=True, success=won)
+        observation = Observation(
+            f"Code execution result: {_format_output(result)}" if block else ""
+        )
+        # A \boxed{} inside the code counts only if the code prints it.
+        reply_text = action[: block[1]].replace(block[0], "", 1) if block else action
+        if BOX not in reply_text + result.stdout:
+            return Step(observation, void=not block)
+        won = is_correct(last_boxed(reply_text + result.stdout) or "", self._task.data["answer"])
+        return Step(observation, float(won), done=True, success=won)
 
     def expert_action(self) -> str | None:
-        """The reference solution, where the file has one."""
+        """Returns the reference solution, if the task file has one."""
         return self._task.data["solution"] or None
 
     def _sandbox(self, seconds: float) -> Sandbox:
@@ -87,9 +89,12 @@ class Maths(Environment):
         return SandboxFusion(find_endpoint(self.endpoints, "sandbox"), limits)
 
 
-def _output(result: Result) -> str:
+def _format_output(result: Result) -> str:
     if result.timed_out:
         return "TimeoutError: the script ran out of time"
-    text, half = result.stderr.strip().rpartition("\n")[2] or result.stdout, _SHOWN_CHARACTERS // 2
+    text, half = (
+        result.stderr.strip().rpartition("\n")[2] or result.stdout,
+        _MAX_OUTPUT_CHARACTERS // 2,
+    )
     text = text.rstrip("\n")
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]}...{text[-half:]}"
+    return text if len(text) <= _MAX_OUTPUT_CHARACTERS else f"{text[:half]}...{text[-half:]}"

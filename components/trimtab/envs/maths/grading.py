@@ -1,4 +1,4 @@
-"""Compares an answer with the reference, by math-verify. Its time limits need the main thread."""
+"""Compares an answer with the reference using math-verify, after rewriting Python as LaTeX."""
 
 import ast
 import logging
@@ -8,7 +8,8 @@ from typing import Any
 
 from trimtab.chat.markup import BOX
 
-_DIGITS = 12  # Fewer than a float holds, so that 203.99999999999997 is 204.
+_MAX_CHARACTERS = 1000
+_DIGITS = 12  # Fewer than a float holds, so that 203.99999999999997 rounds to 204.
 _NAMES = {"pi": r"\pi", "E": "e", "I": "i", "oo": r"\infty", "inf": r"\infty", "theta": r"\theta"}
 _OPERATORS = {
     ast.Add: "{} + {}",
@@ -34,8 +35,41 @@ _FUNCTIONS = {
 }
 
 
-def as_latex(printed: str) -> str | None:
-    """None if it is not such a form."""
+def is_correct(answer: str, reference: str) -> bool:
+    """Returns whether `answer`, in LaTeX or as Python prints it, equals `reference`.
+
+    Call it on the main thread, which math-verify's timeouts need.
+    """
+    from math_verify import verify
+
+    logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # It warns about every timeout.
+    if not answer.strip() or len(answer) > _MAX_CHARACTERS:
+        return False
+    if answer.strip() == reference.strip():
+        return True
+    gold, forms = _parse(reference), dict.fromkeys([answer, _python_to_latex(answer)])
+    return any(verify(gold, _parse(form)) for form in forms if form)
+
+
+def _parse(text: str) -> Any:
+    from math_verify import LatexExtractionConfig, parse
+
+    return list(map(_with_real_symbols, parse(f"{BOX}{text}}}", [LatexExtractionConfig()])))
+
+
+def _with_real_symbols(parsed: Any) -> Any:
+    """Makes all symbols real, since math-verify reads `5i` as real but `5 i` as complex."""
+    import sympy
+
+    others = [each for each in getattr(parsed, "free_symbols", ()) if each.is_real is False]
+    if not others:
+        return parsed
+    with sympy.evaluate(False):
+        return parsed.xreplace({each: sympy.Symbol(each.name, real=True) for each in others})
+
+
+def _python_to_latex(printed: str) -> str | None:
+    """Rewrites a printed Python or SymPy value as LaTeX without evaluating it, or returns None."""
     try:
         return _latex(ast.parse(printed.strip(), mode="eval").body)
     except (SyntaxError, ValueError, KeyError, RecursionError, MemoryError):
@@ -75,35 +109,3 @@ def _number(value: object) -> str:
     if type(value) is int:
         return str(value)
     raise ValueError(value)
-
-
-_MAX_CHARACTERS = 1000
-
-
-def is_correct(answer: str, reference: str) -> bool:
-    from math_verify import verify
-
-    logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # It warns of each time-out.
-    if not answer.strip() or len(answer) > _MAX_CHARACTERS:
-        return False
-    if answer.strip() == reference.strip():
-        return True
-    gold, forms = _parse(reference), dict.fromkeys([answer, as_latex(answer)])
-    return any(verify(gold, _parse(form)) for form in forms if form)
-
-
-def _parse(text: str) -> Any:
-    from math_verify import LatexExtractionConfig, parse
-
-    return list(map(_with_real_symbols, parse(f"{BOX}{text}}}", [LatexExtractionConfig()])))
-
-
-def _with_real_symbols(parsed: Any) -> Any:
-    """math-verify takes `5i` for real and `5 i` for complex, and then finds them unequal."""
-    import sympy
-
-    others = [each for each in getattr(parsed, "free_symbols", ()) if each.is_real is False]
-    if not others:
-        return parsed
-    with sympy.evaluate(False):
-        return parsed.xreplace({each: sympy.Symbol(each.name, real=True) for each in others})

@@ -1,4 +1,4 @@
-"""Reads a problem from a record of GSM8K, MATH, verl's layout or a plain table."""
+"""Reads maths problems from records in GSM8K's, MATH's or verl's layout, or a plain table."""
 
 import json
 from collections.abc import Mapping
@@ -19,14 +19,19 @@ _TYPOGRAPHY = {0x2212: "-", **{0xFF10 + digit: str(digit) for digit in range(10)
 
 
 def read_problem(record: Mapping[str, Any]) -> Task | None:
-    """None if a part is blank, as a few of MATH's answers are. Its identity is its words alone."""
+    """Returns the record's task, whose id is a hash of the problem's words.
+
+    It returns None if the problem or the answer is blank, as a few of MATH's answers are.
+    """
     fields = {name.strip().lower(): value for name, value in record.items()}
-    problem = _first(fields.get("problem"), fields.get("question"), _asked(fields.get("prompt")))
+    problem = _first_text(
+        fields.get("problem"), fields.get("question"), _last_user_message(fields.get("prompt"))
+    )
     for names in (_PROBLEM_FIELDS, _ANSWER_FIELDS):
         if not fields.keys() & names:
             raise DataError(f"it needs one of {', '.join(names)}, and has: {', '.join(record)}")
-    solution = _first(fields.get("solution"))
-    answer = _first(
+    solution = _first_text(fields.get("solution"))
+    answer = _first_text(
         _ground_truth(fields.get("reward_model")),
         fields.get("answer"),
         fields.get("ground_truth"),
@@ -38,11 +43,11 @@ def read_problem(record: Mapping[str, Any]) -> Task | None:
     if not problem or answer.lower() in _BLANKS:
         return None
     data = {"problem": problem, "answer": answer.translate(_TYPOGRAPHY), "solution": solution}
-    kind = _first(fields.get("type"), fields.get("subject"))
-    return Task(digest(problem.split()), data | ({"type": kind} if kind else {}))
+    task_type = _first_text(fields.get("type"), fields.get("subject"))
+    return Task(digest(problem.split()), data | ({"type": task_type} if task_type else {}))
 
 
-def _first(*values: Any) -> str:
+def _first_text(*values: Any) -> str:
     return next(filter(None, map(_as_text, values)), "")
 
 
@@ -54,12 +59,12 @@ def _as_text(value: Any) -> str:
     return str(value).strip() if type(value) in (str, int) else ""
 
 
-def _asked(prompt: Any) -> Any:
+def _last_user_message(prompt: Any) -> Any:
     if not isinstance(prompt, list):
         return prompt
     chat = [{k.lower(): v for k, v in each.items()} for each in prompt if isinstance(each, dict)]
-    asked = [each.get("content") for each in chat if str(each.get("role")).lower() == "user"]
-    return asked[-1] if asked else None
+    contents = [each.get("content") for each in chat if str(each.get("role")).lower() == "user"]
+    return contents[-1] if contents else None
 
 
 def _ground_truth(reward_model: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a sandbox gives back, and the one that is a SandboxFusion server."""
+"""Defines the sandbox interface, and implements it for a SandboxFusion server."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -22,11 +22,13 @@ class Result:
 
 class Sandbox(Protocol):
     def run(self, code: str) -> Result:
-        """Whatever the code does is a Result. A fault of the sandbox is an EpisodeError."""
+        """Runs a script. A failing script gives a Result, and a failing sandbox an EpisodeError."""
 
 
 @dataclass(frozen=True)
 class SandboxFusion:
+    """Runs each script on a SandboxFusion server."""
+
     endpoint: Endpoint
     limits: Limits
 
@@ -41,11 +43,11 @@ class SandboxFusion:
         }
         client = Client("sandbox", self.endpoint)
         path = "" if self.endpoint.url.endswith("/run_code") else "/run_code"
-        match answer := client.post(path, request):
+        match response := client.post(path, request):
             case {
                 "status": "Success" | "Failed",
                 "run_result": {"status": "Finished" | "TimeLimitExceeded" as status} as run,
             }:
                 stdout, stderr = (run.get(name) or "" for name in ("stdout", "stderr"))
                 return Result(stdout, stderr, timed_out=status == "TimeLimitExceeded")
-        raise EpisodeError(f"the sandbox failed: {client.redact(str(answer))[:200]}")
+        raise EpisodeError(f"the sandbox failed: {client.redact(str(response))[:200]}")

@@ -1,1 +1,1 @@
-"""Sokoban: its rules, a room generator and a reader of level files."""
+"""Implements Sokoban: its rules, a room generator and a reader of level files."""

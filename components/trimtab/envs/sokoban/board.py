@@ -1,11 +1,11 @@
-"""The rules of Sokoban, on an immutable board."""
+"""Implements the rules of Sokoban on an immutable board."""
 
 from typing import NamedTuple, Self
 
 from trimtab.envs.grid import Cell, cells_with, neighbour, shortest_path
 
 SYMBOLS = "#_OX√PS"
-"""Wall, floor, target, box, box on a target, player, player on a target."""
+"""The symbols for wall, floor, target, box, box on a target, player and player on a target."""
 
 
 class Board(NamedTuple):
@@ -30,7 +30,7 @@ class Board(NamedTuple):
             player=player,
         )
 
-    def draw(self) -> str:
+    def render(self) -> str:
         grid = [["#"] * self.width for _ in range(self.height)]
         layers = (("_O", self.floor), ("X√", self.boxes), ("PS", [self.player]))
         for symbols, cells in layers:
@@ -38,12 +38,12 @@ class Board(NamedTuple):
                 grid[cell[0]][cell[1]] = symbols[cell in self.targets]
         return "\n".join(map("".join, grid))
 
-    def draw_room(self) -> str:
-        """The walls and targets alone: the part that no move changes."""
-        return self.draw().translate(str.maketrans("X√PS", "_O_O"))
+    def render_room(self) -> str:
+        """Renders only the walls and targets, which no move changes."""
+        return self.render().translate(str.maketrans("X√PS", "_O_O"))
 
     @property
-    def placed(self) -> int:
+    def boxes_on_targets(self) -> int:
         return len(self.boxes & self.targets)
 
     @property
@@ -62,5 +62,5 @@ class Board(NamedTuple):
         return self
 
     def solve(self) -> list[str] | None:
-        """A shortest solution, or None if a bounded search finds none."""
+        """Returns a shortest solution, or None if a bounded search finds none."""
         return shortest_path(self, Board.move, lambda board: board.solved)

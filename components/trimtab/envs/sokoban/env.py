@@ -1,4 +1,4 @@
-"""Sokoban as an environment, with gym-sokoban's rewards."""
+"""Defines the Sokoban environment, with gym-sokoban's rewards."""
 
 import random
 from collections.abc import Iterator
@@ -21,19 +21,19 @@ _WIN_REWARD = 10.0
 
 class SokobanSettings(EnvSettings):
     size: int = Field(default=6, ge=5, le=32)
-    """Cells along each side of a generated room, walls included."""
+    """The number of cells along each side of a generated room, including the walls."""
     boxes: int = Field(default=1, ge=1)
-    """Boxes in a generated room."""
+    """The number of boxes in a generated room."""
     search_depth: int = Field(default=30, ge=2)
-    """How many moves the generator plays backwards."""
+    """The maximum number of moves that the generator searches backwards from the solved room."""
     levels: Path | None = None
-    """An XSB or Boxoban file, or a folder of them, to play instead of generated rooms."""
+    """An XSB or Boxoban file, or a folder of them, to use instead of generated rooms."""
     symbols: str = SYMBOLS
-    """Wall, floor, target, box, box on a target, player, player on a target."""
+    """The symbols for wall, floor, target, box, box on a target, player and player on a target."""
 
     @field_validator("symbols")
     @classmethod
-    def _seven_distinct(cls, symbols: str) -> str:
+    def _check_symbols(cls, symbols: str) -> str:
         if not len(symbols) == len(set(symbols)) == len(SYMBOLS):
             raise ValueError(f"needs seven different characters, like '{SYMBOLS}'")
         return symbols
@@ -59,7 +59,7 @@ class Sokoban(Environment):
 
     def tasks(self) -> Iterator[Task]:
         boards = read_levels(self.settings.levels) if self.settings.levels else self._generate()
-        return (Task.of(board=board.draw(), room=board.draw_room()) for board in boards)
+        return (Task.of(board=board.render(), room=board.render_room()) for board in boards)
 
     def _generate(self) -> Iterator[Board]:
         for index in count():
@@ -71,11 +71,11 @@ class Sokoban(Environment):
         return self._observe()
 
     def step(self, action: str) -> Step:
-        placed_before = self._board.placed
+        placed_before = self._board.boxes_on_targets
         if direction := read_direction(action):
             self._board = self._board.move(direction)
         won = self._board.solved
-        reward = _MOVE_REWARD + (self._board.placed - placed_before) + _WIN_REWARD * won
+        reward = _MOVE_REWARD + (self._board.boxes_on_targets - placed_before) + _WIN_REWARD * won
         return Step(self._observe(), reward, done=won, success=won)
 
     def expert_action(self) -> str | None:
@@ -84,4 +84,4 @@ class Sokoban(Environment):
 
     def _observe(self) -> Observation:
         symbols = str.maketrans(SYMBOLS, self.settings.symbols)
-        return Observation(self._board.draw().translate(symbols))
+        return Observation(self._board.render().translate(symbols))

@@ -1,4 +1,4 @@
-"""Makes solvable rooms by playing backwards from the solution, as gym-sokoban does."""
+"""Generates solvable rooms by searching backwards from the solution, as gym-sokoban does."""
 
 import random
 
@@ -6,7 +6,7 @@ from trimtab.envs.grid import MOVES, Cell, neighbour
 from trimtab.envs.sokoban.board import Board
 from trimtab.errors import SettingsError
 
-# What the walk carves around each cell that it visits: two bars, two corners and a square.
+# The floor shapes that the random walk carves at each cell: two bars, two corners and a square.
 _SHAPES = (
     ((0, -1), (0, 0), (0, 1)),
     ((-1, 0), (0, 0), (1, 0)),
@@ -20,6 +20,7 @@ _MAX_ATTEMPTS = 1_000
 
 
 def generate(rng: random.Random, size: int, boxes: int, depth: int) -> Board:
+    """Returns a `size` by `size` room with `boxes` boxes, searching back up to `depth` moves."""
     for _ in range(_MAX_ATTEMPTS):
         floor = _carve(rng, size)
         if len(floor) <= 2 * boxes:
@@ -27,7 +28,7 @@ def generate(rng: random.Random, size: int, boxes: int, depth: int) -> Board:
         player, *targets = rng.sample(sorted(floor), boxes + 1)
         solved = Board(size, size, floor, frozenset(targets), frozenset(targets), player)
         if board := _pull_boxes_away(rng, solved, depth):
-            return _wander(rng, board)
+            return _move_player_randomly(rng, board)
     raise SettingsError(
         f"Found no {size}x{size} Sokoban room for {boxes} boxes in {_MAX_ATTEMPTS} attempts. "
         "Raise env.size or env.search_depth, or lower env.boxes."
@@ -49,20 +50,20 @@ def _carve(rng: random.Random, size: int) -> frozenset[Cell]:
 
 
 def _pull_boxes_away(rng: random.Random, solved: Board, depth: int) -> Board | None:
-    """Searches depth first for the state with the most box changes times box distance."""
-    homes = tuple(sorted(solved.targets))
+    """Searches depth first for the state that maximises box switches times box displacement."""
+    targets = tuple(sorted(solved.targets))
     directions = rng.sample([*MOVES], 4)
     best, best_score = None, 0
     seen: set[tuple[Cell, frozenset[Cell]]] = set()
-    stack = [(solved.player, homes, -1, 0, depth)]
+    stack = [(solved.player, targets, -1, 0, depth)]
     while stack and len(seen) < _MAX_STATES:
         player, boxes, last_pulled, changes, moves_left = stack.pop()
         if (player, occupied := frozenset(boxes)) in seen:
             continue
         seen.add((player, occupied))
         score = changes * sum(
-            abs(box[0] - home[0]) + abs(box[1] - home[1])
-            for box, home in zip(boxes, homes, strict=True)
+            abs(box[0] - target[0]) + abs(box[1] - target[1])
+            for box, target in zip(boxes, targets, strict=True)
         )
         if score > best_score and solved.targets.isdisjoint((player, *boxes)):
             best, best_score = solved._replace(player=player, boxes=occupied), score
@@ -79,8 +80,8 @@ def _pull_boxes_away(rng: random.Random, solved: Board, depth: int) -> Board | N
     return best
 
 
-def _wander(rng: random.Random, board: Board) -> Board:
-    """The search leaves the player beside a box; a few steps make the first move less plain."""
+def _move_player_randomly(rng: random.Random, board: Board) -> Board:
+    """Moves the player up to three steps, since the search always leaves it beside a box."""
     visited = {board.player}
     for _ in range(rng.randint(0, 3)):
         around = (neighbour(board.player, direction) for direction in MOVES)

@@ -14,7 +14,7 @@ _SUFFIXES = (".xsb", ".sok", ".txt")
 
 
 def read_levels(path: Path) -> list[Board]:
-    """The levels of a file, or of every level file under a folder, in the order of their names."""
+    """Reads the levels of a file, or of every level file under a folder in order of their names."""
     files = [path]
     if path.is_dir():
         files = sorted(file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES)
@@ -35,7 +35,7 @@ def _read_file(path: Path) -> Iterator[Board]:
 
 
 def _is_row(line: str) -> bool:
-    """A row runs from wall to wall, whatever lies between; titles and notes do not."""
+    """Tells a level's rows, which run from wall to wall, from titles and notes."""
     walled = line.strip(" \t-_")
     if not walled.startswith(("#", "*")):
         return False
@@ -55,9 +55,9 @@ def _parse(rows: tuple[str, ...], where: str) -> Board:
             f"This has {boxes} boxes and {targets} targets."
         )
     width = max(map(len, rows))
-    return Board.parse("\n".join(_wall_off(row, width).translate(_TO_BOARD) for row in rows))
+    return Board.parse("\n".join(_pad_with_walls(row, width).translate(_TO_BOARD) for row in rows))
 
 
-def _wall_off(row: str, width: int) -> str:
+def _pad_with_walls(row: str, width: int) -> str:
     """Fills the margins of a ragged row, which lie outside the level, with wall."""
     return row.lstrip(" -_").rjust(len(row), "#").rstrip("-_").ljust(width, "#")

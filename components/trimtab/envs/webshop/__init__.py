@@ -1,1 +1,1 @@
-"""WebShop: finding and buying a product, on the original catalogue files."""
+"""Implements WebShop, in which the model finds and buys a product from the original catalogue."""

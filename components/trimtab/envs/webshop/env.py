@@ -1,4 +1,4 @@
-"""WebShop as an environment, with ARLArena's reward."""
+"""Defines the WebShop environment, with ARLArena's reward."""
 
 import re
 from collections import Counter
@@ -10,87 +10,40 @@ from pydantic import Field, PositiveInt
 
 from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
 from trimtab.envs.extras import require_extra
-from trimtab.envs.webshop.browser import Browser
+from trimtab.envs.webshop.browser import VIEWS, Browser
 from trimtab.envs.webshop.goals import Goal
 from trimtab.envs.webshop.nouns import APPROXIMATE, load_nouns
-from trimtab.envs.webshop.products import Product
 from trimtab.envs.webshop.sources import Sources
 from trimtab.episodes import Split, Task
 from trimtab.utils.hashing import digest
-
-_TITLE_WORDS = 8
-
-
-def original(browser: Browser) -> str:
-    """As ARLArena shows it: every piece in quotes, then every action."""
-    page = " [SEP] ".join(f"'{piece}'" for piece in browser.pieces)
-    searches = ["search[<words>]"] if browser.hits is None else []
-    actions = [*searches, *(f"click[{label}]" for label in browser.clickable)]
-    return f"{page}\nActions: {', '.join(actions)}."
-
-
-def compact(browser: Browser) -> str:
-    """Short titles, no list of actions, and the options that are already chosen."""
-    product = browser.product
-    if browser.hits is None:
-        return "Search"
-    if not product:
-        lines = (f"{each.asin.lower()}: {_headline(each)}" for each in browser.listed)
-        return "\n".join([f"Page {browser.page}", *lines])
-    if browser.detail:
-        return "\n".join(browser.pieces[2:])
-    options = (f"{name}: {', '.join(values)}" for name, values in sorted(product.options.items()))
-    chosen = ", ".join(f"{name}: {value}" for name, value in browser.chosen.items())
-    return "\n".join([_headline(product), *options, f"Chosen: {chosen or 'nothing'}"])
-
-
-def _headline(product: Product) -> str:
-    return f"{' '.join(product.title.split()[:_TITLE_WORDS])}, {product.price_tag}"
-
-
-VIEWS = {"original": original, "compact": compact}
-
-_PRICE_CLAUSE = re.compile(r", and price lower than .*$")
-
-
-def advise(browser: Browser, goal: Goal) -> str | None:
-    """Resigns if the product is not on the first page: to page on would teach a hidden reason."""
-    if browser.hits is None:
-        return f"search[{_PRICE_CLAUSE.sub('', goal['instruction']).removeprefix('Find me ')}]"
-    if not browser.product:
-        label = goal["asin"].lower()
-        return f"click[{label}]" if label in browser.clickable else None
-    options = goal["options"]
-    for value in options.values() if isinstance(options, dict) else options:
-        if "[" not in value and value in browser.clickable and value not in browser.chosen.values():
-            return f"click[{value}]"
-    return "click[buy now]"
-
 
 if TYPE_CHECKING:
     from trimtab.envs.webshop.catalogue import Catalogue
 
 _WIN_REWARD = 10.0
 _PAPER_TEST, _PAPER_VALIDATION = 500, 1500
+_PRICE_CLAUSE = re.compile(r", and price lower than .*$")
 
 
 class WebShopSettings(EnvSettings):
     data: Path = Path("data/webshop")
-    """The folder of catalogue files."""
+    """The folder that holds the catalogue files."""
     catalogue: Literal["small", "full"] = "small"
-    """1,000 products, as in ARLArena, or all 1.18 million."""
+    """`small` has 1,000 products, as in ARLArena. `full` has all 1.18 million."""
     goals: Literal["synthetic", "human"] = "synthetic"
-    """Who wrote the instructions."""
+    """Whether to use the generated instructions or those written by people."""
     split: Literal["product", "goal", "paper_leaky"] = "product"
-    """What no two lists share. Under `paper_leaky` nearly every test product is trained on."""
+    """What the splits never share. With `paper_leaky`, nearly every test product is trained on."""
     goals_per_product: PositiveInt | None = None
-    """At most this many. Without a limit, 20 products make half of the small shop's goals."""
+    """The maximum number of goals per product. With no limit, 20 products account for half of
+    the small catalogue's goals.
+    """
     nouns: str = "en_core_web_sm"
     """The spaCy model that finds a title's nouns, a JSON file of them by ASIN, or `approximate`."""
     view: Literal["original", "compact"] = "original"
     """`compact` shortens titles, lists no actions, and shows the options that are chosen."""
     page_size: int = Field(default=10, ge=1, le=50)
-    """Search results on a page."""
+    """The number of search results on a page."""
 
     @property
     def sources(self) -> Sources:
@@ -113,13 +66,13 @@ class WebShop(Environment):
     def __init__(self, settings: WebShopSettings) -> None:
         super().__init__(settings)
         self.split_by = "asin" if settings.split == "product" else "instruction"
-        # Stored with every score, so that it says how far it compares with others'.
-        caveats = {
+        # The version is stored with every score, so it lists each departure from the original.
+        departures = {
             "approximate-nouns": settings.nouns == APPROXIMATE,
             "leaky-split": settings.split == "paper_leaky",
             "simplified-pages": (settings.view, settings.page_size) != ("original", 10),
         }
-        self.version = "+".join([self.version, *filter(caveats.get, caveats)])
+        self.version = "+".join([self.version, *filter(departures.get, departures)])
 
     @cached_property
     def catalogue(self) -> "Catalogue":
@@ -134,10 +87,10 @@ class WebShop(Environment):
 
     def tasks(self) -> list[Task]:
         tasks, taken, limit = [], Counter[str](), self.settings.goals_per_product
-        for place, goal in enumerate(self.catalogue.goals()):
+        for index, goal in enumerate(self.catalogue.goals()):
             taken[goal["asin"]] += 1
             if limit is None or taken[goal["asin"]] <= limit:
-                split = _paper_split(place) if self.settings.split == "paper_leaky" else None
+                split = _paper_split(index) if self.settings.split == "paper_leaky" else None
                 tasks.append(Task(digest([goal["asin"], goal["instruction"]]), goal, split))
         return tasks
 
@@ -155,7 +108,7 @@ class WebShop(Environment):
         return Step(receipt, _WIN_REWARD * (score == 1), True, score == 1, score)
 
     def expert_action(self) -> str | None:
-        return advise(self.browser, self._goal)
+        return _expert_action(self.browser, self._goal)
 
     def _score(self) -> float:
         from trimtab.envs.webshop.scoring import PurchaseScorer
@@ -170,5 +123,23 @@ class WebShop(Environment):
         return Observation(page, goal=self._goal["instruction"])
 
 
-def _paper_split(place: int) -> Split:
-    return "test" if place < _PAPER_TEST else "validation" if place < _PAPER_VALIDATION else "train"
+def _expert_action(browser: Browser, goal: Goal) -> str | None:
+    """Searches for the instruction, then selects and buys the goal's product.
+
+    It returns None if the product is not on the first page. Paging on would demonstrate a choice
+    that nothing in the observation explains.
+    """
+    if browser.hits is None:
+        return f"search[{_PRICE_CLAUSE.sub('', goal['instruction']).removeprefix('Find me ')}]"
+    if not browser.product:
+        label = goal["asin"].lower()
+        return f"click[{label}]" if label in browser.clickable else None
+    options = goal["options"]
+    for value in options.values() if isinstance(options, dict) else options:
+        if "[" not in value and value in browser.clickable and value not in browser.chosen.values():
+            return f"click[{value}]"
+    return "click[buy now]"
+
+
+def _paper_split(index: int) -> Split:
+    return "test" if index < _PAPER_TEST else "validation" if index < _PAPER_VALIDATION else "train"

@@ -1,4 +1,4 @@
-"""What the shopper is asked to buy. The draws follow WebShop's, so one seed gives its goals."""
+"""Builds the shopping goals. Random draws are in WebShop's order, so its seed gives its goals."""
 
 import random
 from collections.abc import Iterator
@@ -8,16 +8,18 @@ from typing import Any
 from trimtab.envs.webshop.products import Product
 
 Goal = dict[str, Any]
-"""`asin`, `instruction`, `attributes`, `price_cap`, and `options`: by name, or a human's list."""
+"""Has the keys `asin`, `instruction`, `attributes`, `price_cap` and `options`. The options are a
+mapping in a synthetic goal, and a list in a human one.
+"""
 
 _NO_CAP = 1_000_000.0
 
 
 def synthetic_goals(product: Product, entry: dict[str, Any], rng: random.Random) -> Iterator[Goal]:
-    """One for each combination of the product's options."""
+    """Yields one goal for each combination of the product's options."""
     if entry.get("instruction") is None:
         return
-    cap, clause = _draw_cap(product.price, rng)
+    cap, clause = _sample_price_cap(product.price, rng)
     names = sorted(product.options)
     for values in combinations(*(product.options[name] for name in names)):
         options = dict(zip(names, values, strict=True))
@@ -27,9 +29,10 @@ def synthetic_goals(product: Product, entry: dict[str, Any], rng: random.Random)
 
 
 def human_goals(product: Product, entries: list[Any], rng: random.Random) -> Iterator[Goal]:
+    """Yields one goal for each human-written instruction that has attributes."""
     for entry in entries:
         if entry["instruction_attributes"]:
-            cap, clause = _draw_cap(product.price, rng)
+            cap, clause = _sample_price_cap(product.price, rng)
             text = entry["instruction"].strip(".") + clause
             yield _goal(product, text, entry, cap, entry["instruction_options"])
 
@@ -44,7 +47,7 @@ def _goal(product: Product, text: str, entry: dict[str, Any], cap: float, option
     }
 
 
-def _draw_cap(price: float, rng: random.Random) -> tuple[float, str]:
+def _sample_price_cap(price: float, rng: random.Random) -> tuple[float, str]:
     above = [float(cap) for cap in range(10, 1000, 10) if cap > price][:4]
     if len(above) < 2:
         return _NO_CAP, ""

@@ -1,4 +1,4 @@
-"""The nouns of a title, by which the score tells whether a product is of the right kind."""
+"""Extracts the nouns of product titles, which the score uses to compare product types."""
 
 import re
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from trimtab.envs.webshop.products import Product
-from trimtab.envs.webshop.sources import read_whole
+from trimtab.envs.webshop.sources import read_json_file
 from trimtab.errors import SettingsError
 
 Nouns = Callable[[Product], list[str]]
@@ -15,10 +15,11 @@ APPROXIMATE = "approximate"
 
 @cache
 def load_nouns(source: str) -> Nouns:
+    """Returns a noun extractor for `source`: a spaCy model, a JSON file or `approximate`."""
     if source == APPROXIMATE:
         return lambda product: re.findall(r"[^\W\d_]{3,}", product.title.lower())
     if ".json" in Path(source).suffixes:
-        by_asin = read_whole(Path(source).expanduser())
+        by_asin = read_json_file(Path(source).expanduser())
         return lambda product: list(by_asin[product.asin])
     try:
         import spacy

@@ -1,4 +1,4 @@
-"""A product, as WebShop reads one from its catalogue files."""
+"""Reads a product from WebShop's catalogue files, as the original does."""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Product:
     options: dict[str, list[str]]
     attributes: list[str]
     price: float = 0.0
-    """The price that is scored. For a range it is drawn once, and never shown."""
+    """The price that is scored. For a range it is sampled once, and never shown to the model."""
 
     @classmethod
     def read(cls, record: dict[str, Any], attributes: dict[str, Any]) -> Self:
@@ -53,5 +53,5 @@ class Product:
         return " ".join([self.title, self.description, *self.bullets[:1], ", and ".join(options)])
 
 
-def is_listed(asin: str) -> bool:
+def is_valid_asin(asin: str) -> bool:
     return asin != "nan" and len(asin) <= _MAX_ASIN

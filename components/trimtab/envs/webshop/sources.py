@@ -1,4 +1,4 @@
-"""The files in a WebShop data folder, under their makers' names, gzipped or not."""
+"""Finds and reads the files of a WebShop data folder, which may be gzipped."""
 
 import ast
 import gzip
@@ -17,6 +17,8 @@ from trimtab.errors import DataError
 
 @dataclass(frozen=True)
 class Sources:
+    """Holds the paths of the source files, which have their upstream names."""
+
     products: Path
     attributes: Path
     colours: Path
@@ -25,7 +27,7 @@ class Sources:
     @classmethod
     def find(cls, folder: Path, full: bool, human: bool) -> Self:
         def first_of(*names: str) -> Path:
-            for path in (folder / (name + packing) for name in names for packing in ("", ".gz")):
+            for path in (folder / (name + suffix) for name in names for suffix in ("", ".gz")):
                 if path.is_file():
                     return path
             raise DataError(
@@ -46,18 +48,18 @@ class Sources:
         return list(filter(None, [self.products, self.attributes, self.colours, self.human_goals]))
 
     def read_colours(self) -> list[str]:
-        """From a JSON list, or from the makers' own module, which is parsed and never run."""
+        """Reads the colour words from a JSON list, or parses them out of WebShop's normalize.py."""
         if ".json" in self.colours.suffixes:
-            return list(read_whole(self.colours))
-        with reading(self.colours) as file:
+            return list(read_json_file(self.colours))
+        with open_source(self.colours) as file:
             body = ast.parse(file.read()).body
             lists = {ast.unparse(n.targets[0]): n.value for n in body if isinstance(n, ast.Assign)}
             return list(ast.literal_eval(lists["COLOR_SET"]))
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[BufferedIOBase]:
-    """Whatever goes wrong with the contents in the block is put down to the file."""
+def open_source(path: Path) -> Iterator[BufferedIOBase]:
+    """Opens a source file, and turns parsing errors in the block into a DataError that names it."""
     from ijson import JSONError
 
     try:
@@ -74,6 +76,6 @@ def reading(path: Path) -> Iterator[BufferedIOBase]:
         raise DataError(f"Cannot read {path}: {str(error).splitlines()[0]}") from error
 
 
-def read_whole(path: Path) -> Any:
-    with reading(path) as file:
+def read_json_file(path: Path) -> Any:
+    with open_source(path) as file:
         return json.load(file)
