@@ -1,4 +1,4 @@
-# SmolLM2-135M learns FrozenLake from its own wins, then with SAMPO.
+# SmolLM2-135M learns FrozenLake: SFT on its own successful episodes, then RL with SAMPO.
 # Every key is described in docs/settings.md.
 seed: 0
 
@@ -10,7 +10,7 @@ env:
   view: words
 
 prompt:
-  history: 0  # Turns in like places then share their whole prompt, which two cores need.
+  history: 0  # Turns with the same observation then share their prompt, which saves CPU time.
 
 rollout:
   max_turns: 10
@@ -30,7 +30,7 @@ collect:
   attempts: 4
   constrained: true  # The base model cannot follow the reply format yet.
   think_tokens: 0
-  temperature: 4.0  # So that it tries every direction.
+  temperature: 4.0  # A high temperature makes it try every direction.
 
 validate_demos:
   min_episodes: 8
@@ -51,9 +51,9 @@ rl:
   groups: 12
   group_size: 4
   minibatch_rows: 64
-  # Where this differs from the paper's SAMPO:
+  # These settings differ from the paper's SAMPO:
   loss:
-    clip_low: 0.03  # Its bounds, ten times tighter, suit long replies.
+    clip_low: 0.03  # The paper's bounds are ten times tighter, which suits long replies.
     clip_high: 0.04
   advantage:
     norm: mean  # Otherwise a slightly shorter win counts as much as avoiding a hole.

@@ -1,4 +1,4 @@
-"""An environment of your own: `trimtab check-env examples/guess.py:Guess`."""
+"""Defines a minimal environment. Try `trimtab check-env examples/guess.py:Guess`."""
 
 from trimtab import Environment, Observation, Step, Task
 
@@ -25,5 +25,5 @@ class Guess(Environment):
         self.high = guess - 1
         return Step(Observation("Lower."))
 
-    def expert_action(self) -> str:  # Optional: something to clone.
+    def expert_action(self) -> str:  # Optional: it provides demonstrations for SFT.
         return str((self.low + self.high) // 2)

@@ -1,4 +1,4 @@
-"""Plays a workspace's first test tasks with its trained model. Run it there after `trimtab run`."""
+"""Runs the trained model on ten test tasks. Run this in a workspace, after `trimtab run`."""
 
 import json
 from pathlib import Path

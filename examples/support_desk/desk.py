@@ -1,4 +1,8 @@
-"""A support desk. The agent must learn the order's number, look it up, and refund only in time."""
+"""Defines a support desk with tools.
+
+The agent must ask for the order's number, look it up, and refund it only if it is recent enough.
+The model reads the tools' docstrings as their descriptions.
+"""
 
 from collections.abc import Callable
 
@@ -9,7 +13,7 @@ REFUND_DAYS = 30
 
 class DeskSettings(EnvSettings):
     customer_model: str | None = None
-    """The model at `endpoints.customer` that plays the customer. Null follows a script."""
+    """The model at `endpoints.customer` that simulates the customer. Null uses fixed replies."""
 
 
 class SupportDesk(Environment):
@@ -28,7 +32,7 @@ class SupportDesk(Environment):
 
     def reset(self, task: Task, seed: int) -> Observation:
         self.case = task.data
-        self.is_due = self.case["days_ago"] <= REFUND_DAYS
+        self.is_refundable = self.case["days_ago"] <= REFUND_DAYS
         self.knows_number = self.has_looked = False
         self.chat = [{"role": "assistant", "content": self.case["opening"]}]
         return Observation(self.case["opening"])
@@ -49,21 +53,21 @@ class SupportDesk(Environment):
 
     def settle(self, order: str, refund: bool) -> Step:
         """Refunds or declines, and closes the case."""
-        is_right = order == self.case["order"] and refund == self.is_due
+        is_right = order == self.case["order"] and refund == self.is_refundable
         rewards = {"resolved": float(is_right), "checked": float(self.has_looked)}
         return Step(Observation("Closed."), rewards, done=True, success=is_right)
 
     def step(self, action: str) -> Step:
-        """A plain reply goes to the customer."""
+        """Sends a reply that has no tool call to the customer."""
         self.chat.append({"role": "user", "content": action})
         answer = self._customer_answers(action)
         self.chat.append({"role": "assistant", "content": answer})
         self.knows_number |= self.case["order"] in answer
         return Step(Observation(answer))
 
-    def _customer_answers(self, said: str) -> str:
+    def _customer_answers(self, message: str) -> str:
         if self.settings.customer_model is None:
-            is_asked = "number" in said.lower()
+            is_asked = "number" in message.lower()
             return f"It is {self.case['order']}." if is_asked else "So will you refund it?"
         role = f"You want a refund. If asked, your order is {self.case['order']}. Be brief."
         opening = [{"role": "system", "content": role}, {"role": "user", "content": "Hello."}]
@@ -74,4 +78,4 @@ class SupportDesk(Environment):
             return "Sorry about that. What is the order's number?"
         if not self.has_looked:
             return ToolCall("look_up", {"order": self.case["order"]})
-        return ToolCall("settle", {"order": self.case["order"], "refund": self.is_due})
+        return ToolCall("settle", {"order": self.case["order"], "refund": self.is_refundable})

@@ -7,7 +7,7 @@ model:
 env:
   name: desk.py:SupportDesk
   tasks: tasks.jsonl
-  # customer_model: my-model  # Has endpoints.customer play the customer.
+  # customer_model: my-model  # A model at endpoints.customer simulates the customer.
 
 prompt:
   thinking: false

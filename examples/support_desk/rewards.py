@@ -1,8 +1,8 @@
-"""Rewards that need nothing of the environment's insides."""
+"""Defines a reward function that needs no access to the environment's state."""
 
 from trimtab import Task, Turn
 
 
 def wordy(task: Task, turn: Turn) -> float:
-    """Hundreds of characters beyond the first 200, reasoning included."""
+    """Returns the reply's length beyond 200 characters, in hundreds. Reasoning counts too."""
     return max(0, len(turn.reply) - 200) / 100

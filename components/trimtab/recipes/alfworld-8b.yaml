@@ -23,11 +23,11 @@ rewards: {}
 
 tasks:
   train: 3553
-  validation: 128  # Of valid_seen, on which the paper reports.
-  test: 134  # valid_unseen.
+  validation: 128  # From valid_seen, the split that the paper reports.
+  test: 134  # All of valid_unseen.
 
 collect:
-  source: policy  # The amounts here and under sft are ours.
+  source: policy  # The sizes here and under sft are not from the paper.
   tasks: 1024
   attempts: 4
 
@@ -42,7 +42,7 @@ validate_rollouts: {}
 rl:
   algorithm: sampo
   processes: 6
-  max_staleness: 0  # As published. With 1, neither side waits for the other.
+  max_staleness: 0  # As published. 1 runs rollouts and training asynchronously.
   iterations: 200
   learning_rate: 1.0e-6
   groups: 16
@@ -60,7 +60,7 @@ evaluate:
 registry:
   name: trimtab-alfworld-8b
 
-# In RL the trainer has GPUs 0 to 5, and two vLLM servers have 6 and 7. SFT takes all eight.
+# In RL the trainer uses GPUs 0 to 5, and two vLLM servers use 6 and 7. SFT uses all eight.
 compute:
   precision: bf16
   zero: 3
@@ -69,6 +69,6 @@ compute:
 
 sampler:
   engine: vllm
-  command: vllm serve  # Its path, since vLLM has an environment of its own.
+  command: vllm serve  # Give the full path, since vLLM is installed in its own environment.
   gpus: [6, 7]
-  folder: /dev/shm  # 16 GB pass through it at each sync.
+  folder: /dev/shm  # Each weight update writes 16 GB here.

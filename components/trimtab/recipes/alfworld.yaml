@@ -22,11 +22,11 @@ rewards: {}
 
 tasks:
   train: 3553
-  validation: 128  # Of valid_seen, on which the paper reports.
-  test: 134  # valid_unseen.
+  validation: 128  # From valid_seen, the split that the paper reports.
+  test: 134  # All of valid_unseen.
 
 collect:
-  source: policy  # The amounts here and under sft are ours.
+  source: policy  # The sizes here and under sft are not from the paper.
   tasks: 1024
   attempts: 4
 
@@ -55,7 +55,7 @@ evaluate:
 registry:
   name: trimtab-alfworld
 
-# One GPU of 80 GB, on which the trainer and vLLM take turns. `trimtab doctor` checks that it fits.
+# The trainer and vLLM share one 80 GB GPU. `trimtab doctor` checks that they fit.
 compute:
   precision: bf16
   zero: 2
@@ -65,4 +65,4 @@ compute:
 
 sampler:
   engine: vllm
-  command: vllm serve  # Its path, since vLLM has an environment of its own.
+  command: vllm serve  # Give the full path, since vLLM is installed in its own environment.

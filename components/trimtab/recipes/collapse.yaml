@@ -1,5 +1,5 @@
-# RL settings that a hopeful user might choose, for a small Llama on FrozenLake. With
-# `rl.guard.action: off` it falls apart within a minute. As it stands, the guard brings it back.
+# Plausible but unstable RL settings, for a small Llama on FrozenLake. With `rl.guard.action: off`
+# training collapses within a minute. As configured here, the guard rolls back and it recovers.
 # It downloads nothing. Every key is described in docs/settings.md.
 seed: 0
 
@@ -12,7 +12,7 @@ env:
 
 prompt:
   history: 0  # The map is the whole state.
-  system: Lake  # A new model cannot read rules.
+  system: Lake  # An untrained model cannot read instructions.
 
 rollout:
   max_turns: 8
@@ -42,11 +42,11 @@ validate_rollouts:
   min_valid_format: 0.8
 
 rl:
-  algorithm: cispo  # A tolerant loss,
-  learning_rate: 1.0e-3  # half the rate that cloning did well at,
-  minibatch_rows: 32  # about 25 steps on each rollout,
+  algorithm: cispo  # This loss keeps the gradient of clipped tokens.
+  learning_rate: 1.0e-3  # Half of the SFT learning rate.
+  minibatch_rows: 32  # About 25 optimiser steps on each rollout.
   kl:
-    coef: 0  # and nothing to hold the policy near its start.
+    coef: 0  # Nothing keeps the policy near the reference model.
   iterations: 25
   groups: 64
   group_size: 4

@@ -39,7 +39,7 @@ validate_rollouts:
 
 rl:
   algorithm: gspo  # The paper has no SAMPO run on maths.
-  iterations: 283  # 17 passes over the problems.
+  iterations: 283  # 17 epochs over the problems.
   learning_rate: 1.0e-6
   groups: 512
   group_size: 5
@@ -64,7 +64,7 @@ evaluate:
 registry:
   name: trimtab-math
 
-# One GPU of 80 GB, on which the trainer and vLLM take turns. `trimtab doctor` checks that it fits.
+# The trainer and vLLM share one 80 GB GPU. `trimtab doctor` checks that they fit.
 compute:
   precision: bf16
   zero: 2
@@ -74,4 +74,4 @@ compute:
 
 sampler:
   engine: vllm
-  command: vllm serve  # Its path, since vLLM has an environment of its own.
+  command: vllm serve  # Give the full path, since vLLM is installed in its own environment.

@@ -33,7 +33,7 @@ validate_demos: {}
 sft: {}
 
 validate_rollouts:
-  min_valid_format: 0.0  # RAGEN clones nothing: RL teaches the format too.
+  min_valid_format: 0.0  # RAGEN has no SFT, so RL also teaches the reply format.
   max_truncated: 0.5
 
 rl:
@@ -53,7 +53,7 @@ evaluate:
 registry:
   name: trimtab-ragen-sokoban
 
-# One GPU of 80 GB, on which the trainer and vLLM take turns. `trimtab doctor` checks that it fits.
+# The trainer and vLLM share one 80 GB GPU. `trimtab doctor` checks that they fit.
 compute:
   precision: bf16
   activation_checkpointing: true
@@ -61,4 +61,4 @@ compute:
 
 sampler:
   engine: vllm
-  command: vllm serve  # Its path, since vLLM has an environment of its own.
+  command: vllm serve  # Give the full path, since vLLM is installed in its own environment.

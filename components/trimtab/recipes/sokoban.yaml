@@ -1,4 +1,4 @@
-# ARLArena's settings for Sokoban, for a GPU. Ours is text; the paper's is images, with Qwen3-VL.
+# ARLArena's settings for Sokoban, for a GPU. This uses text. The paper uses images and Qwen3-VL.
 # Every key is described in docs/settings.md.
 seed: 0
 
@@ -24,7 +24,7 @@ tasks:
   test: 512
 
 collect:
-  source: policy  # The amounts here and under sft are ours.
+  source: policy  # The sizes here and under sft are not from the paper.
   tasks: 1024
   attempts: 4
 
@@ -51,7 +51,7 @@ evaluate:
 registry:
   name: trimtab-sokoban
 
-# One GPU of 80 GB, on which the trainer and vLLM take turns. `trimtab doctor` checks that it fits.
+# The trainer and vLLM share one 80 GB GPU. `trimtab doctor` checks that they fit.
 compute:
   precision: bf16
   zero: 2
@@ -61,4 +61,4 @@ compute:
 
 sampler:
   engine: vllm
-  command: vllm serve  # Its path, since vLLM has an environment of its own.
+  command: vllm serve  # Give the full path, since vLLM is installed in its own environment.

@@ -1,4 +1,4 @@
-# A Llama of 0.3M parameters, built on the spot, learns 6x6 Sokoban. It downloads nothing.
+# A Llama of 0.3M parameters, randomly initialised, learns 6x6 Sokoban. It downloads nothing.
 # Every key is described in docs/settings.md.
 seed: 0
 
@@ -12,7 +12,7 @@ env:
 
 prompt:
   history: 0  # The board is the whole state.
-  system: Sokoban  # A new model cannot read rules.
+  system: Sokoban  # An untrained model cannot read instructions.
 
 rollout:
   max_turns: 15
@@ -50,15 +50,15 @@ rl:
   groups: 48
   group_size: 4
   minibatch_rows: 384
-  # Where this differs from the paper's SAMPO:
+  # These settings differ from the paper's SAMPO:
   loss:
-    clip_low: 0.03  # Its bounds, ten times tighter, suit long replies.
+    clip_low: 0.03  # The paper's bounds are ten times tighter, which suits long replies.
     clip_high: 0.04
   advantage:
-    norm: mean  # Dividing by the deviation would blow up the -0.1 steps of lost episodes.
+    norm: mean  # Dividing by the std would amplify the -0.1 step rewards of failed episodes.
     gamma: 0.9
-    format_penalty: 2.0  # Advantages are now in units of reward, and a win pays about 10.
-  entropy_coef: 0.1  # Likewise.
+    format_penalty: 2.0  # Advantages are in units of reward, and a success earns about 10.
+  entropy_coef: 0.1  # Raised for the same reason.
   validation:
     every: 20
     temperature: 0.5

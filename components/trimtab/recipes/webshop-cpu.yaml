@@ -55,7 +55,7 @@ rl:
   group_size: 4
   minibatch_rows: 48
   loss:
-    clip_low: 0.03  # The paper's bounds, ten times tighter, suit long replies.
+    clip_low: 0.03  # The paper's bounds are ten times tighter, which suits long replies.
     clip_high: 0.04
   advantage:
     norm: mean

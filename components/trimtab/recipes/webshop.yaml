@@ -8,7 +8,7 @@ model:
 env:
   name: webshop
   data: data/webshop
-  split: product  # The paper's figures are from lists that overlap: see docs/benchmarks.md.
+  split: product  # The paper's figures use splits that share products: see docs/benchmarks.md.
 
 prompt:
   history: 2
@@ -28,7 +28,7 @@ tasks:
   test: 500
 
 collect:
-  source: policy  # The amounts here and under sft are ours.
+  source: policy  # The sizes here and under sft are not from the paper.
   tasks: 1024
   attempts: 4
 
@@ -59,7 +59,7 @@ evaluate:
 registry:
   name: trimtab-webshop
 
-# One GPU of 80 GB, on which the trainer and vLLM take turns. `trimtab doctor` checks that it fits.
+# The trainer and vLLM share one 80 GB GPU. `trimtab doctor` checks that they fit.
 compute:
   precision: bf16
   zero: 2
@@ -69,4 +69,4 @@ compute:
 
 sampler:
   engine: vllm
-  command: vllm serve  # Its path, since vLLM has an environment of its own.
+  command: vllm serve  # Give the full path, since vLLM is installed in its own environment.

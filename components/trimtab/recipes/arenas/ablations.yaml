@@ -2,7 +2,7 @@
 seeds: [0, 1, 2]
 budget: {env_steps: 60000}
 set:
-  rl.engine: torch  # The same update, and a faster start.
+  rl.engine: torch  # It gives the same update and starts faster.
 variants:
   whole recipe: {}
   no cloning: {collect.source: none}

@@ -1,11 +1,11 @@
-# All 15 presets, with their published dials, in a workspace of the `tiny` recipe.
+# All 15 presets, with their published hyperparameters, in a workspace of the `tiny` recipe.
 seeds: [0, 1, 2]
 budget: {env_steps: 70000}
 
 set:
   rl.guard.action: "off"
-  rl.engine: torch  # The same update, and a faster start.
-  rl.entropy_coef: 0.02  # At the papers' 0.001, so small a model soon stops exploring.
+  rl.engine: torch  # It gives the same update and starts faster.
+  rl.entropy_coef: 0.02  # At the papers' 0.001, such a small model soon stops exploring.
   rl.validation.every: 10
 
 variants:
@@ -21,7 +21,7 @@ variants:
   empg: {rl.algorithm: empg}
   dapo_grpo: {rl.algorithm: dapo_grpo}
   dapo_gigpo: {rl.algorithm: dapo_gigpo}
-  # Their rows are whole episodes, and a critic's head starts from nothing.
+  # These presets train on whole episodes, and the critic's head starts untrained.
   starpo_grpo: {rl.algorithm: starpo_grpo, rl.minibatch_rows: 48}
   starpo_ppo: {rl.algorithm: starpo_ppo, rl.minibatch_rows: 48, rl.critic.learning_rate: 1.0e-3}
   starpo_s: {rl.algorithm: starpo_s, rl.minibatch_rows: 48, rl.critic.learning_rate: 1.0e-3}

@@ -1,9 +1,9 @@
 # SAMPO with more or fewer optimiser steps on each rollout, in a workspace of the `tiny` recipe.
-# As in ARLArena, the mini-batch stays and the rollout doubles.
+# As in ARLArena, the mini-batch size is fixed and the rollout size doubles.
 seeds: [0, 1, 2]
 budget: {env_steps: 60000}
 set:
-  rl.engine: torch  # The same update, and a faster start.
+  rl.engine: torch  # It gives the same update and starts faster.
 variants:
   low: {rl.groups: 24}
   medium: {rl.groups: 48}
