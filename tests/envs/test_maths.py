@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from helpers import (
     make_env,
@@ -154,8 +153,8 @@ def test_sampling_stops_at_the_end_of_the_first_python_block():
     )
     for token in chat_tokenizer.encode(kept + "\nMade-up output"):
         if not reply.stop_reason:
-            reply.draw(torch.eye(len(chat_tokenizer.tokenizer))[token].log().numpy())
-    assert (chat_tokenizer.decode_reply(reply.finish(0).ids), reply.stop_reason) == (
+            reply.append(token, 0.0)
+    assert (chat_tokenizer.decode_reply(reply.result(0).ids), reply.stop_reason) == (
         kept,
         "end_of_reply",
     )

@@ -49,17 +49,17 @@ def test_a_group_keeps_to_one_server_and_groups_are_spread_evenly():
 
 
 def test_a_sync_waits_for_the_requests_under_way_and_holds_back_new_ones():
-    gate, order = WeightUpdateLock(), []
+    lock, order = WeightUpdateLock(), []
 
     def within(context, name):
         with context():
             order.append(name)
 
-    with gate.sampling():
-        (sync := threading.Thread(target=within, args=(gate.updating, "sync"))).start()
-        while not gate._is_shut:
+    with lock.sampling():
+        (sync := threading.Thread(target=within, args=(lock.updating, "sync"))).start()
+        while not lock._is_updating:
             time.sleep(0.001)
-        (late := threading.Thread(target=within, args=(gate.sampling, "late"))).start()
+        (late := threading.Thread(target=within, args=(lock.sampling, "late"))).start()
         order.append("early")
     sync.join()
     late.join()

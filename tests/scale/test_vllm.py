@@ -18,7 +18,7 @@ from trimtab.inference.settings import SamplerSettings
 from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.pool import ServerPool
 from trimtab.inference.vllm.sampler import VllmSampler
-from trimtab.inference.vllm.transfer import buckets, describe
+from trimtab.inference.vllm.transfer import buckets, update_info
 from trimtab.models.policy import Policy
 from trimtab.models.settings import ComputeSettings
 from trimtab.models.weights import full_tensors
@@ -160,7 +160,7 @@ def test_vllm_accepts_our_description_of_a_transfer(policy):
     )
     meta = {name: tensor.to("meta") for name, tensor in parts[0].items()}
     switches = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1", "VLLM_NO_USAGE_STATS": "1"}
-    typed = json.dumps(describe(meta, "card"))
+    typed = json.dumps(update_info(meta, "card"))
     assert call(ROOT, VLLM_PYTHON, "-c", check, typed=typed, **switches).returncode == 0
 
 

@@ -1,4 +1,4 @@
-"""What a sampler is asked and what it answers: token ids in, token ids out."""
+"""The sampler interface: prompt ids go in, and reply ids with their log-probabilities come out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -11,43 +11,58 @@ from trimtab.episodes import Ids, StopReason
 
 @dataclass(frozen=True)
 class SamplingRequest:
+    """A request for one reply."""
+
     prompt: Ids
     seed: int
     grammar: Grammar | None = None
+    """Restricts the tokens that may be sampled. Only the local samplers support it."""
     is_complete: Callable[[Sequence[int]], bool] | None = None
-    """Ends a reply before its end token."""
+    """Gets the reply's ids after each token, and returns True to end it without a stop token."""
     group: int = 0
-    """Equal for requests that are likely to share a prefix."""
+    """An id that is equal for requests that are likely to share a prefix."""
 
 
 @dataclass(frozen=True)
 class SamplingResult:
+    """A sampled reply."""
+
     ids: Ids
     logprobs: tuple[float, ...]
+    """The log-probability of each token, at the sampling temperature."""
     stop_reason: StopReason
     version: int = 0
+    """The version of the policy that sampled it."""
 
 
 class Sampler(ABC):
+    """Samples replies from a policy whose weights change during training."""
+
     version = 0
     """The version of the policy that it samples from."""
     concurrency: int | None = None
-    """How many threads may ask it at once. None, if it wants one batch."""
+    """How many threads may call `sample` at once. None means that it works best on one batch."""
     is_exact = False
-    """Its log-probabilities are the trainer's, to fp32's rounding."""
+    """Whether its log-probabilities equal the trainer's, up to fp32 rounding."""
     metrics: Mapping[str, float] = MappingProxyType({})
-    """What the last sync found."""
+    """The metrics of the last weight update."""
 
     @abstractmethod
     def update_weights(self, version: int) -> None:
-        """Takes the trainer's current weights, and forgets all that came of earlier ones."""
+        """Loads the trainer's current weights, and clears everything cached from earlier ones."""
 
     @abstractmethod
     def sleep(self) -> None:
-        """Gives its memory to the trainer, until the next sync."""
+        """Frees its memory for the trainer, until the next weight update."""
 
     @abstractmethod
     def sample(
         self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
     ) -> list[SamplingResult]:
-        """One sample per request, in order. A temperature of 0 takes the likeliest tokens."""
+        """Returns one result for each request, in order.
+
+        Args:
+            requests: The prompts and their seeds.
+            temperature: Divides the logits. At 0, the likeliest token is always chosen.
+            max_tokens: The most tokens that a reply may have.
+        """

@@ -1,4 +1,4 @@
-"""Sampling in the trainer's own process."""
+"""Chooses the sampler that runs in the trainer's own process."""
 
 import threading
 from collections.abc import Sequence
@@ -11,12 +11,19 @@ from trimtab.models.weights import full_tensors
 
 
 def local_sampler(policy: Policy) -> Sampler:
+    """Builds a `PrefixCacheSampler` if the model uses the prefix tree, or else an `HFSampler`."""
     sampler = PrefixCacheSampler(policy) if policy.logprob_model.use_tree else HFSampler(policy)
     sampler.is_exact = policy.compute.precision == "fp32"
     return sampler
 
 
 class CopySampler(Sampler):
+    """Samples from a second copy of the policy, which gets the trained weights at each update.
+
+    ZeRO-3 needs this because it shards the trained weights. Asynchronous rollouts need it because
+    those weights change while episodes run.
+    """
+
     def __init__(self, trained: Policy, copy: Policy) -> None:
         self._trained, self._copy, self._sampler = trained, copy, local_sampler(copy)
         self._lock, self._revision = threading.Lock(), -1
@@ -24,9 +31,9 @@ class CopySampler(Sampler):
     def update_weights(self, version: int) -> None:
         with self._lock:
             if self._revision != self._trained.logprob_model.revision:
-                held = self._copy.model.state_dict()
+                state_dict = self._copy.model.state_dict()
                 for name, tensor in full_tensors(self._trained.model):
-                    held[name].copy_(tensor)
+                    state_dict[name].copy_(tensor)
             self._sampler.update_weights(version)
             self.version, self._revision = version, self._trained.logprob_model.revision
 

@@ -1,4 +1,4 @@
-"""The model's states for every prefix that the sampler has seen under the current weights."""
+"""A local sampler that runs the model only once on each prefix, until the weights change."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -11,13 +11,17 @@ from transformers import PreTrainedModel
 from trimtab.episodes import Ids
 from trimtab.errors import DivergedError
 from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
-from trimtab.inference.sampling import SequenceState, to_logprobs
+from trimtab.inference.sampling import SequenceState, extend_sequences
 from trimtab.models.kernels.tree_attention import run_tree
 from trimtab.models.policy import Policy
 from trimtab.models.prefix_tree import Branch, PrefixTree, pack_by_prefix
 
+_MAX_LOGITS_PER_CHUNK = 1 << 23
+
 
 class PrefixKVCache:
+    """Stores the keys, values and last hidden state for every node of a prefix tree."""
+
     def __init__(self, model: PreTrainedModel, tokens_per_pass: int) -> None:
         self.tree = PrefixTree()
         self._model = model
@@ -26,8 +30,8 @@ class PrefixKVCache:
         self._computed = 0
 
     def logits(self, nodes: Sequence[int]) -> Tensor:
-        """The logits that follow each node. Runs the model on the nodes that are new to it."""
-        for branches in _passes(self.tree.take_new(), self._tokens_per_pass):
+        """Runs the model on any new nodes, and returns logits of shape `[len(nodes), vocab]`."""
+        for branches in _split_into_passes(self.tree.take_new(), self._tokens_per_pass):
             hidden = run_tree(self._model, branches, store=self)
             self.extend("hidden", hidden)
             self._computed += len(hidden)
@@ -35,11 +39,11 @@ class PrefixKVCache:
         return logits
 
     def keep_only(self, sequences: Iterable[Ids]) -> None:
-        """Forgets every node that is not on the way to one of these, and renumbers the rest."""
+        """Evicts every node that is not a prefix of one of the sequences, and renumbers the rest."""
         tree, kept = PrefixTree(), list[int]()
         for ids in sequences:
             path = self.tree.find(ids)
-            del path[bisect_left(path, self._computed) :]  # A guess may not have been run yet.
+            del path[bisect_left(path, self._computed) :]  # Proposals may not have run.
             tree.add(ids[: len(path)])
             for branch in tree.take_new():
                 kept += path[branch.start :]
@@ -48,65 +52,73 @@ class PrefixKVCache:
         self.tree, self._computed = tree, len(kept)
 
     def extend(self, name: object, values: Tensor) -> Tensor:
+        """Writes the new nodes' values, `[new_nodes, ...]`, and returns the whole named buffer.
+
+        The buffer's row `i` belongs to node `i`. It may have unused rows at its end.
+        """
         end = self._computed + len(values)
-        held = self._states.get(name, values[:0])
-        if len(held) < end:
-            roomier = values.new_empty((2 * end, *values.shape[1:]))
-            roomier[: self._computed] = held[: self._computed]
-            held = self._states[name] = roomier
-        held[self._computed : end] = values
-        return held
+        buffer = self._states.get(name, values[:0])
+        if len(buffer) < end:
+            larger = values.new_empty((2 * end, *values.shape[1:]))
+            larger[: self._computed] = buffer[: self._computed]
+            buffer = self._states[name] = larger
+        buffer[self._computed : end] = values
+        return buffer
 
 
-def _passes(branches: list[Branch], budget: int) -> Iterator[list[Branch]]:
+def _split_into_passes(branches: list[Branch], budget: int) -> Iterator[list[Branch]]:
     batch: list[Branch] = []
-    spent = 0
+    tokens = 0
     for branch in branches:
-        if batch and spent + len(branch.tokens) > budget:
+        if batch and tokens + len(branch.tokens) > budget:
             yield batch
-            batch, spent = [], 0
+            batch, tokens = [], 0
         batch.append(branch)
-        spent += len(branch.tokens)
+        tokens += len(branch.tokens)
     if batch:
         yield batch
 
 
-_LOGITS_AT_ONCE = 1 << 23
-
-
 class NgramProposer:
-    """Guesses how a reply goes on where nearly all replies have gone on alike, as in tags.
+    """Proposes the next tokens where nearly all earlier replies agree on them, as inside tags.
 
-    A guess only gets the model run on those tokens early, in a pass that is due anyway. Every
-    token is still drawn from the model, so a wrong guess costs time and changes nothing.
+    Proposed tokens are only run through the model early, in a pass that is needed anyway. Every
+    token is still sampled from the model, so a wrong proposal costs time and changes nothing.
     """
 
-    _MAX_GUESS = 16
-    _MIN_SEEN = 4
+    _MAX_TOKENS = 16
+    _MIN_COUNT = 4
     _MIN_SHARE = 0.9
 
     def __init__(self, stop_ids: frozenset[int]) -> None:
         self._stop_ids = stop_ids
-        self._followers: defaultdict[Ids, Counter[int]] = defaultdict(Counter)
+        self._counts: defaultdict[Ids, Counter[int]] = defaultdict(Counter)
 
-    def learn(self, reply: Ids, times: int) -> None:
-        for at, token in enumerate(reply):
-            self._followers[reply[max(at - 2, 0) : at]][token] += times
+    def update(self, reply: Ids, count: int) -> None:
+        """Counts the trigrams of a reply that was sampled `count` times."""
+        for index, token in enumerate(reply):
+            self._counts[reply[max(index - 2, 0) : index]][token] += count
 
-    def guess(self, reply: list[int], room: int) -> list[int]:
-        context, guess = tuple(reply[-2:]), list[int]()
-        while len(guess) < min(room, self._MAX_GUESS) and (seen := self._followers.get(context)):
-            ((token, times),) = seen.most_common(1)
-            if token in self._stop_ids or times < max(
-                self._MIN_SEEN, self._MIN_SHARE * seen.total()
-            ):
+    def propose(self, reply: list[int], max_tokens: int) -> list[int]:
+        """Returns up to `max_tokens` tokens that are likely to follow the reply so far."""
+        context, proposal = tuple(reply[-2:]), list[int]()
+        limit = min(max_tokens, self._MAX_TOKENS)
+        while len(proposal) < limit and (counts := self._counts.get(context)):
+            ((token, count),) = counts.most_common(1)
+            needed = max(self._MIN_COUNT, self._MIN_SHARE * counts.total())
+            if token in self._stop_ids or count < needed:
                 break
-            guess.append(token)
+            proposal.append(token)
             context = (*context[-1:], token)
-        return guess
+        return proposal
 
 
 class PrefixCacheSampler(Sampler):
+    """Samples through a `PrefixKVCache`, so that episodes and their turns share computation.
+
+    It also caches each node's likeliest token, which answers most steps without any logits.
+    """
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.update_weights(0)
@@ -121,69 +133,72 @@ class PrefixCacheSampler(Sampler):
 
     def _empty_cache(self) -> None:
         self._cache = PrefixKVCache(self._policy.model, self._policy.compute.tokens_per_pass)
-        self._forget_nodes()
+        self._clear_node_lookups()
 
-    def _forget_nodes(self) -> None:
-        self._prompts: dict[Ids, list[int]] = {}
-        self._likeliest: dict[tuple[int, float], tuple[int, float]] = {}
+    def _clear_node_lookups(self) -> None:
+        self._prompt_paths: dict[Ids, list[int]] = {}
+        self._top_tokens: dict[tuple[int, float], tuple[int, float]] = {}
 
     @torch.inference_mode()
     def sample(
         self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
     ) -> list[SamplingResult]:
         stop_ids, budget = self._policy.chat_tokenizer.stop_ids, self._policy.compute.cache_tokens
-        replies = [
+        sequences = [
             SequenceState(request, temperature, max_tokens, stop_ids) for request in requests
         ]
-        waves = pack_by_prefix([request.prompt for request in requests], budget, max_tokens)
-        for wave in waves:
+        batches = pack_by_prefix([request.prompt for request in requests], budget, max_tokens)
+        for batch in batches:
             if len(self._cache.tree) > budget:
-                # Always the first: waves that took turns would each evict what the next one needs.
-                self._cache.keep_only(requests[index].prompt for index in waves[0])
-                self._forget_nodes()
+                # Always keep the first batch. If each kept its own, it would evict the next one.
+                self._cache.keep_only(requests[index].prompt for index in batches[0])
+                self._clear_node_lookups()
             try:
-                self._grow([replies[index] for index in wave], temperature, max_tokens)
+                self._generate([sequences[index] for index in batch], temperature, max_tokens)
             except DivergedError:
-                self._empty_cache()  # It is half written.
+                self._empty_cache()  # The failed pass left it incomplete.
                 raise
-        for ids, times in Counter(tuple(reply.ids) for reply in replies).items():
-            self._proposer.learn(ids, times)
-        return [reply.finish(self.version) for reply in replies]
+        for ids, count in Counter(tuple(sequence.ids) for sequence in sequences).items():
+            self._proposer.update(ids, count)
+        return [sequence.result(self.version) for sequence in sequences]
 
-    def _grow(self, replies: list[SequenceState], temperature: float, max_tokens: int) -> None:
-        paths: dict[SequenceState, list[int]] = {reply: [] for reply in replies}
+    def _generate(
+        self, sequences: list[SequenceState], temperature: float, max_tokens: int
+    ) -> None:
+        paths: dict[SequenceState, list[int]] = {sequence: [] for sequence in sequences}
         while paths:
             waiting: defaultdict[int, list[SequenceState]] = defaultdict(list)
-            for reply, path in paths.items():
-                reply.take_forced()
-                if reply.stop_reason:
+            for sequence, path in paths.items():
+                sequence.append_forced()
+                if sequence.stop_reason:
                     continue
-                path = paths[reply] = self._follow(reply, path, max_tokens)
-                known = self._likeliest.get((path[-1], temperature))
-                if not (known and reply.take_if_likeliest(*known)):
-                    waiting[path[-1]].append(reply)
-            self._draw(waiting, temperature)
-            paths = {reply: path for reply, path in paths.items() if not reply.stop_reason}
+                path = paths[sequence] = self._extend_path(sequence, path, max_tokens)
+                top = self._top_tokens.get((path[-1], temperature))
+                if not (top and sequence.try_append_top(*top)):
+                    waiting[path[-1]].append(sequence)
+            self._sample_next(waiting, temperature)
+            paths = {sequence: path for sequence, path in paths.items() if not sequence.stop_reason}
 
-    def _follow(self, reply: SequenceState, path: list[int], max_tokens: int) -> list[int]:
-        """Extends the reply's path in the tree to its last token."""
-        tree, prompt = self._cache.tree, reply.request.prompt
+    def _extend_path(self, sequence: SequenceState, path: list[int], max_tokens: int) -> list[int]:
+        """Extends the sequence's path of tree nodes to its last token, and adds a proposal."""
+        tree, prompt, ids = self._cache.tree, sequence.request.prompt, sequence.ids
         size_before = len(tree)
         if not path:
-            path = self._prompts[prompt] = self._prompts.get(prompt) or tree.add(prompt)
-        path = tree.add(reply.ids[len(path) - len(prompt) :], path)
-        if len(tree) > size_before and not reply.request.grammar:
-            tree.add(self._proposer.guess(reply.ids, max_tokens - len(reply.ids) - 1), path)
+            path = self._prompt_paths[prompt] = self._prompt_paths.get(prompt) or tree.add(prompt)
+        path = tree.add(ids[len(path) - len(prompt) :], path)
+        if len(tree) > size_before and not sequence.request.grammar:
+            tree.add(self._proposer.propose(ids, max_tokens - len(ids) - 1), path)
         return path
 
-    def _draw(self, waiting: dict[int, list[SequenceState]], temperature: float) -> None:
-        words = self._policy.model.config.get_text_config().vocab_size
-        nodes, size = list(waiting), max(64, _LOGITS_AT_ONCE // words)
+    def _sample_next(self, waiting: dict[int, list[SequenceState]], temperature: float) -> None:
+        """Samples a token for each sequence. `waiting` lists the sequences by their last node."""
+        vocab_size = self._policy.model.config.get_text_config().vocab_size
+        nodes, size = list(waiting), max(64, _MAX_LOGITS_PER_CHUNK // vocab_size)
         for start in range(0, len(nodes), size):
             chunk = nodes[start : start + size]
-            logprobs = to_logprobs(self._cache.logits(chunk), temperature)
-            for node, row in zip(chunk, logprobs, strict=True):
-                token = int(row.argmax())
-                self._likeliest[node, temperature] = token, float(row[token])
-                for reply in waiting[node]:
-                    reply.draw(row)
+            sequences = [sequence for node in chunk for sequence in waiting[node]]
+            rows = [row for row, node in enumerate(chunk) for _ in waiting[node]]
+            sampled = extend_sequences(sequences, self._cache.logits(chunk), rows, temperature)
+            tops = zip(sampled.top_ids, sampled.top_logprobs, strict=True)
+            for node, top in zip(chunk, tops, strict=True):
+                self._top_tokens[node, temperature] = top

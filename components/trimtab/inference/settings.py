@@ -1,4 +1,4 @@
-"""Which sampler is used, and how its vLLM servers are run."""
+"""The settings that choose the sampler and configure its vLLM servers."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -18,31 +18,33 @@ class SamplerSettings(Section):
     engine: Literal["local", "vllm"] = "local"
     """`local` samples in the stage's own processes."""
     servers: tuple[Url, ...] = ()
-    """The addresses of vLLM servers that you run. With none, each stage starts its own."""
+    """The URLs of vLLM servers that you run. If there are none, each stage starts its own."""
     command: Command = "vllm serve"
-    """Starts one. The model's folder and the flags follow it."""
+    """The command that starts a server. The model's folder and the flags are appended."""
     arguments: tuple[str, ...] = ()
-    """Further flags for it, which take the place of Trimtab's own."""
+    """Extra flags for that command. They override Trimtab's own."""
     gpus: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
-    """One server starts on each. The trainer's processes take the GPUs from 0 upwards."""
+    """The GPUs that get one server each. The trainer's processes use the GPUs from 0 upwards."""
     sleep: bool | None = None
-    """Free the servers' GPU memory during updates. By default, if they start on a trainer's GPU."""
+    """Free the servers' GPU memory during updates. On by default if they share a trainer's GPU."""
     sync: Literal["reload", "transfer"] = "reload"
-    """How weights arrive: through a folder, or from GPU to GPU for servers that Trimtab starts."""
+    """How servers get new weights: through a folder, or GPU to GPU if Trimtab starts them."""
     folder: Path | None = None
-    """Where that folder goes: by default `.trimtab`. The servers must see it under this path."""
+    """Where weights are written, by default `.trimtab`. The servers must see the same path."""
     max_gap: PositiveFloat | None = None
-    """How far a probed log-probability may be off: by default 0.001 in fp32, and 0.5 in bf16."""
+    """The largest log-probability error in a probe: by default 0.001 in fp32, and 0.5 in bf16."""
     concurrency: PositiveInt = 128
-    """Requests in flight for each batch of episodes, from each process."""
+    """The most requests in flight for each batch of episodes, from each process."""
     timeout: PositiveFloat = 600.0
-    """Seconds that a server may take to start, or to answer."""
+    """The seconds that a server may take to start or to answer."""
 
     @property
     def starts_servers(self) -> bool:
+        """Whether Trimtab starts vLLM servers itself."""
         return self.engine == "vllm" and not self.servers
 
     def shares_gpu(self, processes: int) -> bool:
+        """Says whether the servers must sleep while a trainer with this many processes updates."""
         if self.sleep is not None:
             return self.sleep
         return self.starts_servers and min(self.gpus) < processes
@@ -50,7 +52,7 @@ class SamplerSettings(Section):
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:
         if len(set(self.gpus)) < len(self.gpus) or len(set(self.servers)) < len(self.servers):
-            raise ValueError("'gpus' and 'servers' name each only once")
+            raise ValueError("'gpus' and 'servers' must not list an entry twice")
         fields = type(self).model_fields
         changed = [key for key, field in fields.items() if getattr(self, key) != field.default]
         if self.engine == "local" and "servers" in changed:

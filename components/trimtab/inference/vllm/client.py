@@ -1,4 +1,4 @@
-"""The calls that Trimtab makes to one vLLM server."""
+"""The HTTP client for one vLLM server."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,8 +11,8 @@ import httpx
 from trimtab.episodes import Ids
 from trimtab.errors import SettingsError, TransientError
 
-# Every field that could bend the distribution, so that no default of the server's applies.
-_PLAIN_SAMPLING = {
+# Every field that could change the distribution is set, so that no server default applies.
+_SAMPLING_DEFAULTS = {
     "n": 1,
     "top_p": 1.0,
     "top_k": 0,
@@ -21,18 +21,20 @@ _PLAIN_SAMPLING = {
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
     "min_tokens": 0,
-    "ignore_eos": True,  # `stop_token_ids` has ours.
+    "ignore_eos": True,  # `stop_token_ids` lists the stop tokens instead.
     "logprobs": 0,
     "return_token_ids": True,
 }
 
-# Shorter than the server's, which could otherwise close a connection under a request.
+# This is shorter than the server's, which could otherwise close a connection during a request.
 _KEEP_ALIVE_SECONDS = 2
 
 
 class VllmClient:
-    def __init__(self, url: str, timeout: float, advice: str = "") -> None:
-        self.url, self._advice = url, advice
+    """Calls one server. `hint` is appended to the messages of its errors."""
+
+    def __init__(self, url: str, timeout: float, hint: str = "") -> None:
+        self.url, self._hint = url, hint
         self._http = httpx.Client(
             base_url=url,
             timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
@@ -48,7 +50,7 @@ class VllmClient:
 
     @cached_property
     def model(self) -> dict[str, Any]:
-        """Its `id` and `max_model_len`."""
+        """The served model's description, with its `id` and `max_model_len`."""
         return dict(self.call("/v1/models", method="GET")["data"][0])
 
     def complete(
@@ -60,8 +62,8 @@ class VllmClient:
         stop_ids: frozenset[int],
         stop_texts: Sequence[str] = (),
     ) -> tuple[list[int], list[float]]:
-        """The sampled ids, and the log-probability of each."""
-        request = _PLAIN_SAMPLING | {
+        """Samples one completion, and returns its token ids and their log-probabilities."""
+        request = _SAMPLING_DEFAULTS | {
             "model": self.model["id"],
             "prompt": prompt,
             "seed": seed % 2**63,
@@ -78,15 +80,16 @@ class VllmClient:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Pausing also empties the prefix cache, which new weights alone would leave stale."""
+        """Pauses the server and clears its prefix cache, which new weights would leave stale."""
         self.call("/pause?mode=wait&clear_cache=true")
         yield
         self.call("/resume")
 
     def reload(self, folder: Path) -> None:
+        """Makes the server load the weights in a folder."""
         with self.paused():
-            order = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-            self.call("/collective_rpc", order)
+            body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+            self.call("/collective_rpc", body)
 
     def sleep(self) -> None:
         self.call("/sleep?level=1")
@@ -96,21 +99,24 @@ class VllmClient:
             self.call("/wake_up")
 
     def call(self, path: str, body: object = None, method: str = "POST") -> Any:
+        """Sends a request and returns its JSON. A failure worth retrying is a TransientError."""
         server = f"The vLLM server at {self.url}"
         try:
-            answer = self._http.request(method, path, json=body)
+            response = self._http.request(method, path, json=body)
         except httpx.TimeoutException as error:
-            late = f"gave no answer within {self._http.timeout.read:g} s (sampler.timeout)"
-            raise TransientError(f"{server} {late}.{self._advice}") from error
+            problem = f"gave no answer within {self._http.timeout.read:g} s (sampler.timeout)"
+            raise TransientError(f"{server} {problem}.{self._hint}") from error
         except httpx.TransportError as error:
-            raise TransientError(f"{server} is down: {error}.{self._advice}") from error
-        if answer.status_code == httpx.codes.NOT_FOUND and not path.startswith("/v1"):
+            raise TransientError(f"{server} is down: {error}.{self._hint}") from error
+        if response.status_code == httpx.codes.NOT_FOUND and not path.startswith("/v1"):
             raise SettingsError(f"{server} has no {path}. Start it with VLLM_SERVER_DEV_MODE=1.")
-        if answer.is_error:
-            kind = TransientError if answer.is_server_error else SettingsError
-            raise kind(f"{server} answered {answer.status_code}: {answer.text[:300]}{self._advice}")
+        if response.is_error:
+            error_type = TransientError if response.is_server_error else SettingsError
+            raise error_type(
+                f"{server} answered {response.status_code}: {response.text[:300]}{self._hint}"
+            )
         try:
-            return answer.json() if answer.content else None
+            return response.json() if response.content else None
         except ValueError as error:
             raise SettingsError(f"{self.url} does not answer in JSON. Is it vLLM?") from error
 

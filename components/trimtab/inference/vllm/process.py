@@ -1,4 +1,4 @@
-"""A vLLM server that Trimtab starts and stops."""
+"""Starts and stops a vLLM server process."""
 
 import os
 import shlex
@@ -19,21 +19,24 @@ _ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 
-# The server is no part of the trainer's job, and imports nothing of the trainer's.
+# The server must not join the trainer's process group, or import from its Python path.
 _NOT_INHERITED = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTHONPATH")
 
 
 def server_command(settings: SamplerSettings) -> list[str]:
-    program, *words = shlex.split(settings.command)
+    """Splits `sampler.command` into arguments, and resolves its program to a path."""
+    program, *arguments = shlex.split(settings.command)
     if not (found := shutil.which(Path(program).expanduser())):
         raise SettingsError(
             f"sampler.command: there is no program '{program}'. Install vLLM in an environment of "
-            "its own, and give the path, as in `/opt/vllm/bin/vllm serve`."
+            "its overrides, and give the path, as in `/opt/vllm/bin/vllm serve`."
         )
-    return [found, *words]
+    return [found, *arguments]
 
 
 class VllmProcess:
+    """Runs one vLLM server on one GPU and a free loopback port, with its output in `log`."""
+
     def __init__(
         self, settings: SamplerSettings, model: Path, flags: list[str], gpu: int, log: Path
     ) -> None:
@@ -72,13 +75,16 @@ class VllmProcess:
 
 
 def server_environment() -> dict[str, str]:
+    """Returns the environment variables for a server: no telemetry, and loopback only."""
     return {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)} | _ENVIRONMENT
 
 
 def _environment(settings: SamplerSettings, gpu: int) -> dict[str, str]:
     inherited = server_environment() | {"VLLM_SERVER_DEV_MODE": "1"}
     visible = [each for each in inherited.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
-    own = {"CUDA_VISIBLE_DEVICES": visible[gpu] if gpu < len(visible) else str(gpu)}
+    overrides = {"CUDA_VISIBLE_DEVICES": visible[gpu] if gpu < len(visible) else str(gpu)}
     if settings.sync == "transfer":
-        own["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # The handles travel pickled.
-    return inherited | own
+        overrides["VLLM_ALLOW_INSECURE_SERIALIZATION"] = (
+            "1"  # The CUDA IPC handles are sent as pickles.
+        )
+    return inherited | overrides

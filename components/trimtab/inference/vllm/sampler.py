@@ -1,4 +1,4 @@
-"""Keeps requests and weight syncs apart, so that each reply has exactly one version."""
+"""Samples from vLLM servers, and checks after each weight update that they match the trainer."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,67 +14,76 @@ from trimtab.models.logprobs import rounding_error
 from trimtab.models.policy import Policy
 from trimtab.utils.hashing import derive_seed
 
+_FENCE = "```"
+
+# The prompt is fixed, and longer than a block of the prefix cache, so a stale cache would show.
+_PROBE_TEXT = "Tell me what you see around you, and what you are going to do next. " * 12
+_PROBE_PROMPT_TOKENS = 160
+_PROBE_REPLY_TOKENS = 16
+_PROBE_SEEDS = range(4)
+_PROBE_TEMPERATURE = 1.3  # At 1, a server whose log-probs ignore the temperature would pass.
+
 
 class WeightUpdateLock:
+    """A readers-writer lock that makes every reply come from exactly one policy version."""
+
     def __init__(self) -> None:
-        self._change = threading.Condition()
-        self._inside, self._is_shut = 0, False
+        self._condition = threading.Condition()
+        self._in_flight, self._is_updating = 0, False
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        with self._change:
-            self._change.wait_for(lambda: not self._is_shut)
-            self._inside += 1
+        """Waits for any weight update to end. Many threads may hold this at once."""
+        with self._condition:
+            self._condition.wait_for(lambda: not self._is_updating)
+            self._in_flight += 1
         try:
             yield
         finally:
-            with self._change:
-                self._inside -= 1
-                self._change.notify_all()
+            with self._condition:
+                self._in_flight -= 1
+                self._condition.notify_all()
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Begins once all who were inside have left."""
+        """Blocks new requests, and waits for those in flight to finish."""
         try:
-            with self._change:
-                self._is_shut = True
-                self._change.wait_for(lambda: not self._inside)
+            with self._condition:
+                self._is_updating = True
+                self._condition.wait_for(lambda: not self._in_flight)
             yield
         finally:
-            with self._change:
-                self._is_shut = False
-                self._change.notify_all()
-
-
-# Always the same, and longer than a block of the prefix cache, so that a stale cache would show.
-_QUESTION = "Tell me what you see around you, and what you are going to do next. " * 12
-_PROMPT_TOKENS = 160
-_REPLY_TOKENS = 16
-_SEEDS = range(4)
-_TEMPERATURE = 1.3  # Not 1, at which a server that leaves it out of its log-probs would pass.
+            with self._condition:
+                self._is_updating = False
+                self._condition.notify_all()
 
 
 class Probe:
-    def __init__(self, pool: ServerPool, policy: Policy, longest: int) -> None:
+    """Compares the servers' log-probabilities with the trainer's, on a fixed prompt."""
+
+    def __init__(self, pool: ServerPool, policy: Policy, max_total_tokens: int) -> None:
         self._pool, self._policy = pool, policy
-        self._reply_tokens = min(_REPLY_TOKENS, longest // 2)
-        question = policy.chat_tokenizer.encode_prompt([{"role": "user", "content": _QUESTION}])
-        self._prompt: Ids = question[-min(_PROMPT_TOKENS, longest - self._reply_tokens) :]
+        self._reply_tokens = min(_PROBE_REPLY_TOKENS, max_total_tokens // 2)
+        question = policy.chat_tokenizer.encode_prompt([{"role": "user", "content": _PROBE_TEXT}])
+        self._prompt: Ids = question[
+            -min(_PROBE_PROMPT_TOKENS, max_total_tokens - self._reply_tokens) :
+        ]
 
     def has_diverged(self) -> bool:
+        """Says whether the trainer's log-probabilities are not finite."""
         row = Row.of_turn(self._prompt[:1], self._prompt[1:])
         return not self._policy.logprob_model.compute_logprobs([row]).logp.isfinite().all()
 
     def gap(self) -> float:
-        """The largest difference in log-probability, if it is within the limit."""
+        """Returns the largest difference in log-probability, and raises if it is too large."""
         logprob_model = self._policy.logprob_model
         replies = logprob_model.ranks.run_on_rank0(self._sample)
         rows = [Row.of_turn(self._prompt, tuple(ids)) for _, ids, _ in replies]
-        expected = logprob_model.compute_logprobs(rows, _TEMPERATURE).logp.tolist()
+        expected = logprob_model.compute_logprobs(rows, _PROBE_TEMPERATURE).logp.tolist()
         gap, url = max(
-            (abs(theirs - ours), url)
-            for (url, _, reported), own in zip(replies, expected, strict=True)
-            for theirs, ours in zip(reported, own, strict=False)
+            (abs(server_logp - trainer_logp), url)
+            for (url, _, reported), computed in zip(replies, expected, strict=True)
+            for server_logp, trainer_logp in zip(reported, computed, strict=False)
         )
         limit = self._pool.settings.max_gap or rounding_error(self._policy.model)
         if not gap <= limit:
@@ -88,35 +97,34 @@ class Probe:
     def _sample(self) -> list[tuple[str, list[int], list[float]]]:
         length, stops = self._reply_tokens, frozenset[int]()
         return [
-            (client.url, *client.complete(self._prompt, seed, _TEMPERATURE, length, stops))
+            (client.url, *client.complete(self._prompt, seed, _PROBE_TEMPERATURE, length, stops))
             for client in self._pool.clients
-            for seed in _SEEDS
+            for seed in _PROBE_SEEDS
         ]
 
 
-_FENCE = "```"
-
-
 class VllmSampler(Sampler):
-    def __init__(self, pool: ServerPool, policy: Policy, longest: int) -> None:
+    """Samples from a `ServerPool`. Many threads may call `sample` at once."""
+
+    def __init__(self, pool: ServerPool, policy: Policy, max_total_tokens: int) -> None:
         self.concurrency = pool.settings.concurrency
-        self._pool, self._policy, self._probe = pool, policy, Probe(pool, policy, longest)
-        self._gate, self._revision = WeightUpdateLock(), -1
+        self._pool, self._policy, self._probe = pool, policy, Probe(pool, policy, max_total_tokens)
+        self._lock, self._revision = WeightUpdateLock(), -1
         self._has_diverged, self._is_checked = False, False
-        self._servers: dict[int, int] = {}
-        self._turn = count(policy.logprob_model.ranks.rank)
+        self._server_of_group: dict[int, int] = {}
+        self._next_server = count(policy.logprob_model.ranks.rank)
 
     def update_weights(self, version: int) -> None:
         logprob_model = self._policy.logprob_model
-        with self._gate.updating():
+        with self._lock.updating():
             self._is_checked = False
-            logprob_model.ranks.gather(None)  # Now no rank has a request under way.
+            logprob_model.ranks.gather(None)  # After this, no rank has a request in flight.
             if self._revision != logprob_model.revision:
-                # A server would fail on such weights. It is for the guard to deal with them.
+                # A server would crash on diverged weights. The guard handles them instead.
                 self._has_diverged = self._probe.has_diverged()
                 if not self._has_diverged:
                     self._pool.load(self._policy)
-                self._revision, self._servers = logprob_model.revision, {}
+                self._revision, self._server_of_group = logprob_model.revision, {}
             else:
                 self._pool.wake()
             self.metrics = {} if self._has_diverged else {"probe_gap": self._probe.gap()}
@@ -129,7 +137,7 @@ class VllmSampler(Sampler):
     def sample(
         self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
     ) -> list[SamplingResult]:
-        with self._gate.sampling():
+        with self._lock.sampling():
             if not self._is_checked:
                 raise TrimtabError("The sampler's last weight sync failed.")
             if self._has_diverged:
@@ -137,22 +145,24 @@ class VllmSampler(Sampler):
             return [self._sample(request, temperature, max_tokens) for request in requests]
 
     def _client_for(self, group: int) -> VllmClient:
-        """A group stays with one server, which has its prefix. Groups take the servers in turn."""
-        if group not in self._servers:
-            self._servers.setdefault(group, next(self._turn))
-        return self._pool.clients[self._servers[group] % len(self._pool.clients)]
+        """Assigns groups to servers round-robin. A group keeps its server, which has its prefix."""
+        if group not in self._server_of_group:
+            self._server_of_group.setdefault(group, next(self._next_server))
+        return self._pool.clients[self._server_of_group[group] % len(self._pool.clients)]
 
     def _sample(
         self, request: SamplingRequest, temperature: float, max_tokens: int
     ) -> SamplingResult:
         client, stop_ids = self._client_for(request.group), self._policy.chat_tokenizer.stop_ids
         is_complete, ids, logprobs = request.is_complete, list[int](), list[float]()
-        # A server cannot tell the fence that closes a code block from others, so it stops at each.
-        pauses = [_FENCE] if is_complete else []
-        while room := max_tokens - len(ids):
+        # A server cannot tell a closing fence from an opening one, so it stops at every fence.
+        stop_texts = [_FENCE] if is_complete else []
+        while tokens_left := max_tokens - len(ids):
             prompt, seed = request.prompt + tuple(ids), derive_seed(request.seed, len(ids))
-            piece = client.complete(prompt, seed, temperature, room, stop_ids, pauses)
-            for token, logprob in zip(*piece, strict=True):
+            completion = client.complete(
+                prompt, seed, temperature, tokens_left, stop_ids, stop_texts
+            )
+            for token, logprob in zip(*completion, strict=True):
                 ids.append(token)
                 logprobs.append(logprob)
                 if token in stop_ids or (is_complete and is_complete(ids)):
