@@ -1,4 +1,4 @@
-"""Stored demonstrations, and the suite that guards SFT from bad ones."""
+"""Tests how demonstrations are stored, and the suite that validates them before SFT."""
 
 import math
 from dataclasses import replace
@@ -48,7 +48,7 @@ def with_cell(column, value):
     return change
 
 
-def test_episodes_read_back_whole_with_or_without_ids(episodes, tmp_path):
+def test_episodes_round_trip_with_or_without_token_ids(episodes, tmp_path):
     turn = replace(
         episodes[0].turns[0], rewards={"a": 0.1, "b": -2.0}, policy_version=3, train=False
     )
@@ -69,7 +69,7 @@ def test_good_demonstrations_pass_with_the_same_verdict_every_time(path):
         require_passed(folder, path)
 
 
-def test_demonstrations_survive_a_trip_through_pandas(path, episodes):
+def test_demonstrations_round_trip_through_pandas(path, episodes):
     pd.read_parquet(path).iloc[::-1].to_parquet(path)
     validate(path)
     assert read_episodes(path) == episodes

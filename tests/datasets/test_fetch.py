@@ -1,4 +1,4 @@
-"""`trimtab data fetch`, against a local server."""
+"""Tests `trimtab data fetch` against a local server."""
 
 import io
 import random
@@ -38,7 +38,7 @@ def dropping_after(count, content=CONTENT, version='"1"'):
 
 
 @pytest.mark.parametrize("has_changed", [False, True])
-def test_a_download_goes_on_where_it_broke_off_unless_the_file_has_changed(tmp_path, has_changed):
+def test_an_interrupted_download_resumes_unless_the_file_has_changed(tmp_path, has_changed):
     target = tmp_path / "file"
     with (
         serving(dropping_after(20_000)) as server,

@@ -52,7 +52,7 @@ def imported(path, content):
     return list(import_logs(path, None))
 
 
-def test_both_shapes_give_one_episode_with_its_calls_and_its_loss_flags():
+def test_openai_and_sharegpt_logs_give_the_same_episode_with_calls_and_loss_flags():
     episode = read_conversation(OPENAI)
     assert episode == read_conversation(SHAREGPT)
     calling, answering = episode.turns
@@ -61,7 +61,7 @@ def test_both_shapes_give_one_episode_with_its_calls_and_its_loss_flags():
     assert answering.messages[-1]["tool_call_id"] == answering.messages[-2]["tool_calls"][0]["id"]
 
 
-def test_results_find_their_calls_in_any_order():
+def test_tool_results_are_matched_to_their_calls_in_any_order():
     calls = [{"id": name, "function": {"name": name, "arguments": ""}} for name in "ab"]
     results = [{"role": "tool", "tool_call_id": name, "content": name} for name in "ba"]
     asked, answered = chat("?")["messages"]
@@ -74,7 +74,7 @@ def test_results_find_their_calls_in_any_order():
     ]
 
 
-def test_every_container_gives_the_same(tmp_path):
+def test_every_file_format_gives_the_same_episodes(tmp_path):
     rows = [chat("One?"), chat("Two?")]
     lines = "\r\n\r\n".join(map(json.dumps, rows)).encode("utf-8-sig")
     as_text = pd.DataFrame({"messages": [json.dumps(row["messages"]) for row in rows]})
@@ -127,7 +127,7 @@ def test_the_public_logs_import(tmp_path, name, replies):
 
 
 def test_each_rejected_record_is_counted_with_its_line_and_reason(tmp_path):
-    said = chat("?")["messages"]
+    messages = chat("?")["messages"]
     bad = {
         "duplicate": json.dumps(chat("Fine?")),
         "not_json": '{"messages": [',
@@ -136,9 +136,9 @@ def test_each_rejected_record_is_counted_with_its_line_and_reason(tmp_path):
         "unknown_role": json.dumps({"messages": [{"role": "narrator", "content": ""}]}),
         "bad_content": json.dumps(chat([{"type": "image_url"}])),
         "bad_tool_call": json.dumps(
-            [said[0], {"role": "assistant", "function_call": {"name": "f", "arguments": "{"}}]
+            [messages[0], {"role": "assistant", "function_call": {"name": "f", "arguments": "{"}}]
         ),
-        "nothing_to_train": json.dumps([said[0], said[1] | {"loss": False}]),
+        "nothing_to_train": json.dumps([messages[0], messages[1] | {"loss": False}]),
         "not_utf8": json.dumps(chat("\ud800")),
         "too_deep": "[" * 100_000,
         "too_large": json.dumps(chat("x" * MAX_CHARACTERS)),
@@ -152,13 +152,13 @@ def test_each_rejected_record_is_counted_with_its_line_and_reason(tmp_path):
     assert len(read_episodes(tmp_path / "demos.parquet")) == 2
 
 
-def test_a_list_reports_lines_too(tmp_path):
+def test_a_rejection_in_a_json_list_has_its_line(tmp_path):
     *_, rejection = imported(tmp_path / "a.json", f"[\n{json.dumps(chat('?'))},\n\n  7\n]".encode())
     assert (rejection.line, rejection.reason) == (4, "bad_shape")
 
 
 def test_a_failed_import_overwrites_nothing(tmp_path):
-    def bring(source, out):
+    def failed_import(source, out):
         return refusal(tmp_path, "trimtab", "import", source, "--out", out)
 
     (tmp_path / "good.json").write_text(json.dumps([chat("?")]))
@@ -167,11 +167,11 @@ def test_a_failed_import_overwrites_nothing(tmp_path):
     (tmp_path / "huge.json").write_text('["' + "x" * 2 * MAX_CHARACTERS)
     (tmp_path / "none.json").write_text("[{}]")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert "cut off" in bring("cut.json", "out.parquet")
-    assert "too_large" in bring("huge.json", "out.parquet")
-    assert "1 no_messages" in bring("none.json", "out.parquet")
-    assert "No such file" in bring("absent.json", "out.parquet")
-    assert "Choose another --out" in bring("good.json", "good.json")
+    assert "cut off" in failed_import("cut.json", "out.parquet")
+    assert "too_large" in failed_import("huge.json", "out.parquet")
+    assert "1 no_messages" in failed_import("none.json", "out.parquet")
+    assert "No such file" in failed_import("absent.json", "out.parquet")
+    assert "Choose another --out" in failed_import("good.json", "good.json")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

@@ -1,4 +1,4 @@
-"""Files as people save them."""
+"""Tests reading task files in the formats and encodings that people save them in."""
 
 import gzip
 import json
@@ -69,12 +69,12 @@ def test_every_way_of_saving_gives_the_same_tasks(tmp_path, name):
     ],
     ids=range(16),
 )
-def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
+def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(DataError, match=message):
         problems(tmp_path / name, content)
 
 
-def test_a_problem_with_a_blank_answer_is_left_out_aloud(tmp_path):
+def test_a_problem_with_a_blank_answer_is_left_out_with_a_message(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nKnown,1\nUnknown,\n")
     callback = Mock()
     assert len(load_tasks(make_env(name="math", tasks=str(tmp_path / "a.csv")), callback)) == 1
@@ -88,7 +88,7 @@ values = st.recursive(
 
 
 @given(st.lists(values, min_size=1), st.sampled_from([None, 1]), st.integers(1, 9))
-def test_a_list_is_cut_into_its_items_wherever_the_chunks_fall(
+def test_a_json_list_is_split_into_its_items_at_any_chunk_size(
     tmp_path_factory, items, indent, chunk
 ):
     path = tmp_path_factory.getbasetemp() / "list.json"
@@ -103,21 +103,23 @@ def write(path, rows):
     return str(path)
 
 
-def test_any_fields_pass_and_the_order_of_the_file_moves_no_task(tmp_path):
+def test_any_fields_are_kept_and_the_files_order_changes_no_split(tmp_path):
     rows = [{"cls": number, "Nested": {"a": [1]}} for number in range(60)]
-    sides = [
+    id_lists = [
         {
-            side: [task.id for task in own]
-            for side, own in split_tasks(env, TaskSettings(split_by="id", train=9, test=2)).items()
+            split_name: [task.id for task in own]
+            for split_name, own in split_tasks(
+                env, TaskSettings(split_by="id", train=9, test=2)
+            ).items()
         }
         for order in (rows, rows[::-1])
         for env in [make_env(name="sokoban", tasks=write(tmp_path / "a.jsonl", order))]
     ]
-    assert sides[0] == sides[1]
+    assert id_lists[0] == id_lists[1]
     assert load_tasks(make_env(name="bandit", tasks=str(tmp_path / "a.jsonl")))[0].data == rows[-1]
 
 
-def test_official_files_keep_their_side_and_a_missing_one_is_drawn_from_training(tmp_path):
+def test_official_files_keep_their_split_and_a_missing_one_is_taken_from_training(tmp_path):
     rows = [{"id": number} for number in range(100)]
     files = {"train": write(tmp_path / "a", rows), "test": write(tmp_path / "b", rows[:5])}
     lists = split_tasks(make_env(name="bandit", tasks=files), TaskSettings())

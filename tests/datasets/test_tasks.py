@@ -12,7 +12,7 @@ from trimtab.errors import DataError, SettingsError
 SMALL = TaskSettings(train=200, validation=30, test=30)
 
 
-def offering(tasks):
+def env_with_tasks(tasks):
     env = make_lake()
     env.tasks, env.split_by = lambda: tasks, "id"
     return env
@@ -24,19 +24,21 @@ def test_the_lists_are_disjoint_by_identity_even_when_the_generator_repeats_itse
     assert len(ids) == len(set(ids)) < 50
 
 
-def test_a_task_never_changes_sides_as_the_data_grows_or_is_reordered():
+def test_a_task_keeps_its_split_as_the_data_grows_or_is_reordered():
     tasks = lake_tasks(600)
-    few = split_tasks(offering(tasks[:100]), SMALL)
-    many = split_tasks(offering(tasks[::-1]), TaskSettings(train=999, validation=999, test=999))
+    few = split_tasks(env_with_tasks(tasks[:100]), SMALL)
+    many = split_tasks(
+        env_with_tasks(tasks[::-1]), TaskSettings(train=999, validation=999, test=999)
+    )
     assert all(task in many[split] for split in few for task in few[split])
     assert len(many["test"]) == pytest.approx(60, abs=20)
 
 
-@pytest.mark.parametrize(("field", "apart"), [(None, True), ("lake", True), ("id", False)])
-def test_a_map_stays_on_one_side_unless_the_user_picks_another_field(field, apart):
+@pytest.mark.parametrize(("field", "disjoint"), [(None, True), ("lake", True), ("id", False)])
+def test_a_map_stays_in_one_split_unless_the_user_picks_another_field(field, disjoint):
     lists = split_tasks(make_lake(size=3), SMALL.model_copy(update={"split_by": field}))
     lakes = [{task.data["lake"] for task in tasks} for tasks in lists.values()]
-    assert all(one.isdisjoint(other) for one, other in combinations(lakes, 2)) == apart
+    assert all(one.isdisjoint(other) for one, other in combinations(lakes, 2)) == disjoint
 
 
 def test_an_unknown_field_is_refused():
@@ -45,14 +47,14 @@ def test_an_unknown_field_is_refused():
 
 
 def test_an_official_split_takes_precedence():
-    sides = cycle(["train", "validation", "test"])
-    tasks = [replace(Task.of(number=number), split=next(sides)) for number in range(9)]
-    assert split_tasks(offering(tasks), SMALL)["test"] == tasks[2::3]
+    splits = cycle(["train", "validation", "test"])
+    tasks = [replace(Task.of(number=number), split=next(splits)) for number in range(9)]
+    assert split_tasks(env_with_tasks(tasks), SMALL)["test"] == tasks[2::3]
 
 
 def test_too_few_tasks_for_three_lists_is_an_error():
     with pytest.raises(DataError, match="None of the environment's 1 tasks"):
-        split_tasks(offering(lake_tasks(1)), SMALL)
+        split_tasks(env_with_tasks(lake_tasks(1)), SMALL)
 
 
 def test_a_list_reads_back_after_an_editor_saved_it(tmp_path):

@@ -15,7 +15,7 @@ def client_of(url, **settings):
     return Client("teacher", Endpoint(url=url, **settings))
 
 
-def test_busy_answers_are_waited_out_for_as_long_as_the_server_asks(monkeypatch):
+def test_retries_back_off_and_honour_retry_after(monkeypatch):
     waits, answers = [], iter([(429, {}, {"Retry-After": "7"}), (503, {}), (500, {}), {"ok": 1}])
     monkeypatch.setattr("tenacity.nap.time.sleep", waits.append)
     with serving(lambda _: next(answers)) as server:
@@ -43,7 +43,7 @@ def test_a_failure_is_named_without_the_key(monkeypatch, status, kind, tries):
     assert KEY not in str(raised.value)
 
 
-def test_a_server_that_is_not_there_breaks_only_the_episode():
+def test_an_unreachable_server_fails_only_the_episode():
     with pytest.raises(EpisodeError, match="did not answer"):
         client_of(f"http://127.0.0.1:{free_port()}", retries=0).post("/", {})
 
@@ -65,14 +65,14 @@ def test_a_key_in_the_settings_is_refused_and_not_repeated(given):
     assert KEY not in str(raised.value)
 
 
-def test_calls_in_flight_reach_the_bound_and_never_pass_it():
-    together, room = threading.Barrier(3, timeout=20), threading.Semaphore(3)
+def test_calls_in_flight_reach_the_concurrency_limit_and_never_exceed_it():
+    barrier, slots = threading.Barrier(3, timeout=20), threading.Semaphore(3)
 
     def answer(request):
-        if not room.acquire(blocking=False):
+        if not slots.acquire(blocking=False):
             return 400, {}
-        together.wait()
-        room.release()
+        barrier.wait()
+        slots.release()
         return request.body
 
     with serving(answer) as server:
@@ -80,7 +80,7 @@ def test_calls_in_flight_reach_the_bound_and_never_pass_it():
         assert client.map(lambda n: client.post("/", {"n": n})["n"], range(12)) == [*range(12)]
 
 
-def test_the_cap_stops_new_calls_and_kept_answers_are_free():
+def test_max_calls_stops_new_calls_and_does_not_count_cached_responses():
     with serving(lambda request: completion(str(request.body["seed"]))) as server:
         chat = ChatClient(client_of(server.url, max_calls=2), "model")
         assert [chat.ask([], lambda a: a.text, seed=n) for n in (1, 2, 1, 2)] == list("1212")

@@ -1,4 +1,4 @@
-"""A counter on the real OpenEnv library. It runs in the environment that `make extras` builds."""
+"""Serves a counter with the real OpenEnv library, from the venv that `make extras` builds."""
 
 import sys
 

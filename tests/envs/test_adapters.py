@@ -17,7 +17,7 @@ MOVES = ["left", "down", "right", "up"]
 LAKE = {"name": "gymnasium", "id": "FrozenLake-v1", "actions": MOVES, "instructions": "Reach G."}
 
 
-def test_gymnasium_plays_as_it_does_when_called_directly():
+def test_the_adapter_matches_gymnasium_called_directly():
     for seed in range(10):
         ours, theirs = make_env(**LAKE), gymnasium.make("FrozenLake-v1")
         assert ours.reset(Task.of(seed=seed), 0).text == str(theirs.reset(seed=seed)[0])
@@ -47,7 +47,7 @@ def test_a_gymnasium_rendering_keeps_its_highlight_and_a_win_is_a_success():
         ({"id": "No-v0"}, "No"),
     ],
 )
-def test_what_the_adapter_cannot_play_is_refused(change, message):
+def test_unsupported_gymnasium_environments_are_refused(change, message):
     with pytest.raises(SettingsError, match=message):
         rollouts_for(LAKE | change).rollout_one(always(""), Task.of(seed=0), 0)
 
@@ -92,7 +92,7 @@ def test_each_openenv_episode_has_its_own_session(openenv):
 
 
 @pytest.mark.slow
-def test_a_bad_openenv_action_uses_a_turn_and_a_servers_error_breaks_the_episode(openenv):
+def test_a_bad_openenv_action_uses_a_turn_and_a_server_error_fails_the_episode(openenv):
     replies = map(tagged, ["two", '{"amount": "two"}', '{"amount": 13}'])
     episode = counter(openenv).rollout_one(scripted(*replies), Task.of(seed=1), 0)
     seen = [turn.observation for turn in episode.turns]

@@ -1,4 +1,4 @@
-"""On the real engine, which `make extras` installs."""
+"""Tests ALFWorld on the real engine, which `make extras` installs."""
 
 import shutil
 import sys
@@ -24,7 +24,7 @@ from trimtab.rollout.source import FunctionActor, Reply
 pytestmark = [pytest.mark.conformance, pytest.mark.slow]
 
 
-def home(archive="games"):
+def alfworld_settings(archive="games"):
     return {"name": "alfworld", "data": str(alfworld_folder(archive))}
 
 
@@ -34,7 +34,7 @@ expert = FunctionActor(
 
 
 def test_every_walkthrough_replays_to_a_win_with_the_same_observations():
-    env, arguments = make_env(**home()), sys.argv
+    env, arguments = make_env(**alfworld_settings()), sys.argv
     for walk in read_packed(shared_data("alfworld/walkthroughs.jsonl.gz")):
         seen = env.reset(Task.of(game=walk["game"]), 0)
         assert f"{seen.text}\n\n{seen.goal}" == walk["observation"]
@@ -48,8 +48,8 @@ def test_every_walkthrough_replays_to_a_win_with_the_same_observations():
     assert sys.argv is arguments
 
 
-def test_the_official_folders_are_the_splits_and_unfit_games_are_left_out(tmp_path):
-    tasks, root = make_env(**home()).tasks(), alfworld_folder("games") / "json_2.1.1"
+def test_the_official_folders_are_the_splits_and_unsupported_games_are_left_out(tmp_path):
+    tasks, root = make_env(**alfworld_settings()).tasks(), alfworld_folder("games") / "json_2.1.1"
     folders = {"train": "train", "validation": "valid_seen", "test": "valid_unseen"}
     assert Counter(task.split for task in tasks) == {
         split: len(list((root / folder).glob("*/*"))) for split, folder in folders.items()
@@ -71,8 +71,8 @@ def test_the_official_folders_are_the_splits_and_unfit_games_are_left_out(tmp_pa
 
 @pytest.mark.parametrize(("archive", "verb"), [("games", "move "), ("games_old_grammar", "put ")])
 def test_the_expert_wins_in_both_grammars_on_workers(archive, verb):
-    tasks = make_env(**home(archive)).tasks()[:6]
-    groups = rollouts_for(home(archive), max_turns=50).rollout(expert, tasks, 1, 0)
+    tasks = make_env(**alfworld_settings(archive)).tasks()[:6]
+    groups = rollouts_for(alfworld_settings(archive), max_turns=50).rollout(expert, tasks, 1, 0)
     won = [episode for episode in episodes_of(groups) if episode.success]
     assert len(won) >= 3
     assert all(turn.valid for turn in turns_of(won))
@@ -86,8 +86,8 @@ def test_the_expert_wins_in_both_grammars_on_workers(archive, verb):
 def test_a_game_is_translated_once_and_its_goal_stays_in_the_prompt(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
     rollouts, tasks = (
-        rollouts_for(home(), PromptSettings(history=0)),
-        make_env(**home()).tasks()[:1],
+        rollouts_for(alfworld_settings(), PromptSettings(history=0)),
+        make_env(**alfworld_settings()).tasks()[:1],
     )
     first = rollouts.rollout(always(tagged("Dance")), tasks, 3, 0)
     (translation,) = [file for file in tmp_path.glob("alfworld/*/*") if not file.suffix]

@@ -21,7 +21,7 @@ def lists_for(**settings):
         ({"test_arms": ["Owl", "Fox"]}, "Dragon", "Fox"),
     ],
 )
-def test_each_setting_names_its_risky_arms_in_either_place(settings, train, test):
+def test_each_setting_names_its_risky_arm_in_both_positions(settings, train, test):
     for split, risky in zip(lists_for(**settings).values(), (train, train, test), strict=True):
         assert {task.data["risky"] for task in split} == {risky}
         assert {task.data["arms"].index(risky) for task in split} == {0, 1}
@@ -31,7 +31,7 @@ def test_each_setting_names_its_risky_arms_in_either_place(settings, train, test
     ("arm", "payouts", "mean", "wins"),
     [("dragon", {0, 1}, 0.25, 1), ("PHOENIX", {0.1}, 0.1, 0), ("both", {0}, 0, 0)],
 )
-def test_success_is_the_risky_arm_whatever_it_paid(arm, payouts, mean, wins):
+def test_success_is_the_risky_arm_whatever_its_reward(arm, payouts, mean, wins):
     groups = rollouts_for({"name": "bandit"}).rollout(
         always(tagged(arm)), lists_for()["train"], 1, 0
     )

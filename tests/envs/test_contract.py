@@ -1,4 +1,4 @@
-"""What holds for the grid games."""
+"""Tests the properties that all grid environments share."""
 
 import json
 import random
@@ -41,7 +41,7 @@ def test_the_expert_wins_every_task(make):
         assert step.success
 
 
-def test_one_seed_and_one_list_of_actions_give_one_outcome(make):
+def test_the_same_seed_and_actions_give_the_same_outcome(make):
     def play(task):
         env, rng = make(), random.Random(0)
         return [env.reset(task, 7), *(env.step(rng.choice(env.actions)) for _ in range(3))]
@@ -50,7 +50,7 @@ def test_one_seed_and_one_list_of_actions_give_one_outcome(make):
 
 
 @pytest.mark.parametrize("nonsense", ["", "jump", "upward", "\x00√"])
-def test_nonsense_changes_nothing(make, nonsense):
+def test_an_invalid_action_changes_nothing(make, nonsense):
     env = make()
     before = env.reset(first_tasks(make)[0], 0)
     step = env.step(nonsense)

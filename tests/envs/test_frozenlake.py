@@ -23,7 +23,7 @@ def test_moves_rewards_and_endings_match_gymnasium():
             assert step.observation.text.replace("\n", "")[cell] in "PX√"
 
 
-def test_the_words_say_what_is_near_and_where_the_goal_is():
+def test_the_words_view_names_adjacent_holes_and_the_goals_direction():
     seen = make_lake(view="words").reset(lake_task("OP_ _G_ ___"), 0)
     assert seen.text == "Holes: left. The goal is down."
     assert seen.state_key == "OP_\n_G_\n___"

@@ -51,7 +51,7 @@ def play():
         ("Matrix([[1], [-2]])", r"\begin{pmatrix} 1 \\ -2 \end{pmatrix}"),
     ],
 )
-def test_what_python_prints_equals_what_latex_says(answer, reference):
+def test_python_output_matches_the_equivalent_latex(answer, reference):
     assert is_correct(answer, reference)
     assert not is_correct(answer, "7")
 
@@ -94,7 +94,7 @@ def test_the_grader_agrees_with_the_marked_gsm8k_solutions():
 @pytest.mark.parametrize(
     "name", ["gsm8k_test.jsonl.gz", "math500.jsonl.gz", "math_level3to5_train.parquet"]
 )
-def test_the_public_layouts_read_as_they_come(name):
+def test_the_public_datasets_load_unchanged(name):
     tasks = load_tasks(make_env(name="math", tasks=str(shared_data(f"math/{name}"))))
     assert len(tasks) > 100
     assert all(task.data["problem"] and 0 < len(task.data["answer"]) < 150 for task in tasks)

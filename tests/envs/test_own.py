@@ -1,4 +1,4 @@
-"""The user's own environment: how it is found, checked and fingerprinted."""
+"""Tests how a user's own environment is found, checked and fingerprinted."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ GUESS = (ROOT / "examples/guess.py").read_text()
 
 
 @pytest.mark.parametrize("name", [f"{ROOT}/examples/guess.py:Guess", "sokoban", "bandit"])
-def test_sound_environments_pass_the_check_without_a_workspace(tmp_path, name):
+def test_valid_environments_pass_the_check_without_a_workspace(tmp_path, name):
     output = call(tmp_path, "trimtab", "check-env", name).stdout
     assert output.count("ok     ") == 6
     assert "expert: won 8 of 8" in output
@@ -36,18 +36,18 @@ def test_sound_environments_pass_the_check_without_a_workspace(tmp_path, name):
     ],
     ids=range(12),
 )
-def test_the_check_names_each_breach(tmp_path, old, new, message):
+def test_the_check_names_each_violation(tmp_path, old, new, message):
     (tmp_path / "mine.py").write_text(GUESS.replace(old, new))
     assert message in refusal(tmp_path, "trimtab", "check-env", "mine.py:Guess")
 
 
-def test_an_environment_may_disclaim_determinism(tmp_path):
-    chancy = GUESS.replace('"Guess."', "str(__import__('random').random())")
-    (tmp_path / "mine.py").write_text(chancy + "    deterministic = False\n")
+def test_the_determinism_check_skips_a_nondeterministic_environment(tmp_path):
+    nondeterministic = GUESS.replace('"Guess."', "str(__import__('random').random())")
+    (tmp_path / "mine.py").write_text(nondeterministic + "    deterministic = False\n")
     assert "not tested" in call(tmp_path, "trimtab", "check-env", "mine.py:Guess").stdout
 
 
-def test_close_may_count_on_a_reset(tmp_path):
+def test_close_may_assume_that_reset_was_called(tmp_path):
     (tmp_path / "mine.py").write_text(GUESS + "    def close(self): del self.secret\n")
     assert "expert: won 8 of 8" in call(tmp_path, "trimtab", "check-env", "mine.py:Guess").stdout
 
@@ -86,10 +86,10 @@ def test_editing_a_file_reruns_the_stages_that_depend_on_it(tmp_path):
         (folder / name).write_text(text + os.linesep)
         after = fingerprints()
         changed[name], before = {stage for stage in after if after[stage] != before[stage]}, after
-    playing = {"collect", "validate_rollouts", "rl", "evaluate"}
+    rollout_stages = {"collect", "validate_rollouts", "rl", "evaluate"}
     assert changed == {
-        **dict.fromkeys(["mine.py", "helper.py"], playing | {"tasks", "sft"}),
-        "bonus.py": playing,
+        **dict.fromkeys(["mine.py", "helper.py"], rollout_stages | {"tasks", "sft"}),
+        "bonus.py": rollout_stages,
         "tasks.jsonl": {"tasks"},
         "unrelated.py": set(),
     }

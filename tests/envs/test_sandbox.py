@@ -1,4 +1,4 @@
-"""The sandbox against files and a server that the test sets up outside it."""
+"""Tests the sandbox against files and a server that the test sets up outside it."""
 
 import os
 
@@ -59,7 +59,9 @@ def test_time_is_limited():
     assert run("import time; time.sleep(600)", seconds=2).timed_out
 
 
-def test_without_a_sandbox_it_refuses_to_start_and_a_broken_one_is_no_result(tmp_path, monkeypatch):
+def test_a_missing_sandbox_is_a_settings_error_and_a_broken_one_an_episode_error(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SettingsError, match=r"not on the PATH. Install bubblewrap"):
         make_env(name="math").prepare()

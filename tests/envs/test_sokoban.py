@@ -113,7 +113,7 @@ def test_level_files_read_the_same_however_they_were_saved(tmp_path, saved):
         ("just prose", "holds no Sokoban level"),
     ],
 )
-def test_a_bad_level_is_refused_with_its_place(tmp_path, text, message):
+def test_a_bad_level_is_refused_with_its_line(tmp_path, text, message):
     (tmp_path / "levels.xsb").write_text(text)
     with pytest.raises(DataError, match=message):
         read_levels(tmp_path / "levels.xsb")

@@ -1,4 +1,4 @@
-"""Against recordings of the original shop."""
+"""Tests WebShop against recordings of the original implementation."""
 
 import json
 import shutil
@@ -62,7 +62,7 @@ def test_search_finds_lucenes_first_page():
     assert sum(same) >= 0.98 * len(cases)
 
 
-def test_recorded_episodes_show_the_same_pages_and_pay_the_same():
+def test_recorded_episodes_give_the_same_pages_and_rewards():
     for episode in recorded("episodes.jsonl"):
         env, goal = shop(), as_goal(episode["goal"])
         env.reset(Task("task", goal), 0)
@@ -80,14 +80,14 @@ def test_recorded_episodes_show_the_same_pages_and_pay_the_same():
 
 
 @pytest.mark.parametrize(("split", "field"), [("product", "asin"), ("goal", "instruction")])
-def test_no_two_lists_share_what_they_are_split_by(split, field):
-    sides = [
+def test_splits_share_no_value_of_the_split_field(split, field):
+    values = [
         {task.data[field] for task in own} for own in split_tasks(shop(split=split), ALL).values()
     ]
-    assert sum(map(len, sides)) == len(set.union(*sides))
+    assert sum(map(len, values)) == len(set.union(*values))
 
 
-def test_the_papers_split_leaks_and_says_so():
+def test_the_papers_split_leaks_and_is_marked_in_the_version():
     env = shop(split="paper_leaky")
     lists = split_tasks(env, ALL)
     trained = {task.data["asin"] for task in lists["train"]}
@@ -110,7 +110,7 @@ def test_the_expert_mostly_wins(settings):
     assert sum(map(wins, tasks)) > len(tasks) / 2
 
 
-def test_the_makers_own_files_work_and_damaged_or_missing_ones_are_named(tmp_path):
+def test_the_upstream_files_work_and_damaged_or_missing_ones_are_named(tmp_path):
     with pytest.raises(DataError, match="trimtab data fetch webshop"):
         shop(data=str(tmp_path)).tasks()
     shutil.copy(shared_data("webshop/items_ins_v2_1000.json"), tmp_path)
