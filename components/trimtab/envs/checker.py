@@ -114,7 +114,7 @@ class Checker:
     def _ids_in_another_process(self) -> object:
         pool = WorkerPool(EnvRunnerFactory(self.make_env), self.workers)
         pool.submit(0, EnvCall("task_ids", (_TASKS_COMPARED,)))
-        (ids,) = pool.collect(can_go_on=False).values()
+        (ids,) = pool.collect(skip_slow=False).values()
         pool.release(0)
         if isinstance(ids, TrimtabError):
             raise ids
