@@ -37,6 +37,11 @@ class Workspace:
         return self.state / "open_flow_run.json"
 
     @property
+    def stage_records(self) -> Path:
+        """The folder that records what each stage's outputs were made from."""
+        return self.state / "stages"
+
+    @property
     def arena(self) -> Path:
         return self.state / "arena"
 
@@ -51,6 +56,9 @@ class Workspace:
     @property
     def reports(self) -> Path:
         return self.root / "reports"
+
+    def fingerprint(self, stage: str) -> Path:
+        return self.state / "fingerprints" / f"{stage}.json"
 
     def tasks(self, split: Split) -> Path:
         return self.root / f"data/tasks/{split}.jsonl"

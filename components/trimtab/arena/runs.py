@@ -10,12 +10,12 @@ from trimtab.arena.plan import Entry
 from trimtab.datasets.tasks import split_tasks, write_tasks
 from trimtab.envs.contract import temporary_env
 from trimtab.stages.context import Context
+from trimtab.stages.first_release import ARENA_HASH, dump_for_hashing
 from trimtab.tracking.callback import MlflowCallback
 from trimtab.tracking.runs import Run, flatten, running
 from trimtab.tracking.store import Store
 from trimtab.utils.files import read_json, read_jsonl
 from trimtab.utils.hashing import digest, digest_path
-from trimtab.utils.source_hash import hash_code
 from trimtab.workspace import Workspace
 
 
@@ -41,8 +41,11 @@ class Trial:
 
     @cached_property
     def key(self) -> str:
-        scoring = [self.context.settings.evaluate.model_dump(), digest_path(self.fresh_tasks)]
-        code = hash_code(["trimtab.arena.training"])
+        scoring = [
+            dump_for_hashing(self.context.settings, "evaluate"),
+            digest_path(self.fresh_tasks),
+        ]
+        code = ARENA_HASH
         return digest([self.context.key, code, self.is_cloned, self.entry.is_tuning or scoring])
 
     @property

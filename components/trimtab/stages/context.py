@@ -1,8 +1,8 @@
-"""What every stage is given."""
+"""Defines the stage graph, and the context that gives a stage its settings, files and key."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
@@ -17,17 +17,20 @@ from trimtab.episodes import Split, Task
 from trimtab.errors import SettingsError
 from trimtab.models.card import ModelCard
 from trimtab.settings import Settings, parse_yaml
+from trimtab.stages.first_release import STAGE_HASHES, dump_for_hashing, hash_plugin
+from trimtab.stages.versions import VERSIONS
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
-from trimtab.utils.files import read_json, remove, write_json
+from trimtab.utils.files import read_json, write_json
 from trimtab.utils.hashing import digest, digest_path
-from trimtab.utils.source_hash import hash_code, hash_reference
+from trimtab.utils.source_hash import hash_each_file
 from trimtab.workspace import Workspace
 
 FINGERPRINT = "fingerprint"
 
 
 def pipeline_text() -> str:
+    """Returns the text of a new workspace's `dvc.yaml`."""
     return files("trimtab.stages").joinpath("pipeline.yaml").read_text(encoding="utf-8")
 
 
@@ -37,25 +40,41 @@ def _stages() -> dict[str, Any]:
 
 
 def stage_names() -> list[str]:
-    """The stages that compute something, in order."""
+    """Returns the seven stages in order, without `fingerprint`."""
     return [name for name in _stages() if name != FINGERPRINT]
 
 
 def sections_of(stage: str) -> list[str]:
+    """Returns the sections of `params.yaml` that a stage reads."""
     return list(_stages()[stage].get("params", []))
 
 
 def inputs_of(stage: str) -> list[str]:
-    """The outputs of earlier stages that this one reads."""
+    """Returns the outputs of earlier stages that this one reads."""
     return [path for path in _stages()[stage].get("deps", []) if not path.startswith(".trimtab")]
 
 
-_QUOTING_STAGES = ("collect", "evaluate")
-"""Those that leave episode text in `reports/` when they succeed."""
+def outputs_of(stage: str) -> list[str]:
+    """Returns the paths that a stage writes, with its metrics and plots."""
+    listed = (
+        each for kind in ("outs", "metrics", "plots") for each in _stages()[stage].get(kind, [])
+    )
+    return [each if isinstance(each, str) else next(iter(each)) for each in listed]
+
+
+def producer_of(path: str) -> str:
+    """Returns the stage that writes an output."""
+    return next(stage for stage in stage_names() if path in outputs_of(stage))
+
+
+_STAGES_WITH_EPISODE_TEXT = ("collect", "evaluate")
+"""These leave episode text in `reports/`, unless `tracking.episode_text` is false."""
 
 
 @dataclass(frozen=True)
 class Context:
+    """Everything that one stage needs in order to run."""
+
     stage: str
     workspace: Workspace
     settings: Settings
@@ -80,7 +99,7 @@ class Context:
             tools=prompts.tools,
             stage=self.stage,
             key=self.key,
-            settings=self.own_settings,
+            settings=self.hashed_settings,
             inputs=self.inputs,
             iteration=iteration,
         )
@@ -105,47 +124,96 @@ class Context:
 
     @cached_property
     def own_settings(self) -> dict[str, Any]:
-        """The sections that the stage reads, with every default filled in."""
+        """Returns the sections that the stage reads, with every default filled in."""
         sections = set(sections_of(self.stage))
-        # How many processes do the work changes no result.
-        counts = {name: {"processes"} for name in ("sft", "rl")}
-        return self.settings.model_dump(mode="json", include=sections, exclude=counts)
+        return _without_processes(self.settings.model_dump(mode="json", include=sections))
+
+    @cached_property
+    def hashed_settings(self) -> dict[str, Any]:
+        """Returns `own_settings` without the newer settings that are at their default."""
+        sections = {name: dump_for_hashing(self.settings, name) for name in self.own_settings}
+        return _without_processes(sections)
+
+    @cached_property
+    def tracked_settings(self) -> dict[str, Any]:
+        """Returns every setting that is part of the fingerprint, by section."""
+        if self.stage not in _STAGES_WITH_EPISODE_TEXT:
+            return self.hashed_settings
+        tracking = {"episode_text": self.settings.tracking.episode_text}
+        return self.hashed_settings | {"tracking": tracking}
+
+    @property
+    def plugins(self) -> list[str]:
+        """Returns the references to code in the stage's settings, such as `my_env.py:MyEnv`."""
+        settings, sections, references = self.settings, sections_of(self.stage), []
+        if "env" in sections:
+            references += [env_reference(settings.env.name), *settings.env.code()]
+        if "rewards" in sections:
+            references += [each.function for each in settings.rewards.values() if each.function]
+        if "rl" in sections:
+            references += settings.rl.code()
+        return references
+
+    @property
+    def data_files(self) -> list[Path]:
+        """Returns the user's data files and model folders that the stage reads."""
+        settings, sections, paths = self.settings, sections_of(self.stage), []
+        if "env" in sections:
+            paths += settings.env.files()
+        if self.stage == "tasks":
+            paths += settings.env.task_files().values()
+        if self.stage == "collect" and settings.cloning.logs:
+            paths.append(settings.cloning.logs)
+        if "model" in sections:
+            models = (Path(name).expanduser() for name in settings.model.sources.values())
+            paths += filter(Path.is_dir, models)
+        return paths
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
-        """All that decides the stage's result, but for the outputs of earlier stages."""
-        settings, references, files = self.settings, list[str](), list[Path]()
-        if "env" in self.own_settings:
-            references += [env_reference(settings.env.name), *settings.env.code()]
-            files += settings.env.files()
-        if "rewards" in self.own_settings:
-            references += [each.function for each in settings.rewards.values() if each.function]
-        if "rl" in self.own_settings:
-            references += settings.rl.code()
-        if self.stage == "tasks":
-            files += settings.env.task_files().values()
-        if self.stage == "collect" and settings.cloning.logs:
-            files.append(settings.cloning.logs)
-        if "model" in self.own_settings:
-            models = (Path(name).expanduser() for name in settings.model.sources.values())
-            files += filter(Path.is_dir, models)
-        is_muted = self.stage in _QUOTING_STAGES and not settings.tracking.episode_text
-        return ({"episode_text": False} if is_muted else {}) | {
-            "code": digest(
-                [hash_code([f"trimtab.stages.{self.stage}"]), *map(hash_reference, references)]
-            ),
-            "settings": digest(self.own_settings),
-            "files": [self.hash_file(path.expanduser()) for path in files],
+        """Hashes all that decides the stage's result, except the outputs of earlier stages.
+
+        Trimtab's own source is no part of it, so that an upgrade reruns nothing.
+        """
+        omits_text = "tracking" in self.tracked_settings and not self.settings.tracking.episode_text
+        return ({"episode_text": False} if omits_text else {}) | {
+            "code": digest([STAGE_HASHES.get(self.stage), *map(hash_plugin, self.plugins)]),
+            "settings": digest(self.hashed_settings),
+            "files": [self.hash_file(path.expanduser()) for path in self.data_files],
         }
 
     @cached_property
+    def code_hashes(self) -> dict[str, str]:
+        """Hashes each of the user's source files that the stage runs."""
+        return dict(pair for each in self.plugins for pair in hash_each_file(each).items())
+
+    @cached_property
+    def file_hashes(self) -> dict[str, str]:
+        """Hashes each of the user's source and data files, so that a change can be named."""
+        data = {str(path): self.hash_file(path.expanduser()) for path in self.data_files}
+        return self.code_hashes | data
+
+    @cached_property
     def inputs(self) -> dict[str, str]:
+        """Hashes each output of an earlier stage that this one reads."""
         return {path: self.hash_file(self.workspace.root / path) for path in inputs_of(self.stage)}
+
+    @property
+    def made_from(self) -> dict[str, Any]:
+        """Returns the parts of the key one by one, to compare with those of another run."""
+        return {"settings": self.tracked_settings, "files": self.file_hashes, "inputs": self.inputs}
 
     @cached_property
     def key(self) -> str:
-        """Equal keys mean equal work, so a checkpoint is resumed only under its own key."""
+        """Hashes the fingerprint and the inputs. A checkpoint is resumed only under its own key."""
         return digest([self.fingerprint, self.inputs])
+
+
+def _without_processes(sections: dict[str, Any]) -> dict[str, Any]:
+    """The number of processes changes no result."""
+    for name in {"sft", "rl"} & sections.keys():
+        del sections[name]["processes"]
+    return sections
 
 
 def _hash_users_file(path: Path) -> str:
@@ -155,32 +223,61 @@ def _hash_users_file(path: Path) -> str:
         raise SettingsError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
-_ATTEMPT = "attempt.json"
-_MAKERS = {"data/demos/episodes.parquet": "collect", "models/sft": "sft", "models/rl": "rl"}
+_ATTEMPT_FILE = "attempt.json"
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """A resumable run of a stage under one key. It lasts across restarts."""
+
     folder: Path
+    """The folder of its checkpoints."""
     id: str
-    """Written before the MLflow run is made, so that no crash can lose the way back to it."""
+    """Identifies its MLflow run. It is written first, so that a crash cannot lose the run."""
+    finished: bool = False
+    version: int = 1
+    """The version of the stage that began it."""
+    made_from: dict[str, Any] | None = None
+    """The settings, files and inputs behind its key. The first release did not record them."""
 
     @classmethod
     def begin(cls, context: Context) -> Self:
-        folder = context.workspace.state / "checkpoints" / f"{context.stage}-{context.key}"
-        if not (folder / _ATTEMPT).exists():
-            write_json(folder / _ATTEMPT, {"id": uuid4().hex, "finished": False})
-        return cls(folder, read_json(folder / _ATTEMPT)["id"])
+        """Returns the attempt with the context's key, which is created if there is none."""
+        if attempt := cls.find(context):
+            return attempt
+        version = VERSIONS[context.stage].number
+        attempt = cls(cls._folder(context), uuid4().hex, False, version, context.made_from)
+        attempt._write()
+        return attempt
+
+    @classmethod
+    def find(cls, context: Context) -> Self | None:
+        """Returns the attempt with the context's key, if there is one."""
+        folder = cls._folder(context)
+        return cls._read(folder) if (folder / _ATTEMPT_FILE).exists() else None
+
+    @classmethod
+    def all(cls, workspace: Workspace, stage: str) -> list[Self]:
+        """Returns a stage's attempts under every key."""
+        found = workspace.state.glob(f"checkpoints/{stage}-*/{_ATTEMPT_FILE}")
+        return [cls._read(file.parent) for file in sorted(found)]
+
+    @property
+    def has_progress(self) -> bool:
+        return any(path.name != _ATTEMPT_FILE for path in self.folder.glob("[!.]*"))
 
     def finish(self) -> None:
-        """The checkpoints stay for now: a kill may yet come before DVC has recorded the outputs."""
-        write_json(self.folder / _ATTEMPT, {"id": self.id, "finished": True})
+        """Marks it as finished. Its checkpoints stay until DVC has recorded the outputs."""
+        replace(self, finished=True)._write()
 
+    @staticmethod
+    def _folder(context: Context) -> Path:
+        return context.workspace.state / "checkpoints" / f"{context.stage}-{context.key}"
 
-def forget_finished_attempts(context: Context) -> None:
-    """Frees the checkpoints behind what this stage reads. Unfinished ones stay."""
-    for path in inputs_of(context.stage):
-        if maker := _MAKERS.get(path):
-            for file in context.workspace.state.glob(f"checkpoints/{maker}-*/{_ATTEMPT}"):
-                if read_json(file)["finished"]:
-                    remove(file.parent)
+    @classmethod
+    def _read(cls, folder: Path) -> Self:
+        return cls(folder, **read_json(folder / _ATTEMPT_FILE))
+
+    def _write(self) -> None:
+        stored = {name: value for name, value in vars(self).items() if name != "folder"}
+        write_json(self.folder / _ATTEMPT_FILE, stored)

@@ -11,8 +11,12 @@ from trimtab.registry.sources import locate_model
 from trimtab.rollout.env_runner import EnvRunnerFactory
 from trimtab.settings import parse_yaml
 from trimtab.stages.context import Context, sections_of, stage_names
+from trimtab.stages.reruns import last_record
+from trimtab.stages.versions import take_upgrade_notice
+from trimtab.tracking.provenance import locked_stages
 from trimtab.utils import plugins
 from trimtab.utils.files import write_json
+from trimtab.utils.hashing import digest
 
 
 def run(context: Context) -> None:
@@ -23,8 +27,23 @@ def run(context: Context) -> None:
     fingerprints = check_data(context)
     if sampler.starts_servers:
         server_command(sampler)
+    lock = locked_stages(workspace.root)
     for stage, fingerprint in fingerprints.items():
-        write_json(workspace.state / "fingerprints" / f"{stage}.json", fingerprint)
+        _keep_record(replace(context, stage=stage), lock)
+        write_json(workspace.fingerprint(stage), fingerprint)
+
+
+def _keep_record(context: Context, lock: dict[str, Any]) -> None:
+    """Saves what a finished stage was made from, before its old fingerprint is overwritten."""
+    if context.stage not in lock or not (record := last_record(context, lock)):
+        return
+    record.write(context)
+    if record.fingerprint == digest(context.fingerprint) and all(
+        (context.workspace.root / path).exists() for path in record.outputs
+    ):
+        redo = f"run `dvc repro --force --single-item {context.stage}` and then `trimtab run`"
+        if notice := take_upgrade_notice(context.workspace, context.stage, redo):
+            context.callback.on_message(notice)
 
 
 def check_data(context: Context) -> dict[str, dict[str, Any]]:

@@ -1,11 +1,13 @@
 """MLflow runs that a restarted stage takes up again."""
 
+import json
 import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
@@ -112,6 +114,15 @@ def find_producing_run(store: Store, experiment: str, name: str, key: str) -> st
     return _find(store, experiment, KEY_TAG, key) or ended_run(
         store, experiment, name, {KEY_TAG: key}
     )
+
+
+def settings_of_attempt(store: Store, experiment: str, attempt: str) -> Any:
+    """Returns the settings that an attempt's run logged, or None if it has no run."""
+    if (run_id := _find(store, experiment, ATTEMPT_TAG, attempt)) is None:
+        return None
+    with TemporaryDirectory() as folder:
+        path = store.client.download_artifacts(run_id, "settings.json", folder)
+        return json.loads(read_text(Path(path)))
 
 
 def ended_run(store: Store, experiment: str, name: str, tags: dict[str, str]) -> str:

@@ -1,8 +1,9 @@
-"""Finds the source files that a module runs, by following its imports without running them."""
+"""Hashes the user's source files, which it finds by following imports without running them."""
 
 import ast
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -10,47 +11,74 @@ from pathlib import Path
 from trimtab.errors import SettingsError
 from trimtab.utils.hashing import digest
 
-_OURS = Path(__file__).parents[2]
-
-# These two import nearly everything. Fingerprints hold the settings that a stage reads instead.
-_NOT_FOLLOWED = {"trimtab", "trimtab.settings"}
+_SCRIPT = "<script>"
 
 
-def hash_code(modules: Iterable[str]) -> str:
-    """A hash of these modules and all of ours that they import, wherever they are installed."""
-    return digest(_follow(modules, _OURS, "trimtab"))
+def is_trimtab(module: str) -> bool:
+    """Says whether a module is Trimtab's own, whose source is never hashed."""
+    return not module.endswith(".py") and module.partition(".")[0] in ("trimtab", "trimtab_flows")
 
 
 def hash_reference(reference: str) -> str:
-    """The same for `file.py:Name` with the modules beside it, or `module:Name` with its package."""
+    """Hashes `file.py:Name` with the modules beside it, or `module:Name` with its package."""
     source = reference.rpartition(":")[0]
+    modules = {module: file_hash for module, (_, file_hash) in _source_files(source).items()}
+    if source.endswith(".py"):
+        return digest([modules.pop(_SCRIPT), modules])
+    return digest(modules if _package_root(source) else source)
+
+
+def hash_each_file(reference: str) -> dict[str, str]:
+    """Hashes each of the user's files behind a reference, by its path from the working directory.
+
+    A reference to something that has no file is hashed as a whole, under its own name.
+    """
+    source = reference.rpartition(":")[0]
+    if is_trimtab(source):
+        return {}
+    hashes = {
+        str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path): file_hash
+        for path, file_hash in _source_files(source).values()
+    }
+    return hashes or {reference: hash_reference(reference)}
+
+
+def _source_files(source: str) -> dict[str, tuple[Path, str]]:
+    """Returns the path and hash of each module that a file or module runs, by module name."""
     if source.endswith(".py"):
         path = Path(source).expanduser().resolve()
         if not path.is_file():
             raise SettingsError(f"There is no file {source}.")
         own, imports = _read(path, "")
-        return digest([own, _follow(imports, path.parent, None)])
-    top = source.partition(".")[0]
-    spec = find_spec(top)
-    places = spec and [*(spec.submodule_search_locations or ()), spec.origin]
-    if not places or not places[0]:
-        return digest(source)
-    root = Path(places[0]).parent
-    is_shared = top == "trimtab" or root == Path(sysconfig.get_path("purelib"))
-    return digest(_follow([source], root, top if is_shared else None))
+        return {_SCRIPT: (path, own)} | _follow(imports, path.parent, None)
+    if (root := _package_root(source)) is None:
+        return {}
+    is_installed = root == Path(sysconfig.get_path("purelib"))
+    return _follow([source], root, source.partition(".")[0] if is_installed else None)
 
 
-def _follow(modules: Iterable[str], root: Path, package: str | None) -> dict[str, str]:
-    pending, hashes = list(modules), dict[str, str]()
+def _package_root(module: str) -> Path | None:
+    with suppress(ImportError, ValueError):  # A notebook's `__main__` has no spec.
+        spec = find_spec(module.partition(".")[0])
+        if spec and (place := next(iter(spec.submodule_search_locations or ()), spec.origin)):
+            return Path(place).parent
+    return None
+
+
+def _follow(modules: Iterable[str], root: Path, package: str | None) -> dict[str, tuple[Path, str]]:
+    """Follows imports to the modules under `root`, or only to those in `package` if it is given."""
+    pending, found = list(modules), dict[str, tuple[Path, str]]()
     while pending:
         module = pending.pop()
-        is_inside = module and package in (None, module.partition(".")[0])
-        if is_inside and module not in hashes and (path := _find(module, root)):
+        is_wanted = (
+            module and package in (None, module.partition(".")[0]) and not is_trimtab(module)
+        )
+        if is_wanted and module not in found and (path := _find(module, root)):
             parent = module.rpartition(".")[0]
-            hashes[module], imports = _read(path, module if path.stem == "__init__" else parent)
-            if module not in _NOT_FOLLOWED:
-                pending += [*imports, parent]
-    return hashes
+            file_hash, imports = _read(path, module if path.stem == "__init__" else parent)
+            found[module] = path, file_hash
+            pending += [*imports, parent]
+    return found
 
 
 def _find(module: str, root: Path) -> Path | None:
@@ -60,11 +88,12 @@ def _find(module: str, root: Path) -> Path | None:
 
 @cache
 def _read(path: Path, package: str) -> tuple[str, list[str]]:
+    """Cached for the life of the process, which goes on running the code that it first loaded."""
     # A module's template, if it has one, shares its name.
     contents = [file.read_bytes() for file in (path, path.with_suffix(".html")) if file.exists()]
     try:
         imports = list(_imports(ast.parse(contents[0]), package))
-    except (SyntaxError, ImportError):  # It will say so itself, if it is ever imported.
+    except (SyntaxError, ImportError):  # Importing the file will report the error.
         imports = []
     return digest([each.replace(b"\r\n", b"\n").decode("latin-1") for each in contents]), imports
 

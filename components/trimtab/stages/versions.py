@@ -1,0 +1,74 @@
+"""Tracks which version of a stage made an output, and tells the user what was fixed since."""
+
+from dataclasses import dataclass
+
+from trimtab.utils.files import read_json, read_jsonl, write_json, write_jsonl
+from trimtab.workspace import Workspace
+
+_KEY = "stage_version"
+
+
+@dataclass(frozen=True)
+class StageVersion:
+    """A stage's version. It is no part of a fingerprint, so raising it reruns nothing."""
+
+    stored_in: str
+    """The output that holds the number. Where possible, no training stage reads that file."""
+    fixes: tuple[str, ...] = ()
+    """One sentence for each fix that changed the stage's results, oldest first."""
+
+    @property
+    def number(self) -> int:
+        return 1 + len(self.fixes)
+
+
+# To raise a stage's version, append a sentence to its `fixes`.
+VERSIONS = {
+    "tasks": StageVersion("data/tasks/test.jsonl"),
+    "collect": StageVersion("reports/collect.json"),
+    "validate_demos": StageVersion("reports/validation/demos/docs/stage.json"),
+    "sft": StageVersion("models/sft/trimtab.json"),
+    "validate_rollouts": StageVersion("reports/validation/rollouts/docs/stage.json"),
+    "rl": StageVersion("reports/rl_summary.json"),
+    "evaluate": StageVersion("reports/evaluation.json"),
+}
+
+
+def store_version(workspace: Workspace, stage: str, number: int) -> None:
+    """Writes the version into the stage's outputs. Version 1 is not written."""
+    if number == 1:
+        return
+    path = workspace.root / VERSIONS[stage].stored_in
+    if path.suffix == ".jsonl":
+        first, *rest = read_jsonl(path)
+        write_jsonl(path, [first | {_KEY: number}, *rest])
+    else:
+        write_json(path, (read_json(path) if path.exists() else {}) | {_KEY: number})
+
+
+def stored_version(workspace: Workspace, stage: str) -> int:
+    """Returns the version of the stage that made the present outputs."""
+    path = workspace.root / VERSIONS[stage].stored_in
+    if not path.exists():
+        return 1
+    return int((read_jsonl(path)[0] if path.suffix == ".jsonl" else read_json(path)).get(_KEY, 1))
+
+
+def take_upgrade_notice(workspace: Workspace, stage: str, how_to_redo: str) -> str | None:
+    """Says what was fixed since the stage's outputs were made. Each notice is returned once."""
+    current = VERSIONS[stage]
+    if not current.fixes or (made_by := stored_version(workspace, stage)) >= current.number:
+        return None
+    shown = workspace.stage_records / f"{stage}.notice-{made_by}-{current.number}"
+    if shown.exists():
+        return None
+    shown.parent.mkdir(parents=True, exist_ok=True)
+    shown.touch()
+    return "\n".join(
+        [
+            f"The outputs of {stage} were made by version {made_by} of that stage, and are kept. "
+            f"This Trimtab has version {current.number}, with these fixes:",
+            *(f"- {fix}" for fix in current.fixes[made_by - 1 :]),
+            f"To redo the stage, {how_to_redo}.",
+        ]
+    )
