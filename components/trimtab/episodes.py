@@ -1,5 +1,8 @@
-"""The vocabulary. A Task is played as an Episode of Turns; a Group holds the episodes of one
-task; a Row is what the model is trained on."""
+"""The data types that all packages share.
+
+Running a `Task` produces an `Episode`, which is a sequence of `Turn`s. A `Group` holds the episodes
+of one task, and a `Row` is a token sequence that the model is trained on.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +23,7 @@ SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 @dataclass(frozen=True)
 class Task:
-    """One problem. Two tasks are the same exactly when their ids are."""
+    """Describes one problem. Two tasks count as the same exactly when their ids are equal."""
 
     id: str
     data: Mapping[str, Any]
@@ -29,12 +32,14 @@ class Task:
 
     @classmethod
     def of(cls, /, **data: Any) -> Self:
-        """A task whose identity is all of its data."""
+        """Creates a task whose id is a hash of its data."""
         return cls(digest(data), data)
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """Names a tool and its arguments. Its `str` is the JSON that a reply holds."""
+
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
@@ -42,18 +47,19 @@ class ToolCall:
         text = json.dumps(
             {"name": self.name, "arguments": dict(self.arguments)}, ensure_ascii=False
         )
-        return text.replace("tool_call>", "tool_call\\u003e")  # It would close the call's own tag.
+        # Unescaped, this text inside an argument would close the call's own tag.
+        return text.replace("tool_call>", "tool_call\\u003e")
 
 
 class StopReason(StrEnum):
-    """Why a reply (the first two) or an episode (the rest) ended."""
+    """Says why a reply (the first two values) or an episode (the others) ended."""
 
     END_OF_REPLY = "end_of_reply"
     """The model ended its reply itself."""
     REPLY_LIMIT = "reply_limit"
     """The reply was cut at `rollout.max_reply_tokens`."""
     DONE = "done"
-    """The environment ended the episode, in a win or a loss."""
+    """The environment ended the episode, in success or failure."""
     TURN_LIMIT = "turn_limit"
     """The episode was cut at `rollout.max_turns` or `rollout.max_actions`."""
     PROMPT_LIMIT = "prompt_limit"
@@ -68,10 +74,10 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True)
 class Tokens:
-    """Exactly what the model saw and sampled. Text does not reliably encode back to these."""
+    """Holds the exact ids that the model saw and sampled, which re-encoding may not reproduce."""
 
     tokenizer: str
-    """The hash of the tokenizer that gives the ids their meaning."""
+    """The hash of the `ChatTokenizer` that produced the ids."""
     prompt: Ids
     reply: Ids
     logprobs: tuple[float, ...]
@@ -80,24 +86,25 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Turn:
-    """One observation, one reply and what came of it."""
+    """Records one observation, the reply to it, and the resulting actions and rewards."""
 
     messages: tuple[Message, ...]
     """The prompt, before any chat template."""
     observation: str
     state_key: str
-    """Equal for turns that acted on the same state."""
+    """A key that is equal for turns that acted on the same state."""
     reply: str
     actions: tuple[str, ...]
     rewards: Mapping[str, float]
     valid: bool
-    """The reply was well formed and its actions admissible."""
+    """Whether the reply was well formed and its actions were admissible."""
     stop_reason: StopReason = StopReason.END_OF_REPLY
     tokens: Tokens | None = None
-    """Absent when the reply did not come from a model of ours."""
+    """The token ids, or None if the reply was never tokenized, as with an endpoint's."""
     policy_version: int | None = None
     """How many RL iterations had trained the policy that replied."""
     train: bool = True
+    """Whether the turn enters the loss."""
     tools: tuple[dict[str, Any], ...] = ()
     """The schemas of the tools that the prompt offered."""
 
@@ -108,15 +115,17 @@ class Turn:
 
 @dataclass(frozen=True)
 class Episode:
+    """Records one attempt at a task, from the reset to the last turn."""
+
     task_id: str
     turns: tuple[Turn, ...]
     stop_reason: StopReason
     success: bool
     score: float
-    """The environment's own measure of the result, or else the plain sum of what it paid."""
+    """The environment's own measure of the result, or else the unweighted sum of its rewards."""
     error: str | None = None
     reward_parts: Mapping[str, float] = field(default_factory=dict)
-    """The sum of each named reward before its weight. The turns hold them weighted."""
+    """The unweighted sum of each named reward. The turns hold the weighted rewards."""
 
     @property
     def total_reward(self) -> float:
@@ -130,12 +139,12 @@ class Episode:
 
 @dataclass(frozen=True)
 class Group:
-    """The episodes of one task, from one initial state."""
+    """Holds the episodes of one task, which all start from the same state."""
 
     task: Task
     episodes: tuple[Episode, ...]
     errors: tuple[Episode, ...] = field(default=())
-    """Episodes that the environment broke, kept apart so that they enter no baseline."""
+    """The episodes that ended in an error. They are kept apart, so that they enter no baseline."""
 
     @property
     def returns(self) -> list[float]:
@@ -152,14 +161,15 @@ def turns_of(episodes: Sequence[Episode]) -> list[Turn]:
 
 @dataclass(frozen=True)
 class Row:
-    """One training sequence, over one turn or many."""
+    """Holds one training sequence, which covers one turn or several."""
 
     ids: Ids
     mask: tuple[bool, ...]
-    """True on the tokens that the model produced. Never on the first, which nothing predicts."""
+    """True for the tokens that the model produced. The first is False, as nothing predicts it."""
 
     @classmethod
     def of_turn(cls, prompt: Ids, reply: Ids) -> Self:
+        """Builds a row in which only the reply is trained on."""
         return cls(prompt + reply, (False,) * len(prompt) + (True,) * len(reply))
 
     @property
@@ -168,16 +178,17 @@ class Row:
 
 
 def mean(values: Iterable[float]) -> float:
-    """0 for no values."""
+    """Returns the mean, or 0 if there are no values."""
     listed = list(values)
     return sum(listed) / len(listed) if listed else 0.0
 
 
 def valid_share(episodes: Sequence[Episode]) -> float:
+    """Returns the share of turns that are valid."""
     return mean(turn.valid for turn in turns_of(episodes))
 
 
 def reward_parts(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Each named reward's mean over episodes, before its weight."""
+    """Returns each named reward's unweighted mean over the episodes."""
     names = sorted({name for episode in episodes for name in episode.reward_parts})
     return {name: mean(each.reward_parts.get(name, 0.0) for each in episodes) for name in names}

@@ -45,7 +45,7 @@ def test_limits_beyond_the_models_context_are_refused():
         local_actor(make_policy(), LIMITS.model_copy(update={"max_prompt_tokens": 9000}), 1.0)
 
 
-def test_a_group_shares_its_luck_and_other_seeds_get_other_luck():
+def test_the_episodes_of_a_group_share_an_environment_seed_and_groups_do_not():
     rollouts, task = make_rollouts(slippery=True), lake_task("_____ _____ __P__ _____ ____G")
     paths = [
         {tuple(turn.observation for turn in episode.turns) for episode in group.episodes}
@@ -63,14 +63,14 @@ class Cracking(FrozenLake):
         return super().step(action)
 
 
-class NanPaying(FrozenLake):
+class NanReward(FrozenLake):
     def step(self, action):
         cracked = self._player == (0, 1)
         step = super().step(action)
         return replace(step, reward={"bonus": float("nan")}) if cracked else step
 
 
-@pytest.mark.parametrize(("kind", "error"), [(Cracking, "ice cracked"), (NanPaying, "is nan")])
+@pytest.mark.parametrize(("kind", "error"), [(Cracking, "ice cracked"), (NanReward, "is nan")])
 def test_an_environments_error_stays_in_its_episode_until_there_are_too_many(kind, error):
     rollouts, actor = make_rollouts(kind), always(tagged("right"))
     *sound, broken = rollouts.rollout(actor, [lake_task("PG")] * 9 + [lake_task("P_G")], 2, 0)

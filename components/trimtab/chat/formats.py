@@ -1,4 +1,4 @@
-"""Reply formats: how actions are asked for, read out of a reply, and written into one."""
+"""The reply formats, which ask for actions, parse them from a reply, and write them into one."""
 
 import re
 from collections.abc import Callable
@@ -13,24 +13,29 @@ from trimtab.episodes import ToolCall
 
 @dataclass(frozen=True)
 class ParsedReply:
+    """Holds the actions or tool calls found in a reply."""
+
     actions: tuple[str, ...]
     well_formed: bool
     calls: tuple[ToolCall, ...] = ()
     content: str = ""
-    """The reply without its calls."""
+    """The reply without its tool calls."""
     error: str = ""
-    """What to tell the model if nothing in its reply can be played."""
+    """The message that the model gets if its reply holds nothing that can be run."""
 
 
 class ReplyFormat(Protocol):
-    @property
-    def request(self) -> str:
-        """The sentence that asks for this format."""
+    """Converts between replies and actions."""
 
-    def parse(self, reply: str) -> ParsedReply: ...
+    @property
+    def instruction(self) -> str:
+        """The sentence in the system message that asks for this format."""
+
+    def parse(self, reply: str) -> ParsedReply:
+        """Parses any text. A malformed reply is marked as such, and never raises."""
 
     def write(self, action: str, reasoning: str = "") -> str:
-        """The well-formed reply that takes this action."""
+        """Returns a well-formed reply that takes this action."""
 
 
 TAGS = ("<think>", "</think>", "<action>", "</action>")
@@ -41,18 +46,18 @@ _FALLBACK_CHARACTERS = 30
 
 @dataclass(frozen=True)
 class TagFormat:
-    """`<think>…</think><action>…</action>`, as in ARLArena, or with `A || B` as in RAGEN."""
+    """Uses ARLArena's `<think>…</think><action>…</action>`, optionally with RAGEN's `A || B`."""
 
     thinking: bool = True
     actions_per_turn: int = 1
     forbid_cjk: bool = False
 
     @property
-    def request(self) -> str:
-        request = f"Reply as {self.write('action', 'reasoning')}."
+    def instruction(self) -> str:
+        instruction = f"Reply as {self.write('action', 'reasoning')}."
         if self.actions_per_turn > 1:
-            request += f" You may give up to {self.actions_per_turn} actions, joined by ||."
-        return request
+            instruction += f" You may give up to {self.actions_per_turn} actions, joined by ||."
+        return instruction
 
     def parse(self, reply: str) -> ParsedReply:
         pieces = _TAG.split(reply)
@@ -60,7 +65,7 @@ class TagFormat:
         # With the tags in order, every other text lies outside the blocks.
         in_order = tags == (TAGS if self.thinking else TAGS[2:])
         well_formed = in_order and not "".join(texts[::2]).strip()
-        blocks = (texts[at + 1] for at in range(len(tags)) if tags[at : at + 2] == TAGS[2:])
+        blocks = (texts[i + 1] for i in range(len(tags)) if tags[i : i + 2] == TAGS[2:])
         block = next(blocks, reply[-_FALLBACK_CHARACTERS:])
         listed = block.split("||") if self.actions_per_turn > 1 else [block]
         actions = tuple(filter(None, map(str.strip, listed)))[: self.actions_per_turn] or ("",)
@@ -73,10 +78,10 @@ class TagFormat:
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """The model's own: calls as its chat template taught it, or else a plain reply."""
+    """Uses tool calls in the syntax of the model's chat template, or else plain text."""
 
     thinking: bool = True
-    request = ""
+    instruction = ""
 
     def parse(self, reply: str) -> ParsedReply:
         reasoning, rest = split_reasoning(reply)
@@ -99,9 +104,9 @@ class ToolFormat:
 
 @dataclass(frozen=True)
 class CodeFormat:
-    """Free text that ends with its first Python block, or that has an answer in a box."""
+    """Uses free text that ends with its first Python block, or that has a boxed answer."""
 
-    request = ""
+    instruction = ""
 
     def parse(self, reply: str) -> ParsedReply:
         return ParsedReply((self.write(reply),), bool(first_code_block(reply)) or BOX in reply)
@@ -119,4 +124,5 @@ FORMATS: dict[str, Callable[[PromptSettings], ReplyFormat]] = {
 
 
 def write_action(reply_format: ReplyFormat, action: str | ToolCall) -> str:
+    """Returns a reply that takes the action or makes the tool call, without reasoning."""
     return write_calls("", [action]) if isinstance(action, ToolCall) else reply_format.write(action)

@@ -1,4 +1,4 @@
-"""The marks that models put in their replies: reasoning, code blocks, boxes and ReAct labels."""
+"""Finds reasoning, code blocks, boxed answers and ReAct labels in a reply."""
 
 import re
 
@@ -8,7 +8,7 @@ _LABEL = re.compile(r"^[ \t*]*+(thought|action)(?: ?\d+)?\**:\**", re.IGNORECASE
 
 
 def split_reasoning(reply: str) -> tuple[str, str]:
-    """The reasoning with its tags, and the rest. A template may have written the opening tag."""
+    """Returns the reasoning with its tags, and the rest. The opening tag may be in the prompt."""
     reasoning, closing, rest = reply.rpartition("</think>")
     if not closing and reply.lstrip().startswith("<think>"):
         return reply, ""
@@ -16,7 +16,7 @@ def split_reasoning(reply: str) -> tuple[str, str]:
 
 
 def first_code_block(text: str) -> tuple[str, int] | None:
-    """The code of the first Python or untagged block, and where the block ends."""
+    """Returns the code of the first Python or untagged block, and the index where it ends."""
     for block in _CODE_BLOCK.finditer(text):
         if block[1].lower() in ("", "py", "python"):
             return block[2], block.end()
@@ -24,7 +24,7 @@ def first_code_block(text: str) -> tuple[str, int] | None:
 
 
 def last_boxed(text: str) -> str | None:
-    """What the last box holds, or None if there is none or it never closes."""
+    """Returns the content of the last box, or None if there is none or it is not closed."""
     if BOX not in text:
         return None
     inside, depth = text.rpartition(BOX)[2], 1
@@ -36,7 +36,7 @@ def last_boxed(text: str) -> str | None:
 
 
 def read_react(reply: str) -> tuple[str, str] | None:
-    """The thought and the action of a "Thought: … Action: …" reply with exactly one action."""
+    """Returns the thought and action of a "Thought: … Action: …" reply, if it has one action."""
     preamble, *pieces = _LABEL.split(reply)
     labelled = [(a.lower(), b.strip()) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
     actions = [text for label, text in labelled if label == "action"]

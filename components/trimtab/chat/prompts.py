@@ -1,4 +1,4 @@
-"""The one place where prompts are built, for collection, RL, evaluation and play alike."""
+"""Builds the prompts for collection, RL, evaluation and `trimtab play`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,17 +12,24 @@ from trimtab.episodes import Message, Turn
 
 @dataclass(frozen=True)
 class PromptObservation:
-    """What there is to show before a turn."""
+    """Holds what the next prompt shows of the environment."""
 
     text: str
     actions: tuple[str, ...] | None = None
     goal: str | None = None
     results: tuple[str, ...] = ()
-    """One for each call of the last turn. They are shown in place of the text."""
+    """The results of the last turn's tool calls. If there are any, they replace the text."""
 
 
 class PromptBuilder:
-    """Puts what is constant first, so that turns share the longest possible prefix."""
+    """Builds each turn's messages. Constant text comes first, so that turns share a long prefix.
+
+    Args:
+        settings: The `prompt` section.
+        instructions: The environment's rules.
+        actions: The admissible actions, if they never change.
+        tools: The schemas of the environment's tools.
+    """
 
     def __init__(
         self,
@@ -35,33 +42,35 @@ class PromptBuilder:
         self.tools = tools
         self.format = FORMATS[settings.format](settings)
         self.rules = "\n".join([instructions, *_list_actions(actions)])
-        default = "\n".join(filter(None, [self.rules, self.format.request]))
+        default = "\n".join(filter(None, [self.rules, self.format.instruction]))
         self.system = default if settings.system is None else settings.system
 
     def messages(self, past: Sequence[Turn], observation: PromptObservation) -> tuple[Message, ...]:
-        now = "\n".join([observation.text, *_list_actions(observation.actions)])
+        """Returns the prompt for the turn that follows `past`."""
+        current = "\n".join([observation.text, *_list_actions(observation.actions)])
         history, limit = self.settings.history, self.settings.max_history_characters
         if past and history == "all":
-            return (*past[-1].messages, *self._follow_up(past[-1], now, observation.results))
+            last = past[-1]
+            return (*last.messages, *self._next_messages(last, current, observation.results))
         goal = [observation.goal] if observation.goal else []
-        content = "\n\n".join([*goal, now])
+        content = "\n\n".join([*goal, current])
         if past and isinstance(history, int) and history:
-            recalled = "\n\n".join(
-                [*goal, *_recall(past, history), f"Step {len(past) + 1}:\n{now}"]
+            with_history = "\n\n".join(
+                [*goal, *_format_history(past, history), f"Step {len(past) + 1}:\n{current}"]
             )
-            content = content if limit and len(self.system + recalled) > limit else recalled
+            content = content if limit and len(self.system + with_history) > limit else with_history
         return _message("system", self.system), _message("user", content)
 
-    def _follow_up(self, last: Turn, now: str, results: tuple[str, ...]) -> list[Message]:
+    def _next_messages(self, last: Turn, current: str, results: tuple[str, ...]) -> list[Message]:
         if not results:
-            return [_message("assistant", last.reply), _message("user", now)]
+            return [_message("assistant", last.reply), _message("user", current)]
         parsed = self.format.parse(last.reply)
-        asked = calls_message(parsed.content, parsed.calls, len(last.messages))
-        return [asked, *map(result_message, asked["tool_calls"], results)]
+        assistant = calls_message(parsed.content, parsed.calls, len(last.messages))
+        return [assistant, *map(result_message, assistant["tool_calls"], results)]
 
 
-def _recall(past: Sequence[Turn], steps: int) -> list[str]:
-    """Earlier observations and actions. Earlier reasoning is never shown again."""
+def _format_history(past: Sequence[Turn], steps: int) -> list[str]:
+    """Formats the last `steps` observations and actions. Their reasoning is left out."""
     return [
         f"Step {number}:\n{turn.observation}\nYou chose: {', '.join(turn.actions)}"
         for number, turn in list(enumerate(past, start=1))[-steps:]

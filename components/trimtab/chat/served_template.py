@@ -1,16 +1,16 @@
-"""A chat template under which any server renders the prompts that `ChatTokenizer` does.
+"""Builds a chat template with which a server renders the same prompts as `ChatTokenizer`.
 
-`ChatTemplate` makes up in Python for what a model's own template lacks. A server runs only Jinja,
-so here the same steps are put around that template.
+`ChatTemplate` adds in Python what a model's own template lacks. A server runs only Jinja, so this
+module wraps the model's template in the same steps.
 """
 
 import json
 
-from trimtab.chat.templates import HOW_TO_CALL
+from trimtab.chat.templates import TOOL_CALL_INSTRUCTION
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import ToolCall
 
-_SPELL_OUT_TOOLS = r"""
+_TOOLS_AS_TEXT = r"""
 {%- set spelled = namespace(chat=[], text='') %}
 {%- for message in messages %}
   {%- set spelled.text = message.content or '' %}
@@ -35,7 +35,7 @@ _SPELL_OUT_TOOLS = r"""
   {%- for tool in tools %}
     {%- set spelled.text = spelled.text ~ '\n' ~ tool.function | tojson %}
   {%- endfor %}
-  {%- set spelled.chat = [{'role': 'system', 'content': spelled.text ~ '\n\n' ~ HOW_TO_CALL}]
+  {%- set spelled.chat = [{'role': 'system', 'content': spelled.text ~ '\n\n' ~ INSTRUCTION}]
       + spelled.chat[1 if has_system else 0:] %}
 {%- endif %}
 {%- set messages = spelled.chat %}
@@ -51,25 +51,24 @@ _PARSERS = {"<function=": "qwen3_coder", "<tool_call>": "hermes", "[TOOL_CALLS]"
 
 
 def served_template(chat_tokenizer: ChatTokenizer, uses_tools: bool) -> str:
-    template, own = (
-        chat_tokenizer.template,
-        chat_tokenizer.tokenizer.get_chat_template(tools=[] if uses_tools else None),
-    )
+    """Returns the Jinja source of the template to serve the model with."""
+    template = chat_tokenizer.template
+    original = chat_tokenizer.tokenizer.get_chat_template(tools=[] if uses_tools else None)
     before = f"{{%- set enable_thinking = {json.dumps(template.thinking)} %}}\n"
-    if uses_tools and not template.knows_tools:
-        before += _SPELL_OUT_TOOLS.replace("HOW_TO_CALL", json.dumps(HOW_TO_CALL))
-    if not template.takes_system:
+    if uses_tools and not template.supports_tools:
+        before += _TOOLS_AS_TEXT.replace("INSTRUCTION", json.dumps(TOOL_CALL_INSTRUCTION))
+    if not template.supports_system_role:
         before += _MERGE_SYSTEM
     cut, added = chat_tokenizer.prompt_ending
-    own = own.removesuffix("\n")  # As Jinja does at the end of a template.
+    original = original.removesuffix("\n")  # As Jinja does at the end of a template.
     ending = f"rendered.removesuffix({json.dumps(cut)}) ~ {json.dumps(added)}"
     return (
-        f"{before}{{%- set rendered %}}\n{own}{{% endset %}}"
+        f"{before}{{%- set rendered %}}\n{original}{{% endset %}}"
         f"{{{{ ({ending}) if add_generation_prompt else rendered }}}}"
     )
 
 
 def tool_parser(chat_tokenizer: ChatTokenizer) -> str:
-    """The name of vLLM's parser for the syntax in which this model writes calls."""
+    """Returns the name of vLLM's parser for this model's tool call syntax."""
     written = chat_tokenizer.template.write_calls("", [ToolCall("tool", {"word": "ice"})])
     return next((name for mark, name in _PARSERS.items() if mark in written), "llama3_json")

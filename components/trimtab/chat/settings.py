@@ -1,4 +1,4 @@
-"""How prompts are built."""
+"""The settings for prompts and reply formats."""
 
 from typing import Any, Literal, Self
 
@@ -11,7 +11,7 @@ class PromptSettings(Section):
     format: Literal["tags", "tools", "code"] = "tags"
     """How a reply carries its action. The environment sets the default."""
     thinking: bool = True
-    """Ask for a `<think>` block before the action. With `tools`, the chat template's own switch."""
+    """Ask for a `<think>` block before the action. With `tools`, this sets `enable_thinking`."""
     history: NonNegativeInt | Literal["all"] = 2
     """How many earlier observations and actions to show. `all` is one growing chat, which
     `tools` and `code` always have."""
@@ -26,7 +26,7 @@ class PromptSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _chat_in_other_formats(cls, given: Any) -> Any:
+    def _default_to_full_history(cls, given: Any) -> Any:
         is_chat = isinstance(given, dict) and given.get("format", "tags") != "tags"
         return {"history": "all"} | given if is_chat else given
 
@@ -37,5 +37,5 @@ class PromptSettings(Section):
         if self.format != "tags" and (self.actions_per_turn > 1 or self.forbid_cjk):
             raise ValueError("'actions_per_turn' and 'forbid_cjk' are for the tags format")
         if self.max_history_characters and self.history in (0, "all"):
-            raise ValueError("'max_history_characters' needs a 'history' of some steps")
+            raise ValueError("'max_history_characters' needs a 'history' of one or more steps")
         return self

@@ -1,4 +1,4 @@
-"""A model's chat template, with what it lacks made up for: a system role, tools, or all of it."""
+"""Applies a model's chat template, with fallbacks for tools, the system role and no template."""
 
 import json
 from collections.abc import Sequence
@@ -20,7 +20,9 @@ _PLAIN_CHAT = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
-HOW_TO_CALL = write_calls("To use a tool, reply:", [ToolCall("NAME", {"ARGUMENT": "VALUE"})])
+TOOL_CALL_INSTRUCTION = write_calls(
+    "To use a tool, reply:", [ToolCall("NAME", {"ARGUMENT": "VALUE"})]
+)
 _PROBE = ToolCall("probe_tool", {"word": "ice"})
 _PROBE_TOOL = {
     "type": "function",
@@ -35,26 +37,37 @@ _PROBE_TOOL = {
     },
 }
 _QUESTION = {"role": "user", "content": "?"}
-_MARK = "§"
+_PLACEHOLDER = "§"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, thinking: bool, ends: set[str]) -> None:
+    """Renders conversations with a tokenizer's chat template.
+
+    Args:
+        tokenizer: The tokenizer. If it has no chat template, it is given a plain one.
+        thinking: The template's `enable_thinking` switch.
+        stop_texts: The texts of the tokens that end a reply.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, thinking: bool, stop_texts: set[str]
+    ) -> None:
         tokenizer.chat_template = tokenizer.chat_template or _PLAIN_CHAT
-        self._tokenizer, self.thinking, self._ends = tokenizer, thinking, ends
+        self._tokenizer, self.thinking, self._stop_texts = tokenizer, thinking, stop_texts
 
     @cached_property
-    def knows_tools(self) -> bool:
-        if _PROBE.name not in self._apply([_QUESTION], [_PROBE_TOOL], prompting=True):
+    def supports_tools(self) -> bool:
+        """Whether the template renders tools. It raises if their syntax cannot be parsed."""
+        if _PROBE.name not in self._apply([_QUESTION], [_PROBE_TOOL], add_generation_prompt=True):
             return False
         written = self._write_natively([_PROBE])
         with suppress(ValueError):
             if read_calls(written)[1] == (_PROBE,):
                 return True
-        raise SettingsError(f"Trimtab cannot read this model's tool calls, which go: {written!r}")
+        raise SettingsError(f"Trimtab cannot read this model's tool calls, such as {written!r}")
 
     @cached_property
-    def takes_system(self) -> bool:
+    def supports_system_role(self) -> bool:
         with suppress(TemplateError):
             return bool(self._apply([{"role": "system", "content": "."}, _QUESTION], (), True))
         return False
@@ -62,16 +75,16 @@ class ChatTemplate:
     @cached_property
     def prefill(self) -> str:
         """The open `<think>` tag with which some templates start the reply."""
-        prompt = self._apply([_QUESTION], (), prompting=True)
+        prompt = self._apply([_QUESTION], (), add_generation_prompt=True)
         return prompt[prompt.rindex("<think>") :] if prompt.rstrip().endswith("<think>") else ""
 
     def render(self, messages: list[Message], tools: Tools = ()) -> str:
-        """The prompt for the next reply."""
+        """Returns the prompt text for the next reply."""
         uses_tools = tools or any("tool_calls" in message for message in messages)
-        if uses_tools and not self.knows_tools:
-            messages, tools = _spell_out(messages, tools), ()
+        if uses_tools and not self.supports_tools:
+            messages, tools = _tools_as_text(messages, tools), ()
         try:
-            return self._apply(messages, tools, prompting=True)
+            return self._apply(messages, tools, add_generation_prompt=True)
         except TemplateError as error:
             if len(messages) < 2 or messages[0]["role"] != "system":
                 raise EpisodeError(
@@ -82,8 +95,8 @@ class ChatTemplate:
         return self.render([merged, *rest], tools)
 
     def write_calls(self, content: str, calls: Sequence[ToolCall]) -> str:
-        """A reply with calls, as this model would have written it."""
-        if not self.knows_tools:
+        """Returns a reply with tool calls in this model's own syntax."""
+        if not self.supports_tools:
             return write_calls(content, calls)
         try:
             written = self._write_natively(calls)
@@ -94,28 +107,29 @@ class ChatTemplate:
 
     def _write_natively(self, calls: Sequence[ToolCall]) -> str:
         def chat_ending_in(reply: Message) -> str:
-            return self._apply([_QUESTION, reply], [_PROBE_TOOL], prompting=False)
+            return self._apply([_QUESTION, reply], [_PROBE_TOOL], add_generation_prompt=False)
 
-        before = chat_ending_in({"role": "assistant", "content": _MARK}).partition(_MARK)[0]
+        plain = chat_ending_in({"role": "assistant", "content": _PLACEHOLDER})
+        before = plain.partition(_PLACEHOLDER)[0]
         written = chat_ending_in(calls_message("", calls, 1)).removeprefix(before.rstrip())
-        for end in self._ends:
+        for end in self._stop_texts:
             written = written.partition(end)[0]
         return written.strip()
 
-    def _apply(self, messages: list[Message], tools: Tools, prompting: bool) -> str:
+    def _apply(self, messages: list[Message], tools: Tools, add_generation_prompt: bool) -> str:
         return str(
             self._tokenizer.apply_chat_template(
                 messages,
                 tools=list(tools) or None,
                 tokenize=False,
-                add_generation_prompt=prompting,
+                add_generation_prompt=add_generation_prompt,
                 enable_thinking=self.thinking,
             )
         )
 
 
-def _spell_out(messages: list[Message], tools: Tools) -> list[Message]:
-    """The same chat in plain system, user and assistant messages."""
+def _tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
+    """Rewrites tools, calls and results as plain system, user and assistant messages."""
     plain: list[Message] = []
     for message in messages:
         role, content = message["role"], message["content"]
@@ -129,6 +143,6 @@ def _spell_out(messages: list[Message], tools: Tools) -> list[Message]:
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        content = "\n\n".join([*system, f"Tools:\n{listed}", HOW_TO_CALL])
+        content = "\n\n".join([*system, f"Tools:\n{listed}", TOOL_CALL_INSTRUCTION])
         plain.insert(0, {"role": "system", "content": content})
     return plain

@@ -1,4 +1,4 @@
-"""Between messages and token ids."""
+"""Converts between messages and token ids."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,13 @@ _MAX_RESULT_TOKENS = 256
 
 
 class ChatTokenizer:
-    """A tokenizer with its chat template, for one reply format."""
+    """Combines a Hugging Face tokenizer with its chat template, for one reply format.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        prompt: The `prompt` section, which gives the reply format and whether to think.
+        stop_ids: The tokens that end a reply, besides the tokenizer's EOS token.
+    """
 
     def __init__(
         self,
@@ -39,19 +45,22 @@ class ChatTokenizer:
 
     @cached_property
     def hash(self) -> str:
-        """Changes whenever stored ids would no longer be what the messages encode to."""
+        """A hash that changes whenever the same messages would encode to other ids."""
         tokenizer = self.tokenizer
         return digest(
             [tokenizer.get_vocab(), tokenizer.chat_template, self._thinking, self._format]
         )
 
     def encode(self, text: str) -> Ids:
+        """Encodes plain text, without adding special tokens."""
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
     def encode_prompt(self, messages: Sequence[Message], tools: Tools = ()) -> Ids:
+        """Encodes a conversation as the prompt for the next reply."""
         return self._encode_json(json.dumps([messages, tools]))
 
     def encode_reply(self, text: str) -> Ids:
+        """Encodes a reply as the model would have sampled it, with any EOS token."""
         if self._format == "tools" and (parsed := ToolFormat().parse(text)).calls:
             text = self.template.write_calls(parsed.content, parsed.calls)
         if self._prefill:
@@ -62,22 +71,25 @@ class ChatTokenizer:
         return ids if self._format == "code" and first_code_block(text) else (*ids, self.end_id)
 
     def decode_reply(self, ids: Ids) -> str:
+        """Decodes a sampled reply, without its stop token."""
         return self._prefill + self._decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
 
     @property
     def stops_at_code(self) -> bool:
+        """Whether a reply ends with its first Python block."""
         return self._format == "code"
 
     def closes_code(self, reply: Sequence[int]) -> bool:
+        """Says whether the last token closes a Python block."""
         return "`" in self._decode(reply[-1:]) and bool(first_code_block(self._decode(reply)))
 
     def tokens_for(self, messages: Sequence[Message], tools: Tools, reply: str) -> Tokens:
-        """The ids of a reply that someone else wrote."""
+        """Encodes a prompt and a reply that the model did not sample. Its log-probs are 0."""
         ids = self.encode_reply(reply)
         return Tokens(self.hash, self.encode_prompt(messages, tools), ids, (0.0,) * len(ids))
 
     def row(self, turn: Turn) -> Row:
-        """A turn's own ids where it has ours. Text is encoded only when there are none."""
+        """Builds a training row from the turn's ids, or from its text if they do not fit."""
         tokens = turn.tokens
         if not tokens or tokens.tokenizer != self.hash:
             tokens = self.tokens_for(turn.messages, turn.tools, turn.reply)
@@ -85,12 +97,12 @@ class ChatTokenizer:
 
     @property
     def _prefill(self) -> str:
-        """What the prompt says of the reply. In tags, the model samples all of it itself."""
+        """The start of the reply that the prompt holds. In tags, the model samples all of it."""
         return self.template.prefill if self._format == "tools" and self._thinking else ""
 
     @property
     def prompt_ending(self) -> tuple[str, str]:
-        """What is cut from the end of the template's prompt, and what is added."""
+        """The text to remove from the end of the template's prompt, and the text to append."""
         prefill = self.template.prefill
         if not prefill or (self._thinking and self._format != "tags"):
             return "", ""
@@ -109,7 +121,7 @@ class ChatTokenizer:
         roles = [message["role"] for message in messages]
         if self._format != "code" or "assistant" not in roles:
             return self.encode(self._render(messages, tools))
-        # One continuous reply, with each result written into it.
+        # The code format is one continuous reply, with each result written into it.
         first = roles.index("assistant")
         ids = self.encode_prompt(messages[:first])
         for message in messages[first:]:

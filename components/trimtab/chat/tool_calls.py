@@ -1,4 +1,4 @@
-"""Reads tool calls in the syntaxes that chat templates teach, and writes them in one."""
+"""Parses tool calls in the syntaxes of common chat templates, and writes the Hermes syntax."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _BARE = re.compile(r'\s*(?:<\|python_tag\|>)?\s*(\{\s*"(?:name|type)".*"paramete
 
 
 def read_calls(text: str) -> tuple[str, tuple[ToolCall, ...]]:
-    """What is content beside the calls, and the calls. Raises ValueError on one that is broken."""
+    """Returns the text outside the calls, and the calls. A malformed call raises ValueError."""
     if "tool_call>" in text:
         if not text.count("<tool_call>") == text.count("</tool_call>"):
             raise ValueError("a <tool_call> tag is not closed")
@@ -53,14 +53,15 @@ def _guess_type(value: str) -> Any:
 def _loads(text: str) -> Any:
     try:
         parsed = json.loads(text, strict=False)
-        json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()  # No NaN or half letter.
+        # This raises on NaN and on lone surrogates.
+        json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     return parsed
 
 
 def as_call(given: Any) -> ToolCall:
-    """From an object with a name and arguments, which may themselves be JSON text."""
+    """Builds a call from a dict with a name and arguments. The arguments may be JSON text."""
     if not isinstance(given, dict) or not isinstance(given.get("name"), str):
         raise ValueError("a call needs a name")
     arguments = given.get("arguments", given.get("parameters")) or {}
@@ -71,16 +72,17 @@ def as_call(given: Any) -> ToolCall:
 
 
 def write_calls(content: str, calls: Sequence[ToolCall]) -> str:
-    """The Hermes syntax, in which replies that no model of ours sampled are stored."""
+    """Writes a reply in the Hermes syntax, which is how replies from other sources are stored."""
     blocks = (f"<tool_call>\n{call}\n</tool_call>" for call in calls)
     return "\n".join(filter(None, [content, *blocks]))
 
 
-def calls_message(content: str, calls: Sequence[ToolCall], place: int) -> Message:
-    """The assistant's message at a `place` in the chat. Some templates want ids of nine letters."""
+def calls_message(content: str, calls: Sequence[ToolCall], position: int) -> Message:
+    """Builds the assistant message at a `position` in the chat, with an id for each call."""
+    # Some templates require ids of exactly nine characters.
     listed = [
         {
-            "id": f"c{place:04d}{index:04d}",
+            "id": f"c{position:04d}{index:04d}",
             "type": "function",
             "function": {"name": call.name, "arguments": dict(call.arguments)},
         }
@@ -102,5 +104,6 @@ def from_openai_message(message: Message) -> Message:
 
 
 def result_message(call: dict[str, Any], result: str) -> Message:
+    """Builds the tool message that answers one entry of a message's `tool_calls`."""
     name = call["function"]["name"]
     return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}

@@ -39,7 +39,7 @@ class PrefixKVCache:
         return logits
 
     def keep_only(self, sequences: Iterable[Ids]) -> None:
-        """Evicts every node that is not a prefix of one of the sequences, and renumbers the rest."""
+        """Evicts every node that is not a prefix of these sequences, and renumbers the rest."""
         tree, kept = PrefixTree(), list[int]()
         for ids in sequences:
             path = self.tree.find(ids)

@@ -1,4 +1,4 @@
-"""The limits of an episode, where it runs, and how demonstrations are collected."""
+"""The settings for episode limits, environment workers, demonstrations and rewards."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -25,7 +25,7 @@ class RolloutSettings(Section):
     max_reply_tokens: PositiveInt = 512
     """A reply is cut after this many tokens."""
     temperature: PositiveFloat = 1.0
-    """For training rollouts and their log-probabilities."""
+    """The sampling temperature of training rollouts and their log-probabilities."""
     max_error_share: Share = 0.1
     """Stop if more than this share of a batch of episodes ends in an error."""
 
@@ -37,52 +37,52 @@ class RolloutSettings(Section):
 
 class WorkerSettings(Section):
     enabled: bool = True
-    """False runs environments in the stage's own process, without limits, as for a debugger."""
+    """If false, environments run in the stage's own process, without limits, for debugging."""
     episodes: int = Field(default=256, ge=1, le=900)
-    """Episodes under way at once, each in a process of its own."""
+    """How many episodes run at once, each in a process of its own."""
     calls: PositiveInt = 16
     """How many of them may be resetting or stepping at once."""
     timeout: PositiveFloat = 120.0
-    """Seconds that a reset, a turn or the reward functions may take."""
+    """The seconds that a reset, a turn or the reward functions may take."""
     memory_mb: PositiveInt = 2048
-    """How much an episode's process may grow."""
+    """How many megabytes an episode's process may grow by."""
     patience: NonNegativeFloat | None = 1.0
-    """Seconds after which the model goes on without a slow episode. Null waits: strict lockstep."""
+    """The seconds that a batch waits for a slow environment. With null it always waits."""
 
 
 class TeacherSettings(Section):
     model: str = Field(min_length=1)
     """The model's name at the endpoint."""
     endpoint: str = "teacher"
-    """Its entry in `endpoints`."""
+    """The name of the model's entry in `endpoints`."""
     options: dict[str, Any] = Field(default={})
-    """Further fields of each request, such as `max_tokens`. A null leaves a field out."""
+    """Extra fields for each request, such as `max_tokens`. A null leaves a field out."""
 
 
 class CollectSettings(Section):
     source: Literal["policy", "expert", "teacher", "logs", "none"] = "policy"
-    """Who plays. With `none` nothing is cloned, and RL starts from `model.name` as it is."""
+    """Where demonstrations come from. With `none`, SFT is skipped and RL trains `model.name`."""
     teacher: TeacherSettings | None = None
     logs: Path | None = None
-    """A file of conversations, or what `trimtab import` made of one."""
+    """A file of conversations, or the output of `trimtab import`."""
     replies: Literal["as_is", "react"] = "as_is"
     """`react` turns the "Thought: … Action: …" replies of logs or a teacher into tags."""
     tasks: PositiveInt = 256
-    """How many training tasks to play."""
+    """How many training tasks to collect demonstrations for."""
     attempts: PositiveInt = 4
-    """Episodes per task."""
+    """How many episodes to run for each task."""
     temperature: PositiveFloat = 1.0
     """The policy's or teacher's sampling temperature."""
     constrained: bool = False
-    """Hold the policy to the reply format and the admissible actions."""
+    """Constrain sampling to the reply format and the admissible actions."""
     think_tokens: NonNegativeInt = 32
-    """How long a constrained policy may reason."""
+    """How many tokens of reasoning a constrained reply may have."""
     require_success: bool = True
     """Keep only episodes that succeeded."""
     min_score: float | None = None
     """Keep only episodes that scored at least this."""
     min_valid_share: Share = 0.5
-    """Keep only episodes with at least this share of valid turns. Only those turns are cloned."""
+    """Keep only episodes with at least this share of valid turns. SFT uses only those turns."""
 
     @model_validator(mode="after")
     def _keys_fit_the_source(self) -> Self:
@@ -100,19 +100,19 @@ class JudgeSettings(Section):
     prompt: str = Field(min_length=1)
     """What to judge. The request for a score from 0 to 10 is added."""
     endpoint: str = "judge"
-    """Its entry in `endpoints`."""
+    """The name of the model's entry in `endpoints`."""
     task_fields: tuple[str, ...] = ()
     """The fields of the task to show the judge, such as a reference answer."""
 
 
 class RewardSettings(Section):
     weight: float = 1.0
-    """What it is multiplied by. With 0 it is only logged."""
+    """The factor that the reward is multiplied by. With 0 it is only logged."""
     function: str | None = None
     """`file.py:name` or `package.module:name`, called with the task and the turn or episode."""
     judge: JudgeSettings | None = None
     per: Literal["episode", "turn"] = "episode"
-    """What the function or judge is given."""
+    """Whether the function or judge scores the whole episode or each turn."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

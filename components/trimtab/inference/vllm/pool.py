@@ -126,6 +126,6 @@ def check_length(client: VllmClient, max_total_tokens: int) -> None:
     """Raises a SettingsError if the longest prompt and reply exceed the server's context."""
     if (context := client.model["max_model_len"]) < max_total_tokens:
         raise SettingsError(
-            f"{client.url} takes {context} tokens, but a prompt and its reply may have {max_total_tokens}. "
-            "Raise its --max-model-len."
+            f"{client.url} takes {context} tokens, but a prompt and its reply may have "
+            f"{max_total_tokens}. Raise its --max-model-len."
         )
