@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	--no-loadscope-reorder
+# Which tests `make test` runs, as a pytest marker expression.
+TESTS ?= not slow
 PINS := infra/requirements.txt
 COMPILE := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-annotate --no-header
 # uv does not read pip's settings. A folder of wheels, such as a CPU build of PyTorch, is passed on.
@@ -12,12 +15,13 @@ run: install
 	$(BIN)/trimtab run
 
 test: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "$(TESTS)"
 
 test-slow: extras
 	$(PYTEST) -m slow
 
-test-all: test test-slow
+test-all: extras
+	$(PYTEST) -m "not quick_only"
 
 bench: install .venv/trl/installed
 	$(BIN)/python benchmarks/bench.py $(PARTS)

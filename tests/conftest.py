@@ -23,12 +23,38 @@ for name in (
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+# The longest files start first, so that no core is idle at the end. test_run.py leads because it
+# trains the workspace that many others copy, and the files next to it can start without that one.
+FIRST = [
+    "test_run",
+    "test_kills",
+    "test_vllm",
+    "test_shared_services",
+    "test_schedule",
+    "test_install",
+    "test_jobs",
+    "test_drills",
+    "test_zero",
+    "test_serve",
+]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a fixture go to one worker, so that it is made once."""
-    for item in items:
-        group = "trained" if "trained" in item.fixturenames else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+    """Orders the files for `--dist loadfile`, which gives each to the next free worker."""
+
+    def place(item):
+        if item.path.stem in FIRST:
+            return FIRST.index(item.path.stem)
+        return len(FIRST) + (item.path.parent.name not in ("pipeline", "stages"))
+
+    items.sort(key=place)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Uses one worker more than there are cores, since many tests wait for servers and timers."""
+    return len(os.sched_getaffinity(0)) + 1
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Drives the real commands in real workspaces."""
 
+import io
 import json
 import os
 import re
@@ -7,20 +8,22 @@ import sqlite3
 import subprocess
 import sysconfig
 import time
-from contextlib import chdir, closing, contextmanager, suppress
+from contextlib import chdir, closing, contextmanager, redirect_stderr, redirect_stdout, suppress
 
 import psutil
+import pytest
 from mlflow import MlflowClient
 from ruamel.yaml import YAML
 
 from helpers import is_gone
 from trimtab.stages.runner import run_stage
 from trimtab.workspace import Workspace
+from trimtab_flows.cli import main
 
 STAGES = ["tasks", "collect", "validate_demos", "sft", "validate_rollouts", "rl", "evaluate"]
 NAME = "test-agent"
 GIT = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
-# Small enough to learn in half a minute.
+# Small enough to learn in ten seconds.
 SMALL = {
     "model": {"name": "scratch", "scratch": {"layers": 2, "width": 64}},
     "env": {"name": "frozenlake", "size": 3},
@@ -36,7 +39,7 @@ SMALL = {
     },
     "sft": {"learning_rate": 3e-3, "epochs": 6, "batch_rows": 32},
     "rl": {
-        "iterations": 40,
+        "iterations": 20,
         "learning_rate": 1e-3,
         "groups": 16,
         "minibatch_rows": 128,
@@ -73,14 +76,33 @@ def refusal(folder, *command, **variables):
     return done.output
 
 
+def call_here(folder, *words, code=0, **variables):
+    """Runs a `trimtab` command in this process, which saves the seconds that its imports take.
+
+    Commands that start Prefect or handle signals need `call`.
+    """
+    out, err = io.StringIO(), io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, chdir(folder):
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        with redirect_stdout(out), redirect_stderr(err):
+            found = main(list(map(str, words)))
+    done = subprocess.CompletedProcess(words, found, out.getvalue(), err.getvalue())
+    done.output = done.stdout + done.stderr
+    assert done.returncode == code, done.output
+    return done
+
+
+def refusal_here(folder, *words, **variables):
+    return call_here(folder, *words, code=1, **variables).output
+
+
 def changes_for(**sections):
     return [f"--set={key}={json.dumps(value)}" for key, value in (SMALL | sections).items()]
 
 
 def make_workspace(folder, **sections):
-    call(
-        folder.parent, "trimtab", "init", folder.name, "--recipe", "tiny", *changes_for(**sections)
-    )
+    call_here(folder.parent, "init", folder.name, "--recipe", "tiny", *changes_for(**sections))
     return folder
 
 
@@ -95,6 +117,12 @@ def run_stages(folder, *stages):
     for stage in stages:
         with chdir(folder):
             run_stage(stage, Workspace(folder))
+
+
+def commit_stages(folder, *stages):
+    """Runs stages in this process and records them in DVC, so that a later run skips them."""
+    run_stages(folder, "fingerprint", *stages)
+    call(folder, "dvc", "commit", "--force", "fingerprint", *stages)
 
 
 def read(path):
@@ -172,12 +200,18 @@ def stage_at_work(folder):
     return psutil.Process(int((folder / ".trimtab/stage.lock").read_text()))
 
 
+def last_checkpoint(folder, stage):
+    """Returns the highest step that has a checkpoint, or -1."""
+    with suppress(FileNotFoundError):
+        found = folder.glob(f".trimtab/checkpoints/{stage}-*/step-*")
+        return max((int(path.name.strip("step-+")) for path in found), default=-1)
+    return -1
+
+
 def wait_for_checkpoint(process, folder, stage, step):
     def saved():
         assert process.poll() is None, (folder.parent / "log.txt").read_text()
-        with suppress(FileNotFoundError):
-            found = folder.glob(f".trimtab/checkpoints/{stage}-*/step-*")
-            return any(int(path.name.strip("step-+")) >= step for path in found)
+        return last_checkpoint(folder, stage) >= step
 
     wait_for(saved)
 

@@ -2,12 +2,10 @@
 
 import re
 import subprocess
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import psutil
 import pytest
 from mlflow import MlflowClient
 
@@ -17,20 +15,13 @@ from trimtab.tracking.provenance import locked_hashes
 from workspaces import (
     NAME,
     SMALL,
-    STAGES,
     call,
-    champion_of,
+    call_here,
     edit,
-    kill_all,
-    last_step,
-    make_workspace,
     mlflow_of,
-    prefect_tasks,
     read,
     runs_of,
-    stage_at_work,
     started,
-    wait_for,
     wait_for_checkpoint,
 )
 
@@ -41,30 +32,6 @@ RESULTS = ("models/rl/model.safetensors", "reports/evaluation.json")
 def assert_same_results(folder, trained):
     for file in RESULTS:
         assert (folder / file).read_bytes() == (trained / file).read_bytes()
-
-
-def test_kill_9_in_every_other_stage_and_in_the_gate(trained, tmp_path):
-    """`test_kills` has SFT and RL."""
-    folder, log = make_workspace(tmp_path / "killed"), tmp_path / "log.txt"
-
-    def is_in(step):
-        assert run.poll() is None, log.read_text()
-        if last_step(log) != step:
-            return False
-        with suppress(OSError, ValueError, psutil.Error):
-            return step not in STAGES or run in stage_at_work(folder).parents()
-
-    for step in [*(stage for stage in STAGES if stage not in ("sft", "rl")), "gate"]:
-        with started(folder, "trimtab", "run") as run:
-            wait_for(partial(is_in, step), pause=0.005)
-            time.sleep(0 if step == "tasks" else 1.5)
-            kill_all([run, *run.children(recursive=True)])
-    assert f"models:/{NAME}/1, the champion" in call(folder, "trimtab", "run").output
-    assert_same_results(folder, trained)
-    assert champion_of(mlflow_of(folder)) == 1
-    states = [state for _, state, _ in prefect_tasks(folder)]
-    assert "Crashed" in states
-    assert "Running" not in states
 
 
 def test_a_full_disk_and_then_a_truncated_checkpoint(copy, trained):
@@ -88,9 +55,7 @@ def test_training_goes_on_without_mlflow_and_the_metrics_arrive_later(copy, trai
             wait_for_checkpoint(run, copy, "rl", 3)
         assert run.wait() == 0, log.read_text()
     assert "records wait for MLflow" in log.read_text()
-    assert (
-        "out of reach" in call(copy, "trimtab", "stage", "evaluate", MLFLOW_TRACKING_URI=url).output
-    )
+    assert "out of reach" in call_here(copy, "stage", "evaluate", MLFLOW_TRACKING_URI=url).output
     assert_same_results(copy, trained)
 
     with server():

@@ -1,18 +1,26 @@
 """`kill -9`, then the same command."""
 
 import subprocess
+import time
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from helpers import is_gone
 from workspaces import (
     NAME,
     SMALL,
+    STAGES,
     call,
+    call_here,
+    champion_of,
+    commit_stages,
     edit,
     kill_all,
     kill_alone,
+    last_checkpoint,
+    last_step,
     make_workspace,
     mlflow_of,
     prefect_tasks,
@@ -31,32 +39,81 @@ def untimed(folder):
     return [{k: v for k, v in each.items() if not k.startswith("seconds")} for each in records]
 
 
-def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(trained, tmp_path):
+def kill_during(step, run, folder):
+    """Kills the run and all its processes soon after a stage, or the gate, has started."""
+    log = folder.parent / "log.txt"
+
+    def has_started():
+        assert run.poll() is None, log.read_text()
+        if last_step(log) != step:
+            return False
+        with suppress(OSError, ValueError, psutil.Error):
+            return step not in STAGES or run in stage_at_work(folder).parents()
+
+    wait_for(has_started, pause=0.005)
+    time.sleep(0 if step == "tasks" else 1.5)
+    kill_all([run, *run.children(recursive=True)])
+
+
+def start_and_kill_during(folder, *steps):
+    for step in steps:
+        with started(folder, "trimtab", "run") as run:
+            kill_during(step, run, folder)
+
+
+def wait_for_more_rl(run, folder):
+    wait_for_checkpoint(run, folder, "rl", last_checkpoint(folder, "rl") + 4)
+
+
+@pytest.mark.parametrize(
+    "everywhere",
+    [
+        pytest.param(False, id="in training", marks=pytest.mark.quick_only),
+        pytest.param(True, id="in every stage and the gate", marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(request, tmp_path, everywhere):
     folder = make_workspace(tmp_path / "killed")
+    if everywhere:
+        start_and_kill_during(folder, "tasks", "collect", "validate_demos")
+    else:
+        commit_stages(folder, "tasks", "collect", "validate_demos")
     with started(folder, "trimtab", "run") as run:
         wait_for_checkpoint(run, folder, "sft", 10)
         family = [run, *run.children(recursive=True)]
         sockets = [socket for process in family for socket in process.net_connections()]
         assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
         kill_alone(run)
+    if everywhere:
+        start_and_kill_during(folder, "validate_rollouts")
     with started(folder, "trimtab", "run") as run:
-        wait_for_checkpoint(run, folder, "rl", 5)
+        wait_for_more_rl(run, folder)
         kill_all([run, *run.children(recursive=True)])
     with started(folder, "dvc", "repro", SHELL="/bin/sh") as run:
-        wait_for_checkpoint(run, folder, "rl", 12)
+        wait_for_more_rl(run, folder)
         kill_alone(run)
     with started(folder, "trimtab", "run") as run:
-        wait_for_checkpoint(run, folder, "rl", 21)
+        wait_for_more_rl(run, folder)
         stage = stage_at_work(folder)
         stage.suspend()
         for command in (["run"], ["stage", "tasks"]):
             assert f"busy: process {run.pid}" in refusal(folder, "trimtab", *command)
         stage.kill()  # Transient, so the flow itself tries again.
-        assert run.wait() == 0, (tmp_path / "log.txt").read_text()
+        wait_for(lambda: ("rl", "Completed", 2) in prefect_tasks(folder), pause=0.3)
+        if everywhere:
+            kill_during("evaluate", run, folder)
+        else:
+            assert run.wait() == 0, (tmp_path / "log.txt").read_text()
+    if everywhere:
+        start_and_kill_during(folder, "gate")
+        assert f"models:/{NAME}/1, the champion" in call(folder, "trimtab", "run").output
 
     log = (tmp_path / "log.txt").read_text()
     assert (log.count("Resuming SFT"), log.count("Resuming RL")) == (1, 3)
-    assert ("rl", "Completed", 2) in prefect_tasks(folder)
+    states = [state for _, state, _ in prefect_tasks(folder)]
+    assert "Crashed" in states
+    assert "Running" not in states
+    trained = request.getfixturevalue("trained")  # Another worker has trained it in the meantime.
     for file in (
         "models/sft/model.safetensors",
         "models/rl/model.safetensors",
@@ -70,6 +127,7 @@ def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(trained, tmp_path):
     steps = [metric.step for metric in client.get_metric_history(rl.info.run_id, "success")]
     assert sorted(steps) == list(range(1, SMALL["rl"]["iterations"] + 1))
     assert len(client.search_model_versions(f"name = '{NAME}'")) == 1
+    assert champion_of(client) == 1
 
 
 def test_a_checkpoint_of_other_settings_or_inputs_is_never_resumed_and_not_lost(copy):
@@ -78,7 +136,7 @@ def test_a_checkpoint_of_other_settings_or_inputs_is_never_resumed_and_not_lost(
             wait_for_checkpoint(run, copy, "rl", step)
 
     def finished_output():
-        return call(copy, "trimtab", "stage", "rl").output
+        return call_here(copy, "stage", "rl").output
 
     edit(copy, "rl", iterations=8)
     interrupt_after(2)

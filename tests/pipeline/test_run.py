@@ -12,12 +12,29 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trimtab
 from helpers import ROOT
-from workspaces import NAME, SMALL, STAGES, call, mlflow_of, prefect_tasks, read, refusal, runs_of
+from workspaces import (
+    NAME,
+    SMALL,
+    STAGES,
+    call,
+    call_here,
+    mlflow_of,
+    prefect_tasks,
+    read,
+    refusal_here,
+    runs_of,
+)
 
 ITERATIONS = SMALL["rl"]["iterations"]
 EACH_ITERATION = """success valid_format reward_std entropy grad_norm kl_old kl_reference
     clip_fraction groups_kept staleness_mean staleness_max tokens_sampled tokens_trained
     seconds_rollout seconds_scoring seconds_update"""
+
+
+@pytest.fixture
+def trained(first_run):
+    """The workspace itself, where other files get a copy."""
+    return first_run / "original/with a space"
 
 
 def test_the_model_learned(trained):
@@ -46,7 +63,7 @@ def test_the_log_has_one_record_per_iteration_and_validates_the_first_and_last_p
     records = read(trained / "reports/rl.jsonl")
     assert [record["iteration"] for record in records] == list(range(1, ITERATIONS + 1))
     validated = [record["iteration"] for record in records if "validation_success" in record]
-    assert validated == [1, 10, 20, 30, 40]
+    assert validated == [1, 10, 20]
     assert max(record["optimizer_steps"] for record in records) > 1
 
 
@@ -62,7 +79,7 @@ def test_mlflow_has_the_curves_the_lineage_and_episodes_to_read(trained):
     assert run.data.tags["dvc.models/sft"] == warm_start["md5"]
     assert run.data.tags["version.code"] == read(trained / ".trimtab/fingerprints/rl.json")["code"]
     assert "test.rl_vs_sft.low" in run.data.metrics
-    episodes = client.download_artifacts(run.info.run_id, "episodes/validation-0040.txt")
+    episodes = client.download_artifacts(run.info.run_id, "episodes/validation-0020.txt")
     assert "<action>" in Path(episodes).read_text()
 
 
@@ -116,10 +133,10 @@ def test_the_export_is_an_ordinary_hugging_face_folder(trained):
 
 
 def test_the_registered_model_scores_what_the_report_says(trained):
-    printed = call(trained, "trimtab", "evaluate", f"models:/{NAME}@challenger", "--json").stdout
+    printed = call_here(trained, "evaluate", f"models:/{NAME}@challenger", "--json").stdout
     report = read(trained / "reports/evaluation.json")
     assert json.loads(printed) == report["rl"] | {"env": report["env"], "judges": {}}
-    assert "challenger is 1" in refusal(trained, "trimtab", "evaluate", f"models:/{NAME}/7")
+    assert "challenger is 1" in refusal_here(trained, "evaluate", f"models:/{NAME}/7")
 
 
 def test_an_agent_plays_from_a_folder_or_the_registry_with_its_own_prompt(trained, monkeypatch):
@@ -131,7 +148,7 @@ def test_an_agent_plays_from_a_folder_or_the_registry_with_its_own_prompt(traine
 
 
 def test_watching_a_model_and_the_example_print_episodes(trained):
-    assert "<action>" in call(trained, "trimtab", "play", "--model", "models/rl").stdout
+    assert "<action>" in call_here(trained, "play", "--model", "models/rl").stdout
     assert "Won " in call(trained, sys.executable, ROOT / "examples/play_agent.py").stdout
 
 
