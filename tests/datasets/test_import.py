@@ -12,7 +12,7 @@ from trimtab.datasets.importers import import_logs, read_conversation
 from trimtab.datasets.records import MAX_CHARACTERS
 from trimtab.datasets.storage import read_episodes
 from trimtab.episodes import turns_of
-from workspaces import call, read, refusal
+from workspaces import call, call_here, read, refusal_here
 
 CALL = {"name": "weather", "arguments": '{"city": "Oslo"}'}
 TOOL = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {}}}}
@@ -115,7 +115,7 @@ def test_react_replies_become_tags_in_later_prompts_too(reply, tagged):
 )
 def test_the_public_logs_import(tmp_path, name, replies):
     path, out = shared_data(f"trajectories/{name}"), tmp_path / "out.parquet"
-    call(tmp_path, "trimtab", "import", path, "--out", out, "--replies", replies)
+    call_here(tmp_path, "import", path, "--out", out, "--replies", replies)
     episodes, reply_format = read_episodes(out), TagFormat() if replies == "react" else ToolFormat()
     report = tmp_path / "out.rejected.jsonl"
     rejected = read(report) if report.exists() else []
@@ -159,10 +159,10 @@ def test_a_rejection_in_a_json_list_has_its_line(tmp_path):
 
 def test_a_failed_import_overwrites_nothing(tmp_path):
     def failed_import(source, out):
-        return refusal(tmp_path, "trimtab", "import", source, "--out", out)
+        return refusal_here(tmp_path, "import", source, "--out", out)
 
     (tmp_path / "good.json").write_text(json.dumps([chat("?")]))
-    call(tmp_path, "trimtab", "import", "good.json", "--out", "out.parquet")
+    call_here(tmp_path, "import", "good.json", "--out", "out.parquet")
     (tmp_path / "cut.json").write_text(json.dumps([chat("a"), chat("b")])[:-5])
     (tmp_path / "huge.json").write_text('["' + "x" * 2 * MAX_CHARACTERS)
     (tmp_path / "none.json").write_text("[{}]")

@@ -5,7 +5,16 @@ import pytest
 
 from trimtab.recipes import recipe_text
 from trimtab.settings import load_settings
-from workspaces import call, edit, make_workspace, prefect_tasks, refusal
+from workspaces import (
+    call,
+    call_here,
+    commit_stages,
+    edit,
+    make_workspace,
+    prefect_tasks,
+    refusal,
+    refusal_here,
+)
 
 
 @pytest.fixture
@@ -26,7 +35,7 @@ def test_init_changes_only_what_is_set_and_keeps_comments_and_existing_files(tmp
 
 
 def test_init_drops_the_recipes_keys_for_another_environment(tmp_path):
-    call(tmp_path, "trimtab", "init", ".", "--set", "env.boxes=2", "--set", "env.name=sokoban")
+    call_here(tmp_path, "init", ".", "--set", "env.boxes=2", "--set", "env.name=sokoban")
     env = load_settings(tmp_path / "params.yaml").env
     assert (env.name, env.boxes) == ("sokoban", 2)
 
@@ -43,7 +52,7 @@ def test_init_drops_the_recipes_keys_for_another_environment(tmp_path):
     ],
 )
 def test_init_refuses_before_it_makes_anything(tmp_path, options, message):
-    assert message in refusal(tmp_path, "trimtab", "init", "new", *options)
+    assert message in refusal_here(tmp_path, "init", "new", *options)
     assert not (tmp_path / "new").exists()
 
 
@@ -70,11 +79,11 @@ def test_run_refuses_what_does_not_exist_before_any_stage(tmp_path, sections, me
 
 def test_commands_say_what_is_missing(fresh):
     assert "trimtab init" in refusal(fresh.parent, "trimtab", "run")
-    assert "Did you mean 'sft'?" in refusal(fresh, "trimtab", "stage", "sftt")
+    assert "Did you mean 'sft'?" in refusal_here(fresh, "stage", "sftt")
     assert "Did you mean 'sft'?" in refusal(fresh, "trimtab", "run", "--until", "sftt")
-    assert "rl needs data/tasks/train.jsonl" in refusal(fresh, "trimtab", "stage", "rl")
-    assert "no test tasks yet" in refusal(fresh, "trimtab", "evaluate", "scratch")
-    assert "no task 9999" in refusal(fresh, "trimtab", "play", "--split", "test", "--task", "9999")
+    assert "rl needs data/tasks/train.jsonl" in refusal_here(fresh, "stage", "rl")
+    assert "no test tasks yet" in refusal_here(fresh, "evaluate", "scratch")
+    assert "no task 9999" in refusal_here(fresh, "play", "--split", "test", "--task", "9999")
     (fresh / "params.yaml").write_text("model: {name: scratch}\nenv: {name: sokoban}\n")
     assert "add `tasks: {}`" in refusal(fresh, "trimtab", "run")
 
@@ -86,17 +95,17 @@ def test_a_person_can_play(tmp_path):
     assert "won in 3 turns" in call(folder, "trimtab", "play", typed="jump\nRight\nright\n").stdout
     assert "did not win" in call(folder, "trimtab", "play").stdout
 
-    call(folder, "trimtab", "stage", "fingerprint")
+    call_here(folder, "stage", "fingerprint")
     before = (folder / ".trimtab/fingerprints/tasks.json").read_text()
     (folder / "mine.xsb").write_text(levels + "#@$.#")
-    call(folder, "trimtab", "stage", "fingerprint")
+    call_here(folder, "stage", "fingerprint")
     assert (folder / ".trimtab/fingerprints/tasks.json").read_text() != before
 
 
 def test_bad_demonstrations_stop_the_pipeline_before_sft_and_are_not_retried(copy):
     path = copy / "data/demos/episodes.parquet"
     pd.read_parquet(path).assign(reply="left, I think").to_parquet(path)
-    assert "has not passed validation" in refusal(copy, "trimtab", "stage", "sft")
+    assert "has not passed validation" in refusal_here(copy, "stage", "sft")
 
     call(copy, "dvc", "commit", "--force", "collect")
     output = refusal(copy, "trimtab", "run")
@@ -110,6 +119,7 @@ def test_bad_demonstrations_stop_the_pipeline_before_sft_and_are_not_retried(cop
 def test_a_registered_model_can_be_the_warm_start_and_a_run_can_stop_there(copy, trained):
     edit(copy, "model", name="models:/test-agent/1", scratch={})
     edit(copy, "collect", source="none")
+    commit_stages(copy, "collect", "validate_demos")
     assert "Stopped after sft" in call(copy, "trimtab", "run", "--until", "sft").output
     warm_start = (copy / "models/sft/model.safetensors").read_bytes()
     assert warm_start == (trained / "models/rl/model.safetensors").read_bytes()

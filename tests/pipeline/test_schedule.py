@@ -9,7 +9,9 @@ from services import Prefect
 from workspaces import (
     NAME,
     SMALL,
-    call,
+    STAGES,
+    call_here,
+    commit_stages,
     edit,
     kill_alone,
     last_step,
@@ -36,10 +38,11 @@ def assert_loopback(process):
 
 @pytest.fixture
 def novice(tmp_path):
-    """Its champion learned so slowly that there is more to learn."""
-    slowly = SMALL["rl"] | {"learning_rate": 1e-4, "iterations": 20}
-    folder = make_workspace(tmp_path / "novice", rl=slowly)
-    call(folder, "trimtab", "run")
+    """Its model learned so slowly that there is more to learn. The first tick registers it."""
+    slowly = SMALL["rl"] | {"engine": "torch", "learning_rate": 1e-4}
+    sft = SMALL["sft"] | {"engine": "torch"}
+    folder = make_workspace(tmp_path / "novice", sft=sft, rl=slowly)
+    commit_stages(folder, *STAGES)
     return folder
 
 
@@ -59,7 +62,6 @@ def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm
         for page in (tracking, flows):
             shown = httpx.get(page, headers={"Accept": "text/html"}, follow_redirects=True)
             assert "<html" in shown.text, log.read_text()
-        assert NAME in httpx.get(f"{tracking}/api/2.0/mlflow/registered-models/search").text
         assert_loopback(pages)
         prefect = Prefect(f"{flows}/api")
 
@@ -76,6 +78,9 @@ def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm
             return run, stage_at_work(novice)
 
         with started(novice, *SCHEDULE, **variables) as schedule:
+            assert prefect.outcome(prefect.trigger()) == "Completed", log.read_text()
+            assert NAME in httpx.get(f"{tracking}/api/2.0/mlflow/registered-models/search").text
+
             run, stage = tick_until_rl_is_at_work(schedule)
             stage.suspend()
             assert_loopback(schedule)
@@ -124,7 +129,7 @@ def test_continuing_from_the_champion_through_a_cancellation_a_crash_and_sigterm
 def test_a_failure_and_the_guards_events_reach_the_webhook(copy):
     edit(copy, "rl", learning_rate=1.0, iterations=2)
     with serving(lambda _: {}) as hook:
-        call(copy, "trimtab", "stage", "rl", TRIMTAB_WEBHOOK_URL=hook.url)
+        call_here(copy, "stage", "rl", TRIMTAB_WEBHOOK_URL=hook.url)
         edit(copy, "rl", group_size=1)
         refusal(copy, "trimtab", "run", TRIMTAB_WEBHOOK_URL=hook.url)
     first, *_, last = (request.body for request in hook.requests)

@@ -18,7 +18,7 @@ from trimtab.registry.promotion import force
 from trimtab.registry.versions import register
 from trimtab.tracking.store import open_store
 from trimtab.utils.http import to_openai_message
-from workspaces import call, edit, run_stages, started, wait_for
+from workspaces import call_here, edit, run_stages, started, wait_for
 
 pytestmark = [pytest.mark.slow, needs_vllm]
 NAME = "support-desk"
@@ -28,7 +28,7 @@ PIECES = ['<tool_call>\n{"name": "', '", "arguments": {"order": "', "}}\n</tool_
 @pytest.fixture
 def desk(tmp_path):
     """A small model that has learnt to call the support desk's tools."""
-    call(tmp_path, "trimtab", "init", "desk")
+    call_here(tmp_path, "init", "desk")
     folder = shutil.copytree(ROOT / "examples/support_desk", tmp_path / "desk", dirs_exist_ok=True)
     shape = {"layers": 2, "width": 64, "heads": 2, "tokens": PIECES}
     edit(folder, "model", name="scratch", scratch=shape)

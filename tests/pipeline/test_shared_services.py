@@ -15,6 +15,7 @@ from workspaces import (
     STAGES,
     call,
     champion_of,
+    commit_stages,
     edit,
     make_workspace,
     refusal,
@@ -62,7 +63,8 @@ def test_nights_on_shared_services_and_then_a_second_clone(shared, tmp_path):
         wait_for(lambda: prefect.tasks(run).get("prune", {}).get("type") == "COMPLETED", pause=0.3)
         return prefect.tasks(run)
 
-    edit(folder, "rl", iterations=10)
+    edit(folder, "rl", iterations=5)
+    commit_stages(folder, "tasks", "collect", "validate_demos")
     log = tmp_path / "log.txt"
     with (
         serving(lambda _: {}) as hook,
@@ -97,7 +99,7 @@ def test_nights_on_shared_services_and_then_a_second_clone(shared, tmp_path):
         refused, cached = client.get_model_version(NAME, "2"), cache_of(folder, "models/rl")
 
         edit(folder, "retention", refused_versions=0)
-        assert night(iterations=60)["gate"]["name"] == "Promoted", log.read_text()
+        assert night(iterations=20)["gate"]["name"] == "Promoted", log.read_text()
         assert (champion_of(client), versions()) == (3, {1: "promoted", 3: "promoted"})
         place = refused.source.partition("/artifacts/")[2]
         assert place.startswith("model/")

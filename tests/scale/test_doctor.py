@@ -10,7 +10,7 @@ from trimtab.settings import check_settings, parse_yaml
 from trimtab.stages.context import Context
 from trimtab.training.memory import Shape
 from trimtab.workspace import Workspace
-from workspaces import call, edit, make_workspace, refusal
+from workspaces import call_here, edit, make_workspace, refusal
 
 
 def test_parameters_are_counted_as_the_makers_count_them():
@@ -35,7 +35,7 @@ def test_a_gpu_recipe_fits_its_gpus_and_would_not_without_its_settings(tmp_path,
 
 def test_the_doctor_names_every_problem_at_once(tmp_path):
     folder, nobody = make_workspace(tmp_path / "w"), f"http://127.0.0.1:{free_port()}"
-    assert "FAILED" not in call(folder, "trimtab", "doctor").output
+    assert "FAILED" not in call_here(folder, "doctor").output
     edit(folder, "sampler", engine="vllm", servers=[nobody])
     edit(folder, "launch", rl="no-such-launcher --nodes 2")
     edit(folder, "rollout", max_prompt_tokens=9000)

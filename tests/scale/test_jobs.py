@@ -17,6 +17,7 @@ from workspaces import (
     mlflow_of,
     read,
     refusal,
+    refusal_here,
     run_stages,
     runs_of,
     started,
@@ -69,7 +70,7 @@ def test_a_killed_rank_ends_the_job_and_the_rerun_resumes_and_learns(folder):
     before = read(folder / "reports/rl.jsonl")
 
     edit(folder, "rl", processes=1)
-    assert "begun with rl.processes: 2" in refusal(folder, "trimtab", "stage", "rl")
+    assert "begun with rl.processes: 2" in refusal_here(folder, "stage", "rl")
     edit(folder, "rl", processes=2)
     assert "Resuming RL after iteration" in call(folder, "trimtab", "stage", "rl").output
     records = read(folder / "reports/rl.jsonl")

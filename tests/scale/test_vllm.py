@@ -27,6 +27,8 @@ from trimtab.utils.distributed import SINGLE_PROCESS
 from workspaces import (
     SMALL,
     call,
+    call_here,
+    commit_stages,
     edit,
     make_workspace,
     read,
@@ -182,7 +184,7 @@ def workspace_for(qwen, folder, sampler, **rl):
 def test_the_pipeline_runs_on_a_server_that_the_user_runs(qwen, pool, tmp_path):
     sampler = {"engine": "vllm", "servers": [pool.clients[0].url]}
     folder = workspace_for(qwen, tmp_path / "own", sampler, processes=2, max_staleness=1)
-    assert "all 1 vLLM servers answer" in call(folder, "trimtab", "doctor").output
+    assert "all 1 vLLM servers answer" in call_here(folder, "doctor").output
     run_stages(folder, "tasks", "collect", "validate_demos", "sft", "validate_rollouts")
     call(folder, "trimtab", "stage", "rl")
     run_stages(folder, "evaluate")
@@ -196,7 +198,7 @@ def test_the_pipeline_runs_on_a_server_that_the_user_runs(qwen, pool, tmp_path):
 
 def test_a_server_that_dies_is_restarted_and_no_iteration_is_lost(qwen, tmp_path):
     folder = workspace_for(qwen, tmp_path / "started", {}, iterations=6)
-    call(folder, "trimtab", "run", "--until", "validate_rollouts")
+    commit_stages(folder, "tasks", "collect", "validate_demos", "sft", "validate_rollouts")
     edit(folder, "sampler", **STARTED)
     journal = folder / "reports/rl.jsonl"
 
