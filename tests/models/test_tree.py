@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from helpers import PROMPT, gradient_of, make_policy, make_tokenizer
@@ -13,6 +14,7 @@ from trimtab.episodes import Row
 from trimtab.inference.base import SamplingRequest
 from trimtab.inference.local import local_sampler
 from trimtab.models.kernels import chunked_logprobs, onednn_linear
+from trimtab.models.kernels.tree_attention import run_tree
 from trimtab.models.logprobs import LogprobModel
 from trimtab.models.policy import Policy
 from trimtab.models.prefix_tree import PrefixTree, pack_by_prefix
@@ -106,9 +108,53 @@ def test_rows_that_are_longer_than_the_budget_still_share_their_prefix():
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2"])
 @pytest.mark.parametrize("seed", range(2))
 def test_log_probs_entropies_and_gradients_match_the_plain_path(kind, seed, monkeypatch):
-    monkeypatch.setattr(chunked_logprobs, "_MIN_WORDS", 64)
+    monkeypatch.setattr(chunked_logprobs, "_MIN_SLICE_WIDTH", 64)
     monkeypatch.setitem(chunked_logprobs._LOGITS_PER_SLICE, "cpu", 1)
     assert_tree_matches_plain(policy_of(kind), branching_rows(seed))
+
+
+class DenseAttention:
+    """A second `TreeAttention`, with one mask over the whole tree."""
+
+    def __init__(self, branches, dtype, device):
+        paths = [b.path[: end + 1] for b in branches for end in range(b.start, len(b.path))]
+        self.mask = torch.zeros(1, 1, len(paths), paths[-1][-1] + 1, dtype=torch.bool)
+        for row, path in enumerate(paths):
+            self.mask[0, 0, row, path] = True
+
+    def attend(self, query, key, value, mask, options):
+        key, value = key[: mask.shape[-1]], value[: mask.shape[-1]]
+        by_head = (each.transpose(0, 1)[None] for each in (query, key, value))
+        output = scaled_dot_product_attention(
+            *by_head, mask, scale=options["scaling"], enable_gqa=True
+        )
+        return output[0].transpose(0, 1)
+
+
+class Store(dict):
+    def extend(self, name, values):
+        self[name] = torch.cat([self.get(name, values[:0]), values])
+        return self[name]
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_another_attention_plugs_in_and_matches_the_reference(passes):
+    model, tree = policy_of("qwen3").model, PrefixTree()
+    for row in branching_rows(0):
+        tree.add(row.ids)
+    branches = tree.take_new()
+    size = -(-len(branches) // passes)
+
+    def hidden_and_gradient(**options):
+        store = Store() if passes > 1 else None
+        parts = (branches[start : start + size] for start in range(0, len(branches), size))
+        hidden = torch.cat([run_tree(model, part, store, **options) for part in parts])
+        model.lm_head(hidden).sin().mean().backward()
+        return hidden, gradient_of(model)
+
+    torch.testing.assert_close(
+        hidden_and_gradient(planner=DenseAttention), hidden_and_gradient(), atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

@@ -1,1 +1,1 @@
-"""Success on fixed tasks, its interval, and paired comparisons."""
+"""Evaluation on fixed tasks, with confidence intervals and the promotion gate."""

@@ -1,4 +1,4 @@
-"""Whether a challenger has earned the champion's place. Both played the same tasks."""
+"""The promotion gate, which decides whether a challenger model replaces the champion."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,11 +13,14 @@ from trimtab.evaluation.settings import PromotionSettings
 
 @dataclass(frozen=True)
 class Scorecard:
+    """Holds the parts of one model's evaluation that the gate reads."""
+
     by_task: Mapping[str, float]
+    """The success rate on each task."""
     valid_format: float = 1.0
     rewards: Mapping[str, float] = field(default_factory=dict)
     types: Mapping[str, str] = field(default_factory=dict)
-    """Of the tasks that have one."""
+    """The type of each task that has one."""
 
     @classmethod
     def of(cls, results: Results) -> Self:
@@ -31,7 +34,9 @@ class Check(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateResult:
+    """Holds the gate's checks and the numbers behind them. It passes if every check does."""
+
     checks: list[Check]
     measured: dict[str, float]
 
@@ -41,33 +46,42 @@ class Verdict:
 
     @property
     def reasons(self) -> list[str]:
-        """What speaks against it, or if nothing does, what speaks for it."""
+        """Returns the texts of the failed checks, or of all checks if none failed."""
         return [check.text for check in self.checks if check.passed == self.passed]
 
 
 def check_promotion(
     challenger: Scorecard, champion: Scorecard | None, settings: PromotionSettings
-) -> Verdict:
+) -> GateResult:
+    """Checks the challenger's minimum scores, and its paired gain over the champion.
+
+    Args:
+        challenger: The new model's results.
+        champion: The current model's results on the same tasks, or None if there is none yet.
+        settings: The thresholds.
+    """
     success = fmean(challenger.by_task.values())
     measured = {"success": success, "valid_format": challenger.valid_format}
     measured["tasks"] = len(challenger.by_task)
     checks = list(_floors(challenger, success, settings))
     if champion is None:
-        return Verdict(checks, measured)
-    mine, theirs = challenger.by_task, champion.by_task
-    # To break the environment on a task that the other model finishes is to lose that task.
-    gains = {task: mine.get(task, 0.0) - theirs.get(task, 0.0) for task in {**mine, **theirs}}
-    if (shared := len(mine.keys() & theirs.keys())) < settings.min_tasks:
+        return GateResult(checks, measured)
+    new, old = challenger.by_task, champion.by_task
+    # A task on which only one model made the environment fail counts as a loss for that model.
+    gains = {task: new.get(task, 0.0) - old.get(task, 0.0) for task in {**new, **old}}
+    if (shared := len(new.keys() & old.keys())) < settings.min_tasks:
         few = f"Both finished only {shared} tasks; promotion.min_tasks is {settings.min_tasks}."
-        return Verdict([Check(False, few), *checks], measured)
+        return GateResult([Check(False, few), *checks], measured)
     gain, low, high = paired_interval(list(gains.values()))
-    is_shown = low > settings.min_gain
+    is_significant = low > settings.min_gain
     text = (
         f"On {len(gains)} tasks it gains {_points(gain, low, high)}, which "
-        f"{'shows' if is_shown else 'does not show'} a gain of {100 * settings.min_gain:g}."
+        f"{'shows' if is_significant else 'does not show'} a gain of {100 * settings.min_gain:g}."
     )
-    measured |= {"champion_success": fmean(theirs.values()), "gain": gain, "low": low, "high": high}
-    return Verdict([Check(is_shown, text), *checks, *_by_type(gains, challenger.types)], measured)
+    measured |= {"champion_success": fmean(old.values()), "gain": gain, "low": low, "high": high}
+    return GateResult(
+        [Check(is_significant, text), *checks, *_by_type(gains, challenger.types)], measured
+    )
 
 
 def _floors(card: Scorecard, success: float, settings: PromotionSettings) -> Iterator[Check]:
@@ -79,22 +93,24 @@ def _floors(card: Scorecard, success: float, settings: PromotionSettings) -> Ite
             for name, floor in settings.min_rewards.items()
         ),
     ]
-    for what, value, floor, form in floors:
+    for what, value, floor, spec in floors:
         holds = value >= floor
         side = "meets" if holds else "is below"
-        yield Check(holds, f"{what}, at {value:{form}}, {side} its floor of {floor:{form}}.")
+        yield Check(holds, f"{what}, at {value:{spec}}, {side} its floor of {floor:{spec}}.")
 
 
 def _by_type(gains: Mapping[str, float], types: Mapping[str, str]) -> Iterator[Check]:
     grouped = defaultdict[str, list[float]](list)
     for task in gains.keys() & types.keys():
         grouped[types[task]].append(gains[task])
-    # The types share the 5% of error. Otherwise one of many would always seem to fall.
-    intervals = {name: paired_interval(own, 0.05 / len(grouped)) for name, own in grouped.items()}
-    fallen = sorted(name for name, interval in intervals.items() if interval.high < 0)
-    for name in fallen:
+    # This is a Bonferroni correction: among many types, one would often regress by chance.
+    intervals = {
+        name: paired_interval(values, 0.05 / len(grouped)) for name, values in grouped.items()
+    }
+    regressed = sorted(name for name, interval in intervals.items() if interval.high < 0)
+    for name in regressed:
         yield Check(False, f"Tasks of the type '{name}' regress: {_points(*intervals[name])}.")
-    if grouped and not fallen:
+    if grouped and not regressed:
         yield Check(True, f"None of {len(grouped)} task types regresses clearly.")
 
 

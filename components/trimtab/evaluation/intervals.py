@@ -1,4 +1,4 @@
-"""95% intervals over tasks. Episodes of one task are not independent, so tasks are what counts."""
+"""Confidence intervals. The sample unit is the task, since its episodes are not independent."""
 
 import math
 from collections.abc import Sequence
@@ -15,15 +15,23 @@ class Interval(NamedTuple):
 
 
 def success_interval(shares: Sequence[float]) -> Interval:
-    """Wilson's interval. It is conservative where a task's share lies between 0 and 1."""
+    """Returns Wilson's 95% interval for the mean of the tasks' success rates.
+
+    It is conservative when a task's rate lies strictly between 0 and 1.
+    """
     mean, weight = fmean(shares), _Z**2 / len(shares)
     centre = (mean + weight / 2) / (1 + weight)
-    reach = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4) / (1 + weight)
-    return Interval(mean, max(0.0, min(mean, centre - reach)), min(1.0, max(mean, centre + reach)))
+    margin = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4) / (1 + weight)
+    return Interval(
+        mean, max(0.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin))
+    )
 
 
 def paired_interval(differences: Sequence[float], error: float = 0.05) -> Interval:
-    """Bonett and Price's interval: an imagined win for each side keeps small samples honest."""
+    """Returns Bonett and Price's interval for the mean of per-task differences in success.
+
+    It adds one pseudo-win for each side, which keeps its coverage at `1 - error` in small samples.
+    """
     padded, z = [*differences, 1.0, -1.0], NormalDist().inv_cdf(1 - error / 2)
-    centre, reach = fmean(padded), z * math.sqrt(pvariance(padded) / len(padded))
-    return Interval(fmean(differences), max(-1.0, centre - reach), min(1.0, centre + reach))
+    centre, margin = fmean(padded), z * math.sqrt(pvariance(padded) / len(padded))
+    return Interval(fmean(differences), max(-1.0, centre - margin), min(1.0, centre + margin))

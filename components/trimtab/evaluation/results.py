@@ -1,4 +1,4 @@
-"""Plays a fixed list of tasks and sums up how it went."""
+"""Rolls out a fixed list of tasks and summarises the results."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ _EPISODES_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Results:
+    """Holds the episodes of an evaluation, as one group per task."""
+
     groups: list[Group]
 
     @property
@@ -26,7 +28,7 @@ class Results:
 
     @property
     def by_task(self) -> dict[str, float]:
-        """Each task's success. A task on which the environment always raised has none."""
+        """Returns each task's success rate, leaving out tasks whose episodes all raised."""
         return {
             group.task.id: fmean(episode.success for episode in group.episodes)
             for group in self.groups
@@ -43,6 +45,7 @@ class Results:
         return fmean(self.by_task.values())
 
     def summary(self) -> dict[str, Any]:
+        """Returns the figures that `evaluation.json` stores for one model."""
         episodes = self.episodes
         return {
             **_success_of(list(self.by_task.values())),
@@ -57,11 +60,15 @@ class Results:
         }
 
     def _pass_at_k(self) -> dict[str, float]:
-        """For k of 1, 2, 4 and so on, and for all: over the tasks that have k sound episodes."""
+        """Returns pass@k for powers of two and the largest k, over tasks with k episodes."""
         wins = [[episode.success for episode in group.episodes] for group in self.groups]
         most = max(map(len, wins))
         return {
-            str(k): fmean(pass_at_k(len(own), sum(own), k) for own in wins if len(own) >= k)
+            str(k): fmean(
+                pass_at_k(len(outcomes), sum(outcomes), k)
+                for outcomes in wins
+                if len(outcomes) >= k
+            )
             for k in sorted({most, *(2**power for power in range(most.bit_length()))})
         }
 
@@ -73,7 +80,7 @@ class Results:
         return {name: _success_of(shares[name]) for name in sorted(shares)}
 
     def gain_over(self, other: "Results") -> dict[str, float]:
-        """The difference in success, paired by task."""
+        """Returns the difference in success and its 95% interval, paired by task."""
         mine, theirs = self.by_task, other.by_task
         difference, low, high = paired_interval(
             [mine[id] - theirs[id] for id in mine if id in theirs]
@@ -87,7 +94,7 @@ def _success_of(shares: list[float]) -> dict[str, float]:
 
 
 def pass_at_k(episodes: int, wins: int, k: int) -> float:
-    """The chance that k of the episodes, drawn without replacement, hold a win."""
+    """Returns the chance that k of the episodes, drawn without replacement, include a win."""
     return 1 - comb(episodes - wins, k) / comb(episodes, k)
 
 
@@ -100,7 +107,18 @@ def evaluate(
     label: str = "evaluate",
     callback: Callback = NO_CALLBACK,
 ) -> Results:
-    """Models that are evaluated with one seed meet the same luck, which sharpens a comparison."""
+    """Rolls out every task, and returns the results.
+
+    Args:
+        source: Produces the episodes.
+        actor: Produces the replies.
+        tasks: The tasks to evaluate on.
+        episodes_per_task: The number of episodes for each task.
+        seed: Models evaluated with the same seed get the same environment seeds, which reduces
+            the variance of a paired comparison.
+        label: Names the progress bar.
+        callback: Receives the progress.
+    """
     groups: list[Group] = []
     at_once = max(1, _EPISODES_AT_ONCE // episodes_per_task)
     callback.on_progress(label, 0, len(tasks))

@@ -1,3 +1,5 @@
+"""The settings of evaluation and of the promotion gate."""
+
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from trimtab.utils.settings import Section, Share
@@ -12,16 +14,16 @@ class EvaluationSettings(Section):
 
 class PromotionSettings(Section):
     automatic: bool = True
-    """Put each new version before the gate. False leaves that to `trimtab promote`."""
+    """Run the promotion gate on each new version. False leaves that to `trimtab promote`."""
     tasks: PositiveInt | None = None
-    """How many held-out tasks both models play. By default, `tasks.test`."""
+    """How many held-out tasks both models are evaluated on. By default, `tasks.test`."""
     min_tasks: PositiveInt = 50
-    """On fewer, no champion is replaced."""
+    """The fewest tasks that both models must finish for the champion to be replaced."""
     min_gain: float = Field(default=0.01, ge=0, lt=1)
     """The paired 95% interval of the gain in success must lie above this."""
     min_success: Share = 0.05
-    """The challenger's least success."""
+    """The challenger's minimum success rate."""
     min_valid_format: Share = 0.8
-    """Its least share of valid turns."""
+    """The challenger's minimum share of valid turns."""
     min_rewards: dict[str, float] = Field(default={})
-    """Its least mean of each named reward, over an episode and before the weight."""
+    """The challenger's minimum for each named reward, as a mean per episode before its weight."""

@@ -1,4 +1,4 @@
-"""A copy of the model with a scalar head, which engines train as they would a policy."""
+"""The critic: a copy of the language model with a scalar value head."""
 
 from collections.abc import Sequence
 
@@ -11,28 +11,32 @@ from trimtab.models.logprobs import LogprobModel
 
 
 class Critic(LogprobModel):
-    """In its scores, `logp` is the value of all that comes before each trained token."""
+    """Predicts values. It has the interface of a `LogprobModel`, so that any engine can train it.
+
+    In its output, [rows, tokens], `logp` holds the value of the prefix before each trained token,
+    and `entropy` is 0.
+    """
 
     def __init__(self, body: LogprobModel) -> None:
         super().__init__(body.model, body.use_tree, body.tokens_per_pass)
         width = body.model.get_output_embeddings().in_features
         self.head = torch.nn.Linear(width, 1, device=body.model.device, dtype=body.model.dtype)
         self.ranks = body.ranks
-        for parameter in self.head.parameters():  # So that it starts alike in every run.
+        for parameter in self.head.parameters():  # Zeros need no seed.
             torch.nn.init.zeros_(parameter)
 
     def head_parameters(self) -> list[torch.nn.Parameter]:
         return []
 
-    def _score_padded(
+    def _forward_padded(
         self, rows: Sequence[Row], positions: list[list[int]], targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
         ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True)
         hidden = self.model.base_model(ids.to(self.model.device), use_cache=False).last_hidden_state
-        which = [index for index, own in enumerate(positions) for _ in own]
-        return self._values(hidden[which, [at - 1 for own in positions for at in own]])
+        row_index = [index for index, trained in enumerate(positions) for _ in trained]
+        return self._values(hidden[row_index, [at - 1 for trained in positions for at in trained]])
 
-    def _score_tree(
+    def _forward_tree(
         self, rows: Sequence[Row], positions: list[list[int]], targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
         hidden, predictors = self._run_tree(rows, positions)

@@ -1,4 +1,4 @@
-"""LoRA through peft. The adapters go inside the model, which so stays a transformers model."""
+"""LoRA through peft. The adapters are injected in place, so it stays a transformers model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from trimtab.utils.hashing import derive_seed
 
 
 def add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int) -> None:
-    """Freezes all else. New adapters change no output."""
+    """Adds LoRA adapters in place and freezes all other weights. The outputs stay the same."""
     from peft import LoraConfig, inject_adapter_in_model  # It takes seconds to import.
 
     head = model.get_output_embeddings()
@@ -40,21 +40,22 @@ def add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int) -> N
 
 
 def adapted_layers(model: torch.nn.Module) -> dict[str, Any]:
+    """Returns the layers that have an adapter, by name."""
     return {name: each for name, each in model.named_modules() if hasattr(each, "lora_A")}
 
 
 @dataclass(frozen=True)
 class AdaptersDisabled:
-    """The policy as it started, at no cost in memory."""
+    """Serves as the reference model by disabling the policy's adapters, so it needs no copy."""
 
     logprob_model: LogprobModel
 
     def compute_logprobs(self, rows: Sequence[Row], temperature: float = 1.0) -> TokenLogprobs:
-        with self._switched_off():
+        with self._disabled():
             return self.logprob_model.compute_logprobs(rows, temperature)
 
     @contextmanager
-    def _switched_off(self) -> Iterator[None]:
+    def _disabled(self) -> Iterator[None]:
         layers = adapted_layers(self.logprob_model).values()
         for layer in layers:
             layer.enable_adapters(False)

@@ -1,4 +1,4 @@
-"""A language model with all that it takes to prompt, score and save it."""
+"""Loads the policy and prepares it for sampling and training."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,8 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 @dataclass(frozen=True)
 class Policy:
+    """Holds a causal language model with its tokenizer, its `LogprobModel` and its settings."""
+
     model: PreTrainedModel
     chat_tokenizer: ChatTokenizer
     logprob_model: LogprobModel
@@ -43,19 +45,22 @@ class Policy:
         compute: ComputeSettings,
         callback: Callback = NO_CALLBACK,
     ) -> Self:
-        # Never in training mode: dropout would make a policy differ from itself.
+        """Casts the model and moves it to its device, in place, and enables the prefix tree."""
+        # It stays in eval mode: with dropout, the sampler's and the trainer's log-probs differ.
         torch.nn.Module.to(model.eval(), choose_device(compute))
-        for parameter in model.parameters():  # Not the buffers: bf16 would blur the positions.
+        for parameter in model.parameters():  # Buffers stay fp32, which RoPE needs.
             parameter.data = parameter.data.to(_DTYPES[compute.precision])
-        obstacle = enable_tree(model) if compute.prefix_tree else None
-        if compute.prefix_tree:  # The plain path stays stock, as the oracle.
+        fallback_reason = enable_tree(model) if compute.prefix_tree else None
+        if compute.prefix_tree:  # The padded path stays unmodified, as the tests' reference.
             use_onednn_linear(model)
-        if obstacle:
-            callback.on_message(f"This model takes the plain padded path, because {obstacle}.")
+        if fallback_reason:
+            callback.on_message(
+                f"This model takes the plain padded path, because {fallback_reason}."
+            )
         stops = model.generation_config.eos_token_id
         stop_ids = [stops] if isinstance(stops, int) else stops or []
         logprob_model = LogprobModel(
-            model, compute.prefix_tree and not obstacle, compute.tokens_per_pass
+            model, compute.prefix_tree and not fallback_reason, compute.tokens_per_pass
         )
         return cls(
             model, ChatTokenizer(tokenizer, prompt, stop_ids), logprob_model, prompt, compute
@@ -77,7 +82,7 @@ class Policy:
             )
             tokenizer = AutoTokenizer.from_pretrained(source, revision=revision)
         except (OSError, ValueError, SafetensorError) as error:
-            # A Hub model's name was checked before, so its download is what broke off.
+            # A Hub model's name was checked earlier, so an OSError means a failed download.
             downloading = isinstance(source, str) and isinstance(error, OSError)
             cause = str(error).partition("\n")[0]
             raise (TransientError if downloading else DataError)(
@@ -87,6 +92,7 @@ class Policy:
 
 
 def choose_device(compute: ComputeSettings) -> torch.device:
+    """Returns the device that `compute.device` selects on this machine."""
     has_cuda = torch.cuda.is_available()
     if compute.device == "cuda" and not has_cuda:
         raise SettingsError("compute.device is cuda, but PyTorch finds no GPU. Use auto or cpu.")

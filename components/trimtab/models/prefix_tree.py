@@ -1,4 +1,4 @@
-"""A prefix tree of token sequences, in which each distinct prefix is one node."""
+"""The prefix tree of token sequences, and the packing of sequences into micro-batches."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -13,24 +13,32 @@ from trimtab.episodes import Ids
 _ROOT = -1
 
 Pack = Callable[[int], list[list[int]]]
-"""From a budget of tokens to batches of indices."""
+"""A function from a token budget to batches of indices."""
 
 
 @dataclass(frozen=True)
 class Branch:
-    """A run of new nodes. `path` leads from the root to its tip, and ends with one node a token."""
+    """Describes a chain of new nodes.
+
+    Attributes:
+        path: The node numbers from the root to the chain's last node.
+        tokens: The token ids of the new nodes, which are the last nodes of `path`.
+    """
 
     path: NDArray[np.int64]
     tokens: Sequence[int]
 
     @property
     def start(self) -> int:
-        """The position of the branch's first token in its sequence."""
+        """Returns the position of the branch's first token in its sequence."""
         return len(self.path) - len(self.tokens)
 
 
 class PrefixTree:
-    """Numbers nodes as they are made, so that a node always comes after its ancestors."""
+    """Stores each distinct prefix as one node.
+
+    Nodes are numbered as they are created, so a node always comes after its ancestors.
+    """
 
     def __init__(self) -> None:
         self._nodes: dict[int, int] = {}
@@ -40,7 +48,7 @@ class PrefixTree:
         return len(self._nodes)
 
     def add(self, tokens: Sequence[int], under: Sequence[int] = ()) -> list[int]:
-        """The path that continues the path `under` with `tokens`, making any missing nodes."""
+        """Extends the path `under` by `tokens`, creating nodes as needed, and returns it whole."""
         nodes, size_before = self._nodes, len(self._nodes)
         path = list(under)
         node = path[-1] if path else _ROOT
@@ -48,12 +56,12 @@ class PrefixTree:
             # One integer for the pair: millions of tuples would keep the garbage collector busy.
             node = nodes.setdefault(node << 32 | token, len(nodes))
             path.append(node)
-        if made := len(nodes) - size_before:
-            self._new.append(Branch(np.array(path), tokens[-made:]))
+        if created := len(nodes) - size_before:
+            self._new.append(Branch(np.array(path), tokens[-created:]))
         return path
 
     def find(self, tokens: Sequence[int]) -> list[int]:
-        """The path along `tokens`, as far as the tree has it."""
+        """Returns the path of the longest prefix of `tokens` that is in the tree."""
         path, node = list[int](), _ROOT
         for token in tokens:
             if (node := self._nodes.get(node << 32 | token, _ROOT)) == _ROOT:
@@ -62,27 +70,30 @@ class PrefixTree:
         return path
 
     def take_new(self) -> list[Branch]:
-        """The nodes made since the last call, in order."""
+        """Returns the nodes created since the last call, in order."""
         new, self._new = self._new, []
         return new
 
 
 def pass_limit(budget: int, longest: int) -> int:
-    """With room beside the longest row, or else long rows would share nothing."""
+    """Returns the most tokens in a pass, with room for long rows to share their prefix."""
     return max(budget, longest + budget // 4)
 
 
 def prefix_packer(units: Sequence[Sequence[Ids]], reserve: int = 0, shares: bool = True) -> Pack:
-    """Packs indices into batches of at most so many distinct tokens, with alike units together.
+    """Returns a function that packs units into batches, keeping shared prefixes together.
 
-    A unit's sequences stay together, and each also costs `reserve`.
+    Args:
+        units: Each is a list of sequences that must stay in one batch.
+        reserve: Extra tokens to count for each sequence, such as a reply still to be sampled.
+        shares: Whether a shared prefix counts only once against the budget.
     """
 
     def saved(one: Ids, other: Ids) -> int:
         return shared_length(one, other) if shares else 0
 
     order = sorted(range(len(units)), key=lambda index: units[index][0])
-    alone = [
+    costs = [
         sum(reserve + len(ids) for ids in units[index])
         - sum(starmap(saved, pairwise(units[index])))
         for index in order
@@ -91,8 +102,8 @@ def prefix_packer(units: Sequence[Sequence[Ids]], reserve: int = 0, shares: bool
 
     def pack(budget: int) -> list[list[int]]:
         batches: list[list[int]] = []
-        room, limit = 0, pass_limit(budget, max(alone, default=0))
-        for index, cost, saving in zip(order, alone, savings, strict=False):
+        room, limit = 0, pass_limit(budget, max(costs, default=0))
+        for index, cost, saving in zip(order, costs, savings, strict=False):
             if batches and cost - saving <= room:
                 room += saving
             else:
@@ -106,11 +117,12 @@ def prefix_packer(units: Sequence[Sequence[Ids]], reserve: int = 0, shares: bool
 
 
 def pack_by_prefix(sequences: Sequence[Ids], budget: int, reserve: int = 0) -> list[list[int]]:
+    """Returns batches of indices, each of at most `pass_limit` distinct tokens."""
     return prefix_packer([[ids] for ids in sequences], reserve)(budget)
 
 
 def pack_padded(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Indices in batches of at most `budget` tokens, padding included."""
+    """Yields batches of indices, each of at most `budget` tokens, padding included."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         if batch and (len(batch) + 1) * lengths[index] > budget:
@@ -122,8 +134,10 @@ def pack_padded(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
 
 
 def partition_micro_batches(pack: Pack, budget: int, ranks: int) -> list[list[list[int]]]:
-    """Each rank's batches: equally many, of which some may be empty, and the largest as small as
-    it can be. `pack` cuts a sorted order, so a prefix is computed twice only where that saves time.
+    """Returns each rank's micro-batches, as lists of indices.
+
+    Every rank gets the same number, so some may be empty, and the largest is as small as possible.
+    `pack` splits a sorted order, so a prefix is computed on two ranks only where that saves time.
     """
     if ranks == 1:
         return [pack(budget)]
@@ -134,7 +148,8 @@ def partition_micro_batches(pack: Pack, budget: int, ranks: int) -> list[list[li
 
 
 def shared_length(one: Ids, other: Ids) -> int:
+    """Returns the length of the longest common prefix."""
     if one == other:
         return len(one)
-    places = range(min(len(one), len(other)))
-    return bisect_left(places, True, key=lambda at: one[: at + 1] != other[: at + 1])
+    positions = range(min(len(one), len(other)))
+    return bisect_left(positions, True, key=lambda at: one[: at + 1] != other[: at + 1])

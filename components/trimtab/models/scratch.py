@@ -1,4 +1,4 @@
-"""A small Llama and its tokenizer, built on the spot, for runs that download nothing."""
+"""Builds a small random Llama and its tokenizer, for runs that download nothing."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _CHAT = (
 
 
 def build_tokenizer(text: str, extra: Sequence[str] = ()) -> PreTrainedTokenizerFast:
-    """One token for each tag, each word of `text` and each byte, and so for each cell of a grid."""
+    """Builds a tokenizer with one token for each byte, tag, word of `text` and `extra` string."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -34,6 +34,7 @@ def build_tokenizer(text: str, extra: Sequence[str] = ()) -> PreTrainedTokenizer
 def build_model(
     shape: Architecture, tokenizer: PreTrainedTokenizerFast, seed: int
 ) -> LlamaForCausalLM:
+    """Builds a Llama whose random weights depend only on its shape and the seed."""
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=shape.width,

@@ -1,4 +1,4 @@
-"""Which model to train, how it is prompted and how it is run."""
+"""The settings that say which model to train and how to run it."""
 
 from typing import Literal, Self
 
@@ -11,13 +11,13 @@ SCRATCH = "scratch"
 
 class Architecture(Section):
     layers: PositiveInt = 3
-    """Transformer blocks."""
+    """The number of transformer blocks."""
     width: PositiveInt = 96
     """The hidden size."""
     heads: PositiveInt = 4
-    """Attention heads."""
+    """The number of attention heads."""
     init_std: PositiveFloat = 0.08
-    """The deviation of the initial weights."""
+    """The standard deviation of the initial weights."""
     tokens: tuple[str, ...] = ()
     """Strings to make one token each, beside the bytes, the tags and the system message's words."""
 
@@ -35,11 +35,11 @@ class ModelSettings(Section):
     """The commit or tag of a Hugging Face model."""
     scratch: Architecture = Architecture()
     warm_start: str | None = Field(default=None, min_length=1)
-    """A folder or `models:/NAME/VERSION` that RL starts from. Nothing is collected or cloned."""
+    """A folder or `models:/NAME/VERSION` that RL starts from, with no collection or SFT."""
 
     @property
     def sources(self) -> dict[str, str]:
-        """What must be loaded, by its key."""
+        """Returns the names of the models that must be loaded, by their settings key."""
         given = {"name": None if self.name == SCRATCH else self.name, "warm_start": self.warm_start}
         return {key: name for key, name in given.items() if name}
 
@@ -54,33 +54,33 @@ class LoraSettings(Section):
     rank: PositiveInt = 16
     """Any `lora` section, even `{}`, trains adapters of this rank in place of the weights."""
     alpha: PositiveInt = 32
-    """An adapter's output is scaled by this over `rank`."""
+    """An adapter's output is scaled by `alpha / rank`."""
     targets: tuple[str, ...] | None = Field(default=None, min_length=1)
     """Names of linear layers, such as `q_proj`. By default, all but the output layer."""
 
 
 class ComputeSettings(Section):
-    """Changes results by rounding at most, so it reruns nothing."""
+    """These settings change results only by rounding, so changing them reruns no stage."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes CUDA when there is one."""
     precision: Literal["fp32", "bf16"] = "fp32"
-    """Of the weights that compute. The optimiser keeps fp32 ones either way."""
+    """The precision of the forward and backward passes. The optimizer keeps fp32 weights."""
     zero: Literal[1, 2, 3] = 1
-    """What the processes share out: the optimiser's state, the gradients too, the weights too."""
+    """The ZeRO stage: 1 shards the optimizer's state, 2 also the gradients, 3 also the weights."""
     offload: Literal["none", "optimizer", "all"] = "none"
-    """What is kept in the CPU's memory. `all` adds the weights, and needs `zero: 3`."""
+    """What is offloaded to CPU memory. `all` adds the weights, and needs `zero: 3`."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, in place of keeping its activations."""
     prefix_tree: bool = True
     """Compute each distinct prefix once. False takes the plain padded path."""
     tokens_per_pass: PositiveInt = 2048
-    """The size of a micro-batch, unless rows are about as long. Lower it if memory runs out."""
+    """Tokens per micro-batch, raised if a row is about as long. Lower it if memory runs out."""
     cache_tokens: PositiveInt = 32768
     """About how many tokens' keys and values the local sampler may hold."""
 
     def zero_stage(self, processes: int) -> int:
-        """0 where ZeRO would have nothing to do."""
+        """Returns the ZeRO stage to use, which is 0 for one fp32 process without offload."""
         is_plain = (processes, self.zero, self.precision, self.offload) == (1, 1, "fp32", "none")
         return 0 if is_plain else self.zero
 

@@ -1,6 +1,6 @@
-"""A policy's weights as an ordinary model would hold them: whole, and with adapters merged.
+"""Gathers and exports a policy's full weights, with any LoRA adapters merged.
 
-Under ZeRO-3 each rank holds a part, so all ranks call these functions together.
+Under ZeRO-3 each rank holds a shard, so all ranks must call these functions together.
 """
 
 import json
@@ -22,21 +22,25 @@ _UNTIED = {"tie_word_embeddings": False}
 
 
 def is_sharded(model: torch.nn.Module) -> bool:
+    """Returns whether ZeRO-3 has partitioned the model's parameters."""
     return hasattr(next(model.parameters()), "ds_id")
 
 
 def full_tensors(model: PreTrainedModel, untie: bool = False) -> Tensors:
-    """One layer's are in memory at a time, so copy each before asking for the next."""
+    """Yields each weight under its Hugging Face name. With `untie`, tied ones come twice.
+
+    Only one layer is gathered at a time, so copy each tensor before asking for the next.
+    """
     adapted = adapted_layers(model)
     for name, parameter in model.named_parameters(remove_duplicate=not untie):
-        owner, is_adapted, own_name = name.partition(".base_layer.")
-        if is_adapted and own_name == "weight":
+        owner, is_adapted, suffix = name.partition(".base_layer.")
+        if is_adapted and suffix == "weight":
             with _gathered(adapted[owner].parameters()), torch.no_grad():
                 merged = parameter.float() + adapted[owner].get_delta_weight("default").float()
             yield f"{owner}.weight", merged.to(parameter.dtype)
         elif ".lora_" not in name:
             with _gathered([parameter]):
-                yield owner + (f".{own_name}" if is_adapted else ""), parameter.detach()
+                yield owner + (f".{suffix}" if is_adapted else ""), parameter.detach()
     stored = model.state_dict().keys()
     yield from ((name, buffer) for name, buffer in model.named_buffers() if name in stored)
 
@@ -44,17 +48,18 @@ def full_tensors(model: PreTrainedModel, untie: bool = False) -> Tensors:
 def gather_weights(
     policy: Policy, receive: Callable[[Tensors], object], untie: bool = False
 ) -> None:
-    """Gives the leader all the tensors."""
+    """Passes the policy's `full_tensors` to `receive`, on the main process only."""
     tensors, ranks = full_tensors(policy.model, untie), policy.logprob_model.ranks
 
-    def take_part() -> None:
+    def gather_on_this_rank() -> None:
         try:
             if ranks.is_main_process:
                 receive(tensors)
         finally:
+            # Every rank must join each remaining gather, even if `receive` failed.
             deque(tensors if is_sharded(policy.model) else (), maxlen=0)
 
-    ranks.run_and_gather(take_part)
+    ranks.run_and_gather(gather_on_this_rank)
 
 
 def export(
@@ -63,7 +68,14 @@ def export(
     untie: bool = False,
     finish: Callable[[Path], None] | None = None,
 ) -> None:
-    """Writes an ordinary Hugging Face folder, whole or not at all. `finish` may add to it."""
+    """Writes the model and its tokenizer as a Hugging Face folder, atomically.
+
+    Args:
+        policy: The policy to export.
+        folder: The destination.
+        untie: Whether to store tied input and output embeddings as two tensors.
+        finish: Is called with the temporary folder, and may add files to it.
+    """
 
     def write(tensors: Tensors) -> None:
         state = {name: tensor.to("cpu", copy=True) for name, tensor in tensors}

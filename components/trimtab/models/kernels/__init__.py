@@ -1,1 +1,1 @@
-"""Tensor routines that make the prefix tree fast. Each equals a stock PyTorch path."""
+"""Tensor routines for speed and memory. Each matches a standard PyTorch path, up to rounding."""

@@ -1,4 +1,7 @@
-"""Activation checkpointing. transformers' own acts only in training mode, which has dropout."""
+"""Activation checkpointing for a model in eval mode.
+
+transformers' own works only in training mode, which would also turn dropout on.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,17 +17,20 @@ from trimtab.errors import SettingsError
 
 
 def enable_activation_checkpointing(model: PreTrainedModel) -> None:
+    """Makes each transformer layer recompute its activations in the backward pass."""
     layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
     if not layers:
         raise SettingsError("compute.activation_checkpointing: this model does not support it.")
     for layer in layers:
-        layer.forward = partial(_recomputed, layer.forward)
+        layer.forward = partial(_checkpointed_forward, layer.forward)
 
 
-def _recomputed(forward: Callable[..., Any], hidden: Tensor, *more: Any, **options: Any) -> Any:
+def _checkpointed_forward(
+    forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
-        return forward(hidden, *more, **options)
+        return forward(hidden, *args, **kwargs)
     # The reentrant kind needs an input with a gradient, which frozen embeddings do not give.
     return checkpoint(
-        partial(forward, **options), hidden.requires_grad_(), *more, use_reentrant=True
+        partial(forward, **kwargs), hidden.requires_grad_(), *args, use_reentrant=True
     )

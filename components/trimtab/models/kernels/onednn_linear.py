@@ -1,4 +1,4 @@
-"""Large fp32 products through oneDNN, on processors where PyTorch's default, MKL, is the slower."""
+"""Runs large fp32 linear layers through oneDNN on AMD CPUs, where PyTorch's default is slower."""
 
 from contextlib import suppress
 from functools import cache
@@ -8,31 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LARGE = 1 << 16
+_MIN_WEIGHT_ELEMENTS = 1 << 16
 
 
 def linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`, without gradients."""
-    if not _is_worth_it(weight):
+    """Returns `rows @ weight.T` without gradients: [..., in] and [out, in] give [..., out]."""
+    if not _should_use_onednn(weight):
         return rows @ weight.T
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
-    return product
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return output
 
 
 def use_onednn_linear(model: torch.nn.Module) -> None:
+    """Switches the model's large linear layers to oneDNN, on a CPU where that is faster."""
     for layer in model.modules():
-        if type(layer) is torch.nn.Linear and _is_worth_it(layer.weight):
+        if type(layer) is torch.nn.Linear and _should_use_onednn(layer.weight):
             layer.__class__ = _Linear
 
 
 class _Linear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        multiply = _Product.apply if torch.is_grad_enabled() else linear
-        product: Tensor = multiply(input, self.weight)
-        return product if self.bias is None else product + self.bias
+        multiply = _LinearFunction.apply if torch.is_grad_enabled() else linear
+        output: Tensor = multiply(input, self.weight)
+        return output if self.bias is None else output + self.bias
 
 
-class _Product(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
@@ -47,9 +48,9 @@ class _Product(torch.autograd.Function):
         )
 
 
-def _is_worth_it(weight: Tensor) -> bool:
-    is_plain = weight.is_cpu and weight.dtype == torch.float32
-    return is_plain and weight.numel() >= _LARGE and _prefers_onednn()
+def _should_use_onednn(weight: Tensor) -> bool:
+    is_cpu_fp32 = weight.is_cpu and weight.dtype == torch.float32
+    return is_cpu_fp32 and weight.numel() >= _MIN_WEIGHT_ELEMENTS and _prefers_onednn()
 
 
 @cache

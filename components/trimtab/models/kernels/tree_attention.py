@@ -1,172 +1,124 @@
-"""Runs a stock transformers model over a prefix tree.
+"""Runs an unmodified transformers model over a prefix tree.
 
-The tree's nodes go through the model as one sequence, with their true positions. Only attention
-needs to know the shape: it takes the nodes in blocks, and gives each block the keys of its own
-ancestors. Time and memory so grow with nodes times depth, never with the square of the tree.
+The tree's nodes go through the model as one sequence, with their true position ids. Only attention
+needs the tree's shape, so that each node attends to itself and its ancestors. `TreeAttention` is
+the interface for that, and `BlockAttention` is its reference implementation.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice, pairwise
-from statistics import median
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from trimtab.models.kernels.block_attention import BlockAttention
 from trimtab.models.prefix_tree import Branch
 
 TREE_ATTENTION = "trimtab_tree"
-_BRANCHES_PER_BLOCK = 8
-_BLOCKS_PER_PATH = 4
-_MIN_LONG_BLOCK = 64
-_QUERIES_PER_COPY = 4
-"""About how many queries can look at a key in the time that it takes to copy it."""
-_UNSUPPORTED = ("sliding_window", "softcap", "s_aux", "position_bias")
+"""The `attn_implementation` that a model needs for `run_tree`. Other calls to it use SDPA."""
 
-_Piece = tuple[NDArray[np.int64], int]
-"""A path, and how many nodes at its end are queries."""
+
+class TreeAttention(Protocol):
+    """Computes attention for one forward pass. It is planned once, and every layer then uses it."""
+
+    @property
+    def mask(self) -> Any:
+        """Returns the model's `attention_mask`, in a form that transformers passes on unchanged."""
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Mapping[str, Any]
+    ) -> Tensor:
+        """Lets each new node attend to itself and its ancestors.
+
+        Args:
+            query: The new nodes' queries, [new nodes, heads, head_dim].
+            key: The keys, indexed by node, [nodes, kv_heads, head_dim]. With a cache they include
+                the earlier nodes, and may end in unused rows.
+            value: The values, shaped like `key`.
+            mask: `self.mask`, as the layer received it.
+            options: What transformers passes to an attention function, such as `scaling`,
+                `sliding_window` and `softcap`.
+
+        Returns:
+            The attention output, [new nodes, heads, head_dim].
+
+        Raises:
+            NotImplementedError: For an option that it cannot honour. The start-up probe then
+                selects the padded path.
+        """
+
+
+AttentionPlanner = Callable[[Sequence[Branch], torch.dtype, torch.device], TreeAttention]
+"""Plans a pass over the new nodes of these branches. The class `BlockAttention` is one."""
 
 
 class NodeStore(Protocol):
+    """Keeps the keys and values of nodes from earlier passes."""
+
     def extend(self, name: object, values: Tensor) -> Tensor:
         """Stores the new nodes' `values` under `name`, and returns those of all nodes."""
 
 
-@dataclass(frozen=True)
-class _Layout:
-    visible: Tensor
-    """[blocks, keys]: the nodes that each block may look at."""
-    store: NodeStore | None
-    masks: dict[int, Tensor] = field(default_factory=dict)
-    """The mask with each query repeated so often, which all layers share."""
-
-
 def run_tree(
-    model: PreTrainedModel, branches: Sequence[Branch], store: NodeStore | None = None
+    model: PreTrainedModel,
+    branches: Sequence[Branch],
+    store: NodeStore | None = None,
+    planner: AttentionPlanner = BlockAttention,
 ) -> Tensor:
-    """The final hidden states of the branches' nodes. `store` holds any nodes run before."""
+    """Runs the model's body on the new nodes of a tree.
+
+    Args:
+        model: A model whose attention implementation is `TREE_ATTENTION`.
+        branches: The new nodes, in the order in which `PrefixTree.take_new` returns them.
+        store: The KV cache, which is needed if the branches continue nodes of an earlier pass.
+        planner: The attention implementation.
+
+    Returns:
+        The last hidden state of each new node, [new nodes, hidden].
+    """
     device = model.device
     tokens = [token for branch in branches for token in branch.tokens]
     positions = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
-    visible, allowed = _plan(branches, len(tokens))
-    bias = torch.zeros(allowed.shape, dtype=model.dtype, device=device)
-    bias.masked_fill_(~torch.from_numpy(allowed).to(device), -torch.inf)
+    attention = planner(branches, model.dtype, device)
     hidden: Tensor = model.base_model(
         input_ids=torch.tensor([tokens], device=device),
         position_ids=torch.from_numpy(positions).to(device)[None],
-        attention_mask=bias[:, None],  # transformers hands a 4D mask on untouched.
+        attention_mask=attention.mask,
         use_cache=False,
-        tree_layout=_Layout(torch.from_numpy(visible).to(device), store),
+        tree_pass=_TreePass(attention, store),
     ).last_hidden_state
     return hidden[0]
 
 
-def _plan(branches: Sequence[Branch], nodes: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """The nodes visible to each block, and which query sees which: [blocks, size, keys]."""
-    size = _block_size(branches, nodes)
-    blocks = list(_cut(branches, size))
-    keys = [_union([path for path, _ in block]) for block in blocks]
-    visible = np.zeros((len(blocks), max(map(len, keys))), dtype=np.int64)
-    allowed = np.zeros((len(blocks), size, visible.shape[1]), dtype=np.bool_)
-    for index, block in enumerate(blocks):
-        visible[index, : len(keys[index])] = keys[index]
-        row = 0
-        for path, queries in block:
-            causal = np.tri(queries, len(path), len(path) - queries, dtype=np.bool_)
-            allowed[index, row : row + queries][:, keys[index].searchsorted(path)] = causal
-            row += queries
-        allowed[index, row:, 0] = True  # Padding must see something, or its softmax is NaN.
-    return visible, allowed
+@dataclass(frozen=True)
+class _TreePass:
+    attention: TreeAttention
+    store: NodeStore | None
 
 
-def _union(paths: list[NDArray[np.int64]]) -> NDArray[np.int64]:
-    """Each path is sorted already, which a stable sort makes use of and `np.unique` does not."""
-    merged = np.sort(np.concatenate(paths), kind="stable")
-    return merged[np.diff(merged, prepend=-1) > 0]
-
-
-def _block_size(branches: Sequence[Branch], nodes: int) -> int:
-    """Larger blocks copy shared keys less often; smaller ones waste less on others' keys."""
-    together, depth = _BRANCHES_PER_BLOCK, max(len(branch.path) for branch in branches)
-    if 1 < len(branches) > nodes / _BRANCHES_PER_BLOCK:  # Replies are being decoded.
-        neighbours = islice(pairwise(branch.path for branch in branches), 4)
-        ratio = median(_shared_to_own(one, other) for one, other in neighbours)
-        together = max(1, min(together, round(math.sqrt(_QUERIES_PER_COPY * ratio))))
-    long_block = max(depth // _BLOCKS_PER_PATH, _MIN_LONG_BLOCK)
-    return min(nodes, together * nodes // len(branches), long_block)
-
-
-def _shared_to_own(one: NDArray[np.int64], other: NDArray[np.int64]) -> float:
-    shared = int((one[: len(other)] == other[: len(one)]).sum())
-    return shared / (len(other) - shared)
-
-
-def _cut(branches: Sequence[Branch], size: int) -> Iterator[list[_Piece]]:
-    block: list[_Piece] = []
-    room = size
-    for branch in branches:
-        done = branch.start
-        while done < len(branch.path):
-            queries = min(room, len(branch.path) - done)
-            done, room = done + queries, room - queries
-            block.append((branch.path[:done], queries))
-            if not room:
-                yield block
-                block, room = [], size
-    if block:
-        yield block
-
-
-def _attend(
+def _attention_forward(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor,
-    tree_layout: _Layout | None = None,
+    attention_mask: Any,
+    tree_pass: _TreePass | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """From [1, heads, nodes, width] to [1, nodes, heads, width], as transformers expects."""
-    if tree_layout is None:
+    """Maps [1, heads, nodes, head_dim] to [1, nodes, heads, head_dim], as transformers expects."""
+    if tree_pass is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    for option in _UNSUPPORTED:
-        if options.get(option) is not None:
-            raise NotImplementedError(f"its attention uses {option}")
-    _, heads, nodes, _ = query.shape
-    blocks, _, size, _ = attention_mask.shape
-    sharing = heads // key.shape[1]
-
-    def gather(name: str, states: Tensor) -> Tensor:
-        states = states[0].transpose(0, 1)
-        if tree_layout.store is not None:
-            states = tree_layout.store.extend((name, module.layer_idx), states)
-        picked = states.index_select(0, tree_layout.visible.flatten())
-        return picked.view(blocks, -1, *states.shape[1:]).transpose(1, 2)
-
-    # Heads that share their keys become further queries of one head, so that keys are read once.
-    if sharing not in tree_layout.masks:
-        tree_layout.masks[sharing] = attention_mask.repeat_interleave(sharing, dim=2)
-    queries = query[0].unflatten(0, (-1, sharing)).permute(2, 1, 0, 3)
-    queries = pad(queries, (0, 0, 0, 0, 0, 0, 0, blocks * size - nodes))
-    attended = scaled_dot_product_attention(
-        queries.reshape(blocks, size * sharing, *queries.shape[2:]).transpose(1, 2),
-        gather("key", key),
-        gather("value", value),
-        attn_mask=tree_layout.masks[sharing],
-        scale=options.get("scaling"),
-    )
-    by_node = attended.unflatten(2, (size, sharing)).permute(0, 2, 1, 3, 4)
-    return by_node.reshape(1, blocks * size, heads, -1)[:, :nodes], None
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    if tree_pass.store is not None:
+        key = tree_pass.store.extend(("key", module.layer_idx), key)
+        value = tree_pass.store.extend(("value", module.layer_idx), value)
+    return tree_pass.attention.attend(query, key, value, attention_mask, options)[None], None
 
 
-AttentionInterface.register(TREE_ATTENTION, _attend)
-
+AttentionInterface.register(TREE_ATTENTION, _attention_forward)
 AttentionMaskInterface.register(TREE_ATTENTION, sdpa_mask)
