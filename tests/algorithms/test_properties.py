@@ -59,10 +59,10 @@ def test_the_gradient_ignores_the_cut_and_masked_values(loss, aggregation, rows,
     def gradient(size, filler):
         leaf = torch.where(mask, logp, filler).requires_grad_()
         for part in torch.arange(rows).split(size):
-            inputs = LossInputs(leaf[part], old[part], advantages[part], mask[part])
-            objective(
-                inputs, ref[part], entropy[part], method, LossDenominators.of(mask, 8)
-            ).loss.backward()
+            inputs = LossInputs(
+                *(each[part] for each in (leaf, old, advantages, mask, ref, entropy))
+            )
+            objective(inputs, method, LossDenominators.of(mask, 8)).loss.backward()
         return leaf.grad
 
     torch.testing.assert_close(gradient(cut, torch.nan), gradient(rows, 0.0))

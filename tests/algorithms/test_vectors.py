@@ -62,17 +62,17 @@ def with_gradient(loss, leaf):
 
 
 def loss_settings(params):
-    dials = {key: value for key, value in params.items() if key not in ("loss", "max_tokens")}
-    dials = {key: value for key, value in dials.items() if value is not None}
+    keys = {key: value for key, value in params.items() if key not in ("loss", "max_tokens")}
+    keys = {key: value for key, value in keys.items() if value is not None}
     if params["loss"] == "ppo":
-        dials.setdefault("dual_clip", None)
-    return LossSettings(name=params["loss"], **dials)
+        keys.setdefault("dual_clip", None)
+    return LossSettings(name=params["loss"], **keys)
 
 
 def advantage_settings(params):
     names = {"estimator": "name", "advantage_clip": "clip"}
-    dials = {names.get(key, key): value for key, value in params.items() if value is not None}
-    return AdvantageSettings(**{"format_penalty": 0.0, **dials})
+    keys = {names.get(key, key): value for key, value in params.items() if value is not None}
+    return AdvantageSettings(**{"format_penalty": 0.0, **keys})
 
 
 def batch_advantages(records, settings):
@@ -207,9 +207,10 @@ def run_objective(params, inputs):
     rows = batch_advantages(inputs["episodes"], method.advantage)
     logp, old_logp, ref_logp, entropy = tensors(inputs, "logp", "old_logp", "ref_logp", "entropy")
     mask = mask_of(inputs)
-    given = LossInputs(logp, old_logp, torch.tensor(rows)[:, None].expand_as(logp), mask)
+    per_token = torch.tensor(rows)[:, None].expand_as(logp)
+    given = LossInputs(logp, old_logp, per_token, mask, ref_logp, entropy)
     totals = LossDenominators.of(mask, params["policy"].get("max_tokens") or 1)
-    terms = objective(given, ref_logp, entropy, method, totals)
+    terms = objective(given, method, totals)
     gradients = with_gradient(terms.loss, logp)
     entropy_gradient = with_gradient(terms.loss, entropy)["grad"]
     return vars(terms) | gradients | {"row_advantages": rows, "grad_entropy": entropy_gradient}

@@ -67,9 +67,12 @@ def test_each_row_falls_in_the_bucket_of_its_advantage_ratio_and_entropy():
         return torch.tensor(values)[:, None].expand(-1, 2)
 
     logp = column(-1.0, -1.0, -1.0)
-    inputs = LossInputs(logp, logp - column(-0.5, 0.5, 0.1), column(-1, 1, -1), logp < 0)
-    drift = RatioStats.of(inputs, logp + column(1.0, 1.0, 0.0), column(0.1, 0.9, 0.1), 0.45)
-    measured = {name: value for name, value in (drift + RatioStats()).metrics().items() if value}
+    old_logp, ref_logp = logp - column(-0.5, 0.5, 0.1), logp + column(1.0, 1.0, 0.0)
+    inputs = LossInputs(
+        logp, old_logp, column(-1, 1, -1), logp < 0, ref_logp, column(0.1, 0.9, 0.1)
+    )
+    stats = RatioStats.of(inputs, 0.45)
+    measured = {name: value for name, value in (stats + RatioStats()).metrics().items() if value}
     assert measured == pytest.approx(
         {
             **dict.fromkeys(["out_of_bounds_low", "out_of_bounds_high"], 1 / 3),

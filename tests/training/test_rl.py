@@ -33,7 +33,7 @@ EVERYTHING = {
 
 
 @pytest.mark.parametrize("engine", ["torch", "deepspeed"])
-@pytest.mark.parametrize("method", [{}, EVERYTHING], ids=["sampo", "critic-and-switches"])
+@pytest.mark.parametrize("method", [{}, EVERYTHING], ids=["sampo", "critic-and-schedules"])
 def test_a_run_interrupted_again_and_again_equals_an_unbroken_one(make_loop, engine, method):
     settings = {"engine": engine, "iterations": 5, "validation": {"every": 2}} | method
     unbroken = make_loop("unbroken", **settings)
@@ -117,7 +117,7 @@ def test_every_sampled_token_is_trained_once_or_dropped_with_a_reason(make_loop)
         assert sum(record[f"tokens_dropped_{reason}"] for record in records) > 0
 
 
-def test_the_switches_follow_their_formulas(make_loop):
+def test_the_schedules_follow_their_formulas(make_loop):
     floor = {"nats": 5, "rate": 0.004, "max_coef": 0.05}
     state = finish(make_loop(**EVERYTHING | {"entropy_floor": floor}, iterations=4))
     assert [record["max_grad_norm"] for record in state.records] == [0.25, 0.625, 1, 1]

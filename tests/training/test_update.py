@@ -25,13 +25,13 @@ def test_training_sees_the_sampled_ids_even_when_their_text_encodes_to_others():
     turns = turns_of(episodes_of(groups))
     assert any(policy.chat_tokenizer.encode(t.reply)[:7] != t.tokens.reply[:7] for t in turns)
 
-    experience = build_training_batch(
+    batch = build_training_batch(
         groups, policy.logprob_model, policy.logprob_model, RLSettings(), 1.0
     )
     sampled = [turn.tokens.prompt + turn.tokens.reply for turn in turns]
-    assert [row.ids for row in experience.sequences.rows] == sampled
+    assert [row.ids for row in batch.sequences.rows] == sampled
     assert [policy.chat_tokenizer.row(turn).ids for turn in turns] == sampled
-    assert experience.metrics()["sampler_gap"] < 1e-4
+    assert batch.metrics()["sampler_gap"] < 1e-4
 
 
 @pytest.mark.parametrize("engine_name", ["torch", "deepspeed"])
@@ -42,19 +42,19 @@ def test_the_gradient_is_the_same_however_the_batch_is_cut(
 ):
     settings, collector = RLSettings(algorithm=algorithm, engine=engine_name), warm_start()
     # Hot, so that replies differ in length and a mean of means would show.
-    experience = build_training_batch(
+    batch = build_training_batch(
         roll_out(collector, 3.0),
         collector.logprob_model,
         make_policy().logprob_model,
         settings,
         1.0,
     )
-    assert len(experience.old.mask[:7].sum(1).unique()) > 1
+    assert len(batch.old.mask[:7].sum(1).unique()) > 1
 
     def gradient(**compute):
         policy = warm_start(**compute)
         engine = make_engine(policy.logprob_model, settings)
-        accumulate_gradients(engine, experience, list(range(rows)), settings, LIMITS)
+        accumulate_gradients(engine, batch, list(range(rows)), settings, LIMITS)
         return gradient_of(policy.model)
 
     whole = gradient(prefix_tree=False, tokens_per_pass=10**6)
@@ -84,14 +84,14 @@ def test_leaving_the_old_policys_pass_to_the_update_changes_nothing(warm_start, 
     def learn(is_on_policy):
         logprob_model = warm_start(tokens_per_pass=100).logprob_model
         critic = Critic(warm_start().logprob_model) if settings.has_critic else None
-        experience = build_training_batch(
+        batch = build_training_batch(
             groups, logprob_model, reference, settings, 1.0, critic, 0.0, is_on_policy
         )
-        rows, engine = list(range(len(experience.sequences))), make_engine(logprob_model, settings)
-        tally = accumulate_gradients(engine, experience, rows, settings, LIMITS)
+        rows, engine = list(range(len(batch.sequences))), make_engine(logprob_model, settings)
+        stats = accumulate_gradients(engine, batch, rows, settings, LIMITS)
         return (
-            experience,
-            experience.metrics() | {"loss": tally.loss},
+            batch,
+            batch.metrics() | {"loss": stats.loss},
             gradient_of(logprob_model.model),
         )
 
@@ -108,12 +108,12 @@ def test_the_correction_weighs_the_policy_term(warm_start, name, factor):
 
     def gradient(groups, **changes):
         settings = RLSettings(engine="torch", kl={"coef": 0}, entropy_coef=0, **changes)
-        experience = build_training_batch(
+        batch = build_training_batch(
             groups, policy.logprob_model, policy.logprob_model, settings, 1.0
         )
-        rows = list(range(len(experience.sequences)))
+        rows = list(range(len(batch.sequences)))
         accumulate_gradients(
-            make_engine(policy.logprob_model, settings), experience, rows, settings, LIMITS
+            make_engine(policy.logprob_model, settings), batch, rows, settings, LIMITS
         )
         return gradient_of(policy.model)
 
@@ -137,11 +137,11 @@ def test_deepspeed_and_torch_take_the_same_steps(warm_start):
         settings = RLSettings(
             engine=engine_name, learning_rate=1e-3, minibatch_rows=16, max_grad_norm=0.1
         )
-        experience = build_training_batch(
+        batch = build_training_batch(
             roll_out(policy), policy.logprob_model, policy.logprob_model, settings, 1.0
         )
         measured = update_policy(
-            make_engine(policy.logprob_model, settings), experience, settings, LIMITS, 0
+            make_engine(policy.logprob_model, settings), batch, settings, LIMITS, 0
         )
         return weights_of(policy.model), measured
 
@@ -156,16 +156,16 @@ def test_deepspeed_and_torch_take_the_same_steps(warm_start):
 @pytest.mark.parametrize("engine_name", ["torch", "deepspeed"])
 def test_a_step_that_is_not_finite_is_skipped_and_counted(warm_start, engine_name):
     policy, settings = warm_start(), RLSettings(engine=engine_name, minibatch_rows=1000)
-    experience = build_training_batch(
+    batch = build_training_batch(
         roll_out(policy), policy.logprob_model, policy.logprob_model, settings, 1.0
     )
-    poisoned = replace(experience, advantages=experience.advantages * math.nan)
+    poisoned = replace(batch, advantages=batch.advantages * math.nan)
     engine, before = make_engine(policy.logprob_model, settings), weights_of(policy.model)
 
     measured = update_policy(engine, poisoned, settings, LIMITS, 0)
     assert torch.equal(weights_of(policy.model), before)
     assert (measured["skipped_steps"], measured["tokens_trained"]) == (1, 0)
-    assert measured["tokens_dropped_nonfinite"] == experience.old.mask.sum()
+    assert measured["tokens_dropped_nonfinite"] == batch.old.mask.sum()
 
-    assert update_policy(engine, experience, settings, LIMITS, 0)["optimizer_steps"] == 1
+    assert update_policy(engine, batch, settings, LIMITS, 0)["optimizer_steps"] == 1
     assert weights_of(policy.model).isfinite().all()

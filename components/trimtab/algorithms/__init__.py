@@ -1,1 +1,1 @@
-"""Pure maths: advantages, losses, aggregation, filters and the presets that combine them."""
+"""The maths of RL: advantages, losses, filters and the presets that combine them."""

@@ -1,4 +1,8 @@
-"""Credit without a critic. Each function gives one value per turn of a group, in episode order."""
+"""Advantage estimators that need no critic: GRPO, GiGPO and EMPG.
+
+Unless its docstring says otherwise, a function here takes the episodes of one group and returns a
+float64 array of shape [turns], with the turns of the first episode first.
+"""
 
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
@@ -12,114 +16,143 @@ from trimtab.errors import SettingsError
 from trimtab.utils import plugins
 
 Values = NDArray[np.float64]
-Costs = Values | float
-"""What each turn pays beside the format penalty: its KL, where that is in the reward."""
+KlPenalties = Values | float
+"""Each turn's KL penalty, [turns]. It is 0 unless `kl.placement` is `reward`."""
 
 _EPSILON = 1e-6
 
 
 def normalise(values: Values, norm: Norm) -> Values:
-    """Exactly 0 for a lone or constant sample, whose rounding error must not be scaled up."""
+    """Subtracts the mean and, with `mean_std`, divides by the sample standard deviation.
+
+    A single or constant sample gives exactly 0, so that its rounding error is not scaled up.
+    """
     if len(values) < 2 or (deviation := float(values.std(ddof=1))) <= _EPSILON:
         return np.zeros_like(values)
     scale = deviation + _EPSILON if norm == "mean_std" else 1.0
     return np.asarray((values - float(values.mean())) / scale)
 
 
-def _penalties(episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs) -> Values:
+def _penalties(
+    episodes: Sequence[Episode], settings: AdvantageSettings, kl_penalties: KlPenalties
+) -> Values:
     invalid = np.array([not turn.valid for turn in turns_of(episodes)], dtype=np.float64)
-    return settings.format_penalty * invalid + costs
+    return settings.format_penalty * invalid + kl_penalties
 
 
 def episode_scores(
-    episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0
+    episodes: Sequence[Episode], settings: AdvantageSettings, kl_penalties: KlPenalties = 0.0
 ) -> Values:
-    """Each episode's return, less all its penalties."""
-    owners = np.arange(len(episodes)).repeat([len(episode.turns) for episode in episodes])
-    owed = np.bincount(owners, _penalties(episodes, settings, costs), len(episodes))
-    return np.array([episode.total_reward for episode in episodes], dtype=np.float64) - owed
+    """Returns each episode's return minus its format and KL penalties, [episodes]."""
+    episode_index = np.arange(len(episodes)).repeat([len(episode.turns) for episode in episodes])
+    penalties = np.bincount(
+        episode_index, _penalties(episodes, settings, kl_penalties), len(episodes)
+    )
+    return np.array([episode.total_reward for episode in episodes], dtype=np.float64) - penalties
 
 
-def grpo(episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0) -> Values:
-    """How much better each turn's episode did than the rest of its group."""
+def grpo(
+    episodes: Sequence[Episode], settings: AdvantageSettings, kl_penalties: KlPenalties = 0.0
+) -> Values:
+    """Returns GRPO's advantages: the return of each turn's episode, normalised in the group."""
     lengths = [len(episode.turns) for episode in episodes]
     if settings.stats_over == "episode":
-        return normalise(episode_scores(episodes, settings, costs), settings.norm).repeat(lengths)
+        return normalise(episode_scores(episodes, settings, kl_penalties), settings.norm).repeat(
+            lengths
+        )
     returns = np.array([episode.total_reward for episode in episodes], dtype=np.float64)
-    return normalise(returns.repeat(lengths) - _penalties(episodes, settings, costs), settings.norm)
+    return normalise(
+        returns.repeat(lengths) - _penalties(episodes, settings, kl_penalties), settings.norm
+    )
 
 
 def step_returns(
-    episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0
+    episodes: Sequence[Episode], settings: AdvantageSettings, kl_penalties: KlPenalties = 0.0
 ) -> Values:
-    """The discounted reward from each turn on. A penalty stays on its own turn."""
+    """Returns the discounted reward from each turn on, minus that turn's own penalties."""
     returns: list[float] = []
     for episode in reversed(episodes):
-        ahead = 0.0
+        discounted = 0.0
         for turn in reversed(episode.turns):
-            ahead = turn.reward + settings.gamma * ahead
-            returns.append(ahead)
-    return np.array(returns[::-1], dtype=np.float64) - _penalties(episodes, settings, costs)
+            discounted = turn.reward + settings.gamma * discounted
+            returns.append(discounted)
+    return np.array(returns[::-1], dtype=np.float64) - _penalties(episodes, settings, kl_penalties)
 
 
 def step_groups(episodes: Sequence[Episode], similarity: float | None) -> list[list[int]]:
-    """The indices of the turns that acted on each state, in order of first appearance."""
+    """Groups the indices of the turns by the state they acted on, which GiGPO calls an anchor.
+
+    With `similarity`, a turn joins the first group whose state key is at least that similar.
+    """
     members: dict[str, list[int]] = {}
     for index, turn in enumerate(turns_of(episodes)):
         key = turn.state_key
         if similarity is not None:
-            alike = (
+            similar = (
                 first
                 for first in members
                 if SequenceMatcher(None, turn.state_key, first).ratio() >= similarity
             )
-            key = next(alike, key)
+            key = next(similar, key)
         members.setdefault(key, []).append(index)
     return list(members.values())
 
 
 def step_advantages(
-    episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0
+    episodes: Sequence[Episode], settings: AdvantageSettings, kl_penalties: KlPenalties = 0.0
 ) -> Values:
-    """How much better each turn did than the other turns that acted on the same state."""
-    returns = step_returns(episodes, settings, costs)
+    """Returns each turn's discounted return, normalised among the turns at the same state."""
+    returns = step_returns(episodes, settings, kl_penalties)
     advantages = np.zeros_like(returns)
     for members in step_groups(episodes, settings.similarity):
         advantages[members] = normalise(returns[members], settings.norm)
     return advantages
 
 
-def gigpo(episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0) -> Values:
-    """Group-in-group: the episode's credit plus the step's."""
-    of_steps = step_advantages(episodes, settings, costs)
-    return grpo(episodes, settings, costs) + settings.omega * of_steps
+def gigpo(
+    episodes: Sequence[Episode], settings: AdvantageSettings, kl_penalties: KlPenalties = 0.0
+) -> Values:
+    """Returns GiGPO's advantages: GRPO's, plus `omega` times the step advantages."""
+    step_level = step_advantages(episodes, settings, kl_penalties)
+    return grpo(episodes, settings, kl_penalties) + settings.omega * step_level
 
 
 def modulate_by_entropy(
-    credit: Values, entropies: Values, episodes: Sequence[Episode], settings: AdvantageSettings
+    advantages: Values, entropies: Values, episodes: Sequence[Episode], settings: AdvantageSettings
 ) -> Values:
-    """EMPG, over the whole batch. An untrained turn, whose entropy is NaN, enters no mean."""
-    doubt = entropies - np.nanmin(entropies)
-    doubt /= np.nanmax(doubt) + 1e-8
-    confidence = np.exp(-settings.k * doubt)
+    """Applies EMPG to the whole batch, which favours turns of low entropy.
+
+    Args:
+        advantages: GRPO's advantages, [turns].
+        entropies: Each turn's mean token entropy, [turns]. An untrained turn has NaN, and is left
+            out of every mean.
+        episodes: The episodes of all groups.
+        settings: Gives `k`, `k_next` and `zeta`.
+    """
+    normalized_entropy = entropies - np.nanmin(entropies)
+    normalized_entropy /= np.nanmax(normalized_entropy) + 1e-8
+    confidence = np.exp(-settings.k * normalized_entropy)
     has_next = np.array([left > 0 for each in episodes for left in range(len(each.turns))[::-1]])
-    clarity = np.where(has_next, np.exp(-settings.k_next * np.roll(doubt, -1)), 0.0)
-    weighted = confidence / (np.nanmean(confidence) + 1e-8) * credit + settings.zeta * clarity
+    next_entropy = np.roll(normalized_entropy, -1)
+    future_clarity_bonus = np.where(has_next, np.exp(-settings.k_next * next_entropy), 0.0)
+    scaled = confidence / (np.nanmean(confidence) + 1e-8) * advantages
+    weighted = scaled + settings.zeta * future_clarity_bonus
     return np.asarray(weighted - np.nanmean(weighted))
 
 
-ESTIMATORS: dict[str, Callable[[Sequence[Episode], AdvantageSettings, Costs], Values]] = {
+ESTIMATORS: dict[str, Callable[[Sequence[Episode], AdvantageSettings, KlPenalties], Values]] = {
     "grpo": grpo,
     "gigpo": gigpo,
-    "empg": grpo,  # Which batch_advantages then modulates.
+    "empg": grpo,  # `batch_advantages` then applies `modulate_by_entropy`.
 }
 
 
 def group_advantages(
-    episodes: Sequence[Episode], settings: AdvantageSettings, costs: Costs = 0.0
+    episodes: Sequence[Episode], settings: AdvantageSettings, kl_penalties: KlPenalties = 0.0
 ) -> Values:
+    """Runs the estimator that `settings.name` names, built in or the user's, on one group."""
     if settings.name in ESTIMATORS:
-        return ESTIMATORS[settings.name](episodes, settings, costs)
+        return ESTIMATORS[settings.name](episodes, settings, kl_penalties)
     with plugins.wrap_errors(f"{settings.name} failed"):
         values = np.array(plugins.load(settings.name)(episodes, settings), dtype=np.float64)
     if values.shape != (len(turns_of(episodes)),) or not np.isfinite(values).all():
@@ -128,14 +161,21 @@ def group_advantages(
 
 
 def batch_advantages(
-    groups: Sequence[Group], settings: AdvantageSettings, entropies: Values, costs: Values
+    groups: Sequence[Group], settings: AdvantageSettings, entropies: Values, kl_penalties: Values
 ) -> Values:
-    """One value for each turn of each group, as `entropies` and `costs` have."""
+    """Returns the advantage of every turn of every group, [turns].
+
+    Args:
+        groups: The batch. Each group is its own baseline.
+        settings: Names the estimator.
+        entropies: Each turn's mean token entropy, [turns], which only EMPG reads.
+        kl_penalties: Each turn's KL penalty, [turns].
+    """
     ends = np.cumsum([len(turns_of(group.episodes)) for group in groups])
-    parts = zip(groups, np.split(costs, ends[:-1]), strict=True)
-    credit = np.concatenate(
-        [group_advantages(group.episodes, settings, own) for group, own in parts if len(own)]
+    parts = zip(groups, np.split(kl_penalties, ends[:-1]), strict=True)
+    advantages = np.concatenate(
+        [group_advantages(group.episodes, settings, part) for group, part in parts if len(part)]
     )
     if settings.name != "empg":
-        return credit
-    return modulate_by_entropy(credit, entropies, episodes_of(groups), settings)
+        return advantages
+    return modulate_by_entropy(advantages, entropies, episodes_of(groups), settings)

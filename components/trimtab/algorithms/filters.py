@@ -1,4 +1,4 @@
-"""Filters spend the update on groups whose episodes differ: DAPO's dynamic one, and RAGEN's."""
+"""Filters that keep the groups whose returns differ: DAPO's dynamic sampling, and RAGEN's."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,15 @@ from trimtab.episodes import Group
 
 
 def is_flat(group: Group, tolerance: float = FLAT_TOLERANCE) -> bool:
-    """Whether all returns are equal, so that no episode is better than another."""
+    """Returns whether all of a group's returns are equal, so that it gives no learning signal."""
     returns = group.returns
     return not returns or max(returns) - min(returns) <= tolerance
 
 
 @dataclass(frozen=True)
 class RolloutBatch:
+    """Holds the groups of one iteration, split by the filter, and the rounds that they took."""
+
     kept: list[Group]
     dropped: list[Group]
     rounds: int
@@ -34,9 +36,13 @@ def dynamic_sampling(
     max_rounds: int,
     tolerance: float = FLAT_TOLERANCE,
 ) -> RolloutBatch:
-    """Rolls out rounds until `size` groups have contrast, and pads with the last round's flat ones.
+    """Samples rounds until `size` groups are not flat, and pads with the last round's flat ones.
 
-    With one round, every group is kept: that is no filter at all.
+    Args:
+        roll_out: Samples `size` new groups, given the number of the round, from 0.
+        size: The number of groups to keep.
+        max_rounds: The most rounds to sample. With 1, every group is kept.
+        tolerance: The largest difference between the returns of a flat group.
     """
     flat = partial(is_flat, tolerance=tolerance)
     kept: list[Group] = []
@@ -53,17 +59,18 @@ def dynamic_sampling(
 
 
 def score_stds(groups: Sequence[Group], settings: AdvantageSettings) -> Values:
+    """Returns the sample standard deviation of each group's episode scores, [groups]."""
     scores = (episode_scores(group.episodes, settings) for group in groups)
-    return np.array([own.std(ddof=1) if len(own) > 1 else 0.0 for own in scores])
+    return np.array([each.std(ddof=1) if len(each) > 1 else 0.0 for each in scores])
 
 
-def select_by_variance(deviations: Values, settings: FilterSettings) -> list[int]:
-    """The indices of the groups that the variance filter keeps, in their own order."""
-    ranking = np.argsort(-deviations, kind="stable")
-    ranking = ranking[deviations[ranking] > 1e-10] if settings.drop_zero else ranking
-    ranked, value = deviations[ranking], settings.value
+def select_by_variance(stds: Values, settings: FilterSettings) -> list[int]:
+    """Returns the sorted indices of the groups to keep, given their `score_stds`."""
+    ranking = np.argsort(-stds, kind="stable")
+    ranking = ranking[stds[ranking] > 1e-10] if settings.drop_zero else ranking
+    ranked, value = stds[ranking], settings.value
     if settings.rule == "top_fraction":
-        count = max(1, int(value * len(deviations) + 1e-9))
+        count = max(1, int(value * len(stds) + 1e-9))
     elif settings.rule == "min_p":
         count = int((ranked >= value * ranked.max(initial=0)).sum())
     elif value >= 1 or not len(ranked):
@@ -77,8 +84,9 @@ def select_by_variance(deviations: Values, settings: FilterSettings) -> list[int
 
 
 def variance_filter(
-    groups: Sequence[Group], settings: FilterSettings, scoring: AdvantageSettings
+    groups: Sequence[Group], settings: FilterSettings, advantage: AdvantageSettings
 ) -> RolloutBatch:
-    kept = select_by_variance(score_stds(groups, scoring), settings)
+    """Keeps the groups whose scores vary most, as StarPO-S does. No group is sampled again."""
+    kept = select_by_variance(score_stds(groups, advantage), settings)
     dropped = [group for index, group in enumerate(groups) if index not in kept]
     return RolloutBatch([groups[index] for index in kept], dropped, rounds=1)

@@ -1,4 +1,7 @@
-"""Credit from a critic. Every tensor is [rows, tokens], and masked tokens are stepped over."""
+"""Generalized advantage estimation and the critic's loss.
+
+Every tensor is [rows, tokens]. Tokens outside `mask` are skipped, and get an advantage of 0.
+"""
 
 import torch
 from torch import Tensor
@@ -7,13 +10,13 @@ from trimtab.algorithms.losses import masked
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
-    """Advantages, not yet whitened. With the values added, they are the critic's targets."""
+    """Returns unwhitened advantages. Adding `values` to them gives the critic's targets."""
     advantages = torch.zeros_like(values)
     next_value = next_advantage = values.new_zeros(len(values))
     for at in reversed(range(values.shape[1])):
-        error = rewards[:, at] + gamma * next_value - values[:, at]
+        td_error = rewards[:, at] + gamma * next_value - values[:, at]
         next_advantage = torch.where(
-            mask[:, at], error + gamma * lam * next_advantage, next_advantage
+            mask[:, at], td_error + gamma * lam * next_advantage, next_advantage
         )
         next_value = torch.where(mask[:, at], values[:, at], next_value)
         advantages[:, at] = next_advantage
@@ -29,16 +32,21 @@ def bilevel_gae(
     lam: float,
     turn_gamma: float,
 ) -> Tensor:
-    """GAE from turn to turn, whose targets are then the rewards of GAE within each turn."""
-    worth = masked(gae(rewards, values, turn_ends, turn_gamma, lam) + values, turn_ends)
-    turn_of = turn_ends.cumsum(1) - turn_ends.long()
+    """Runs GAE from turn to turn, and uses its returns as the rewards of GAE within each turn.
+
+    `turn_ends` is true on each turn's last token. `turn_gamma` discounts between turns, and
+    `gamma` between tokens.
+    """
+    turn_returns = masked(gae(rewards, values, turn_ends, turn_gamma, lam) + values, turn_ends)
+    turn_index = turn_ends.cumsum(1) - turn_ends.long()
     advantages = torch.zeros_like(values)
     for turn in range(int(turn_ends.sum(1).max())):
-        advantages += gae(worth, values, mask & (turn_of == turn), gamma, lam)
+        advantages += gae(turn_returns, values, mask & (turn_index == turn), gamma, lam)
     return advantages
 
 
 def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
+    """Scales the advantages inside the mask to a mean of 0 and a variance of 1."""
     counted = advantages[mask]
     if len(counted) < 2:
         return torch.zeros_like(advantages)
@@ -46,6 +54,6 @@ def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
 
 
 def value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float) -> Tensor:
-    """Per token. A value gains nothing by moving more than `clip` from where it was."""
-    bounded = values.clamp(old_values - clip, old_values + clip)
-    return torch.maximum((values - targets).square(), (bounded - targets).square()) / 2
+    """Returns PPO's clipped value loss for each token."""
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return torch.maximum((values - targets).square(), (clipped - targets).square()) / 2

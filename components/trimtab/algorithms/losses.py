@@ -1,4 +1,8 @@
-"""Policy losses and KL estimators, per token. Every tensor is [rows, tokens]."""
+"""Policy losses, KL estimators and their aggregation into one objective.
+
+Unless its docstring says otherwise, a tensor is [rows, tokens]. A row is a turn or, with
+`unit: trajectory`, an episode. It holds only the trained reply tokens, padded on the right.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,12 +24,12 @@ from trimtab.utils import plugins
 
 @dataclass(frozen=True)
 class LossDenominators:
-    """The denominators of a whole mini-batch, across all of its micro-batches."""
+    """Holds the counts of a whole mini-batch, by which each of its micro-batches divides."""
 
     rows: int
     tokens: int
     max_tokens: int
-    """The fixed length budget of a row."""
+    """The most tokens that a row may have."""
 
     @classmethod
     def of(cls, mask: Tensor, max_tokens: int) -> Self:
@@ -33,48 +37,74 @@ class LossDenominators:
 
 
 def masked(values: Tensor, mask: Tensor) -> Tensor:
-    """Zero outside the mask, even where `values` is not finite."""
+    """Returns `values` with 0 outside the mask, even where they are not finite."""
     return torch.where(mask, values, 0.0)
 
 
 def row_means(values: Tensor, mask: Tensor) -> Tensor:
-    """[rows, tokens] to [rows, 1]. An empty row gives 0."""
+    """Returns each row's mean inside the mask, [rows, 1]. An empty row gives 0."""
     return masked(values, mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
-def aggregate(values: Tensor, mask: Tensor, how: Aggregation, totals: LossDenominators) -> Tensor:
-    """These rows' part of the mini-batch's value. The parts of all micro-batches add up to it."""
-    if how == "seq-mean-token-mean":
-        return row_means(values, mask).sum() / max(totals.rows, 1)
+def aggregate(
+    values: Tensor, mask: Tensor, mode: Aggregation, denominators: LossDenominators
+) -> Tensor:
+    """Reduces a micro-batch to a scalar. The scalars of a mini-batch add up to its value."""
+    if mode == "seq-mean-token-mean":
+        return row_means(values, mask).sum() / max(denominators.rows, 1)
     denominator = {
-        "token-mean": totals.tokens,
-        "seq-mean-token-sum": totals.rows,
-        "seq-mean-token-sum-norm": totals.rows * totals.max_tokens,
-    }[how]
+        "token-mean": denominators.tokens,
+        "seq-mean-token-sum": denominators.rows,
+        "seq-mean-token-sum-norm": denominators.rows * denominators.max_tokens,
+    }[mode]
     return masked(values, mask).sum() / max(denominator, 1)
 
 
 @dataclass(frozen=True)
 class LossInputs:
+    """Holds what a policy loss receives for one micro-batch.
+
+    Every tensor is [rows, tokens]. A row is a turn or, with `unit: trajectory`, an episode. It
+    holds only the trained reply tokens, padded on the right. Log-probabilities and entropies are
+    in nats, at `rollout.temperature`.
+
+    Attributes:
+        logp: The policy's log-probability of each token. It has a gradient.
+        old_logp: The same before this iteration's first optimizer step, without a gradient.
+        advantages: Each token's advantage. Without a critic it is constant along a row.
+        mask: A boolean tensor that is true on real tokens and false on padding.
+        ref_logp: The reference model's log-probability of each token, without a gradient.
+        entropy: The entropy of the policy's distribution at each token. It has a gradient.
+
+    The trainer always sets `ref_logp` and `entropy`. They are optional only so that a test can
+    build the inputs of a loss that does not read them.
+    """
+
     logp: Tensor
     old_logp: Tensor
     advantages: Tensor
     mask: Tensor
+    ref_logp: Tensor | None = None
+    entropy: Tensor | None = None
 
     @property
     def log_ratio(self) -> Tensor:
+        """Returns `logp - old_logp`, with 0 on padding."""
         return masked(self.logp - self.old_logp, self.mask)
 
     @property
     def ratio(self) -> Tensor:
+        """Returns the importance ratio, with 1 on padding. Its logarithm is clamped to ±20."""
         return self.log_ratio.clamp(-20, 20).exp()
 
 
 @dataclass(frozen=True)
 class TokenLoss:
+    """Holds a policy loss for each token, before aggregation."""
+
     values: Tensor
     clipped: Tensor
-    """Where the ratio has left its bounds in the direction that the advantage pushes."""
+    """True where the ratio has left its bounds in the direction that the advantage favours."""
 
 
 def _out_of_bounds(ratio: Tensor, advantages: Tensor, settings: LossSettings) -> Tensor:
@@ -82,17 +112,17 @@ def _out_of_bounds(ratio: Tensor, advantages: Tensor, settings: LossSettings) ->
     return too_high | ((advantages < 0) & (ratio < 1 - settings.clip_low))
 
 
-def _bounded(ratio: Tensor, settings: LossSettings) -> Tensor:
+def _clip(ratio: Tensor, settings: LossSettings) -> Tensor:
     return ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
 
 
 def _clipped_surrogate(ratio: Tensor, advantages: Tensor, settings: LossSettings) -> TokenLoss:
     clipped = _out_of_bounds(ratio, advantages, settings)
-    return TokenLoss(-advantages * torch.where(clipped, _bounded(ratio, settings), ratio), clipped)
+    return TokenLoss(-advantages * torch.where(clipped, _clip(ratio, settings), ratio), clipped)
 
 
 def ppo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
-    """Clips each token's own ratio."""
+    """Computes PPO's loss, which clips each token's own ratio."""
     ratio = inputs.ratio
     if settings.dual_clip is not None:
         ratio = torch.where(inputs.advantages < 0, ratio.clamp(max=settings.dual_clip), ratio)
@@ -100,22 +130,22 @@ def ppo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
 
 
 def gspo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
-    """Clips the row's geometric-mean ratio, so that a reply is kept or clipped whole."""
+    """Computes GSPO's loss, which clips the geometric mean of a row's ratios."""
     log_ratio = inputs.log_ratio
-    # The row's value with each token's own gradient.
+    # This has the row's mean as its value, and each token's own gradient.
     row_log_ratio = row_means(log_ratio.detach(), inputs.mask) + (log_ratio - log_ratio.detach())
     return _clipped_surrogate(row_log_ratio.clamp(max=10).exp(), inputs.advantages, settings)
 
 
 def cispo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
-    """Clips the weight of a token's gradient and never removes it."""
+    """Computes CISPO's loss, which clips a token's weight and never removes its gradient."""
     ratio = inputs.ratio.detach()
-    values = -_bounded(ratio, settings) * inputs.advantages * inputs.logp
+    values = -_clip(ratio, settings) * inputs.advantages * inputs.logp
     return TokenLoss(values, _out_of_bounds(ratio, inputs.advantages, settings))
 
 
 def sapo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
-    """Fades a token's gradient through a smooth gate, so nothing counts as clipped."""
+    """Computes SAPO's loss, which uses a sigmoid of the ratio, so no token counts as clipped."""
     ratio = inputs.ratio
     tau = torch.full_like(ratio, settings.tau_neg)
     tau = tau.masked_fill(inputs.advantages > 0, settings.tau_pos)
@@ -131,7 +161,7 @@ LOSSES: dict[str, Callable[[LossInputs, LossSettings], TokenLoss]] = {
 }
 
 
-def _own(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
+def _custom_loss(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
     with plugins.wrap_errors(f"{settings.name} failed"):
         values = plugins.load(settings.name)(inputs, settings)
     if not isinstance(values, Tensor) or values.shape != inputs.mask.shape:
@@ -140,21 +170,26 @@ def _own(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
 
 
 def sequence_mask(inputs: LossInputs, delta: float) -> Tensor:
-    """The sequence mask, [rows, 1]: false for a bad reply that has already become less likely."""
-    is_bad = row_means(inputs.advantages, inputs.mask) < 0
-    return ~(is_bad & (-row_means(inputs.log_ratio.detach(), inputs.mask) > delta))
+    """Returns which rows stay in the loss, [rows, 1].
+
+    A row is dropped if its advantage is negative and its mean log-probability has already fallen
+    by more than `delta`.
+    """
+    is_negative = row_means(inputs.advantages, inputs.mask) < 0
+    return ~(is_negative & (-row_means(inputs.log_ratio.detach(), inputs.mask) > delta))
 
 
 def policy_loss(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
-    loss = LOSSES.get(settings.name, _own)(inputs, settings)
-    counts = inputs.mask
+    """Runs the loss that `settings.name` names, and zeroes padding and sequence-masked rows."""
+    loss = LOSSES.get(settings.name, _custom_loss)(inputs, settings)
+    keep = inputs.mask
     if settings.seq_mask_delta is not None:
-        counts = counts & sequence_mask(inputs, settings.seq_mask_delta)
-    return TokenLoss(masked(loss.values, counts), loss.clipped & inputs.mask)
+        keep = keep & sequence_mask(inputs, settings.seq_mask_delta)
+    return TokenLoss(masked(loss.values, keep), loss.clipped & inputs.mask)
 
 
 def kl_estimate(logp: Tensor, ref_logp: Tensor, mask: Tensor, estimator: KlEstimator) -> Tensor:
-    """Schulman's single-sample estimators of KL(policy || reference)."""
+    """Estimates KL(policy || reference) at each token, by Schulman's k1, k2 or k3."""
     gap = masked(logp - ref_logp, mask)
     if estimator == "k1":
         return gap
@@ -168,7 +203,15 @@ _ROUNDING = 1e-3
 
 
 def importance_weights(log_ratio: Tensor, settings: CorrectionSettings) -> Tensor | None:
-    """From the trainer's log-probabilities less the sampler's. None, if all weights are 1."""
+    """Returns the weights that correct for a sampler that differs from the old policy.
+
+    Args:
+        log_ratio: The old policy's log-probabilities minus the sampler's.
+        settings: Says whether large weights are truncated or masked.
+
+    Returns:
+        A weight for each token, or None if the correction is off or the gap is only rounding.
+    """
     if settings.name == "none" or log_ratio.abs().max() < _ROUNDING:
         return None
     ratio, bound = log_ratio.exp(), settings.bound
@@ -179,30 +222,38 @@ def importance_weights(log_ratio: Tensor, settings: CorrectionSettings) -> Tenso
 
 @dataclass(frozen=True)
 class Objective:
-    """One micro-batch's part of each term."""
+    """Holds one micro-batch's part of the total loss and of each term, as scalars."""
 
     loss: Tensor
     policy_loss: Tensor
     kl: Tensor
     entropy: Tensor
     clipped: Tensor
-    """[rows, tokens]."""
+    """Which tokens were clipped, [rows, tokens]."""
 
 
 def objective(
     inputs: LossInputs,
-    ref_logp: Tensor,
-    entropy: Tensor,
     method: MethodSettings,
-    totals: LossDenominators,
+    denominators: LossDenominators,
     weights: Tensor | None = None,
 ) -> Objective:
-    """`weights` correct the policy term for a sampler that was not quite the old policy."""
+    """Computes the total loss: the policy loss, plus the KL term, minus the entropy bonus.
+
+    Args:
+        inputs: One micro-batch, with `ref_logp` and `entropy` set.
+        method: The loss, its aggregation and the coefficients.
+        denominators: The counts of the whole mini-batch.
+        weights: The `importance_weights`, which multiply the policy term only.
+    """
+    ref_logp, entropy = inputs.ref_logp, inputs.entropy
+    assert ref_logp is not None
+    assert entropy is not None
     per_token = policy_loss(inputs, method.loss)
     weighted = per_token.values if weights is None else weights * per_token.values
     divergence = kl_estimate(inputs.logp, ref_logp, inputs.mask, method.kl.estimator)
     policy, kl, bonus = (
-        aggregate(term, inputs.mask, method.loss.aggregation, totals)
+        aggregate(term, inputs.mask, method.loss.aggregation, denominators)
         for term in (weighted, divergence, entropy)
     )
     kl_coef = method.kl.coef if method.kl.placement == "loss" else 0.0

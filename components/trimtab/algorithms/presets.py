@@ -1,5 +1,7 @@
-"""The methods of ARLArena (arXiv 2602.21534) and RAGEN (arXiv 2504.20073), as departures from the
-defaults, which are GRPO."""
+"""The presets for `rl.algorithm`, from ARLArena (arXiv 2602.21534) and RAGEN (arXiv 2504.20073).
+
+Each lists only what differs from the default settings, which are GRPO.
+"""
 
 from typing import Any
 
@@ -40,8 +42,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-# Some defaults go with a variant, whatever the preset: GSPO's bounds would strangle PPO.
-_OF_VARIANT: dict[tuple[str, str], dict[str, Any]] = {
+# Some defaults belong to a variant, whatever the preset: GSPO's bounds are far too tight for PPO.
+_VARIANT_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
     ("loss", "gspo"): {"clip_low": 0.003, "clip_high": 0.004},
     ("loss", "cispo"): {"clip_low": 1.0},
     ("advantage", "gae"): {"gamma": 1.0},
@@ -52,13 +54,17 @@ _VARIANT_KEYS = {"loss": "name", "advantage": "name", "filter": "name", "kl": "p
 
 
 def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The user's settings, with the preset's values wherever the user gave none."""
+    """Returns the user's settings, with the preset's values wherever the user gave none."""
     if name not in PRESETS:
         raise ValueError(f"unknown algorithm '{name}'. {suggest(name, [*PRESETS])}")
     preset, merged = PRESETS[name], dict(given)
     for part in _VARIANT_KEYS:
-        own = {} if given.get(part) is None else given[part]
-        merged[part] = _merge(part, preset.get(part, {}), own) if isinstance(own, dict) else own
+        overrides = {} if given.get(part) is None else given[part]
+        merged[part] = (
+            _merge(part, preset.get(part, {}), overrides)
+            if isinstance(overrides, dict)
+            else overrides
+        )
     if isinstance(advantage := merged["advantage"], dict):
         estimator = advantage.get("name", "grpo")
         unit = "trajectory" if estimator in NEEDS_CRITIC else preset.get("unit", "turn")
@@ -68,8 +74,8 @@ def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _merge(part: str, preset: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    variant = str((preset | own).get(_VARIANT_KEYS[part]))
+def _merge(part: str, preset: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    variant = str((preset | overrides).get(_VARIANT_KEYS[part]))
     if part == "loss" and variant not in ("None", preset.get("name", "ppo")):
-        preset = {dial: value for dial, value in preset.items() if not dial.startswith("clip_")}
-    return _OF_VARIANT.get((part, variant), {}) | preset | own
+        preset = {key: value for key, value in preset.items() if not key.startswith("clip_")}
+    return _VARIANT_DEFAULTS.get((part, variant), {}) | preset | overrides

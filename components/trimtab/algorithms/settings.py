@@ -1,4 +1,4 @@
-"""The dials that make a method. A preset is nothing but a set of values for them."""
+"""The hyperparameters that define a method. A preset is a set of values for them."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -25,15 +25,15 @@ OWN = "your own"
 NEEDS_CRITIC = ("gae", "bilevel_gae")
 NEEDS_TURNS = ("gigpo", "empg")
 BY_EPISODE = ("grpo", *NEEDS_TURNS)
-"""The estimators that start from how an episode did in its group."""
+"""The estimators that compare an episode's return with those of its group."""
 
 
-def _is_turned(section: Section, dial: str) -> bool:
-    return bool(getattr(section, dial) != type(section).model_fields[dial].default)
+def _differs_from_default(section: Section, key: str) -> bool:
+    return bool(getattr(section, key) != type(section).model_fields[key].default)
 
 
 class Choice(Section):
-    """One of several named variants. Turning a dial that the variant does not read is an error."""
+    """Selects one of several named variants, and rejects settings that it does not read."""
 
     name: str
     read_by: ClassVar[dict[str, tuple[str, ...]]] = {}
@@ -43,20 +43,20 @@ class Choice(Section):
         return OWN if ":" in self.name else self.name
 
     @model_validator(mode="after")
-    def _refuse_idle_dials(self) -> Self:
-        for dial, readers in self.read_by.items():
-            if _is_turned(self, dial) and self.variant not in readers:
+    def _reject_unused_keys(self) -> Self:
+        for key, readers in self.read_by.items():
+            if _differs_from_default(self, key) and self.variant not in readers:
                 raise ValueError(
-                    f"'{dial}' has no effect on {self.name}, only on {', '.join(readers)}"
+                    f"'{key}' has no effect on {self.name}, only on {', '.join(readers)}"
                 )
         return self
 
 
 class OpenChoice(Choice):
-    """A choice whose variant may also be the user's function."""
+    """Selects a built-in variant or the user's own function."""
 
     options: dict[str, Any] = Field(default={})
-    """Any further dials of your own function."""
+    """Any further hyperparameters for your own function."""
     built_in: ClassVar[tuple[str, ...]] = ()
 
     @field_validator("name")
@@ -68,8 +68,10 @@ class OpenChoice(Choice):
 
 
 class LossSettings(OpenChoice):
+    """Configures the policy loss. A custom loss receives this as its second argument."""
+
     name: str = "ppo"
-    """How the ratio is bounded: `ppo`, `gspo`, `cispo`, `sapo`, or your `file.py:function`."""
+    """The policy loss: `ppo`, `gspo`, `cispo`, `sapo`, or your `file.py:function`."""
     clip_low: Share = 0.2
     """The ratio's lower bound is 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
@@ -77,13 +79,13 @@ class LossSettings(OpenChoice):
     dual_clip: float | None = Field(default=3.0, gt=1)
     """The ratio above which a token with a negative advantage gets no gradient."""
     tau_pos: PositiveFloat = 1.0
-    """The sharpness of SAPO's gate for positive advantages."""
+    """The temperature of SAPO's sigmoid for positive advantages."""
     tau_neg: PositiveFloat = 1.05
-    """The same for negative ones."""
+    """The temperature of SAPO's sigmoid for negative advantages."""
     seq_mask_delta: NonNegativeFloat | None = None
     """Drop a row with a negative advantage once its mean log-probability fell by more than this."""
     aggregation: Aggregation = "token-mean"
-    """How per-token terms become one number."""
+    """How the per-token terms are reduced to one loss."""
 
     built_in: ClassVar = ("ppo", "gspo", "cispo", "sapo")
     read_by: ClassVar = {
@@ -97,14 +99,16 @@ class LossSettings(OpenChoice):
 
 
 class AdvantageSettings(OpenChoice):
+    """Configures the advantages. A custom estimator receives this as its second argument."""
+
     name: str = "grpo"
-    """`grpo`, `gigpo`, `empg`, `gae`, `bilevel_gae`, or your `file.py:function`."""
+    """The estimator: `grpo`, `gigpo`, `empg`, `gae`, `bilevel_gae`, or your `file.py:function`."""
     stats_over: Literal["turn", "episode"] = "turn"
     """Whether a group's baseline counts each turn or each episode once."""
     norm: Norm = "mean_std"
-    """Subtract the mean, and with `mean_std` divide by the deviation."""
+    """Subtract the group's mean, and with `mean_std` divide by its standard deviation."""
     format_penalty: NonNegativeFloat = 0.1
-    """What an invalid turn costs."""
+    """The penalty that is subtracted from an invalid turn's reward."""
     gamma: Share = 0.95
     """The discount: from turn to turn in GiGPO, from token to token in GAE, where it is 1."""
     omega: NonNegativeFloat = 1.0
@@ -114,19 +118,19 @@ class AdvantageSettings(OpenChoice):
     k: NonNegativeFloat = 1.0
     """How much EMPG favours turns of low entropy."""
     k_next: NonNegativeFloat = 1.0
-    """How quickly its bonus falls with the next turn's entropy."""
+    """How quickly EMPG's future clarity bonus falls with the next turn's entropy."""
     zeta: NonNegativeFloat = 0.05
-    """The weight of that bonus."""
+    """The weight of EMPG's future clarity bonus."""
     lam: Share = 1.0
     """GAE's lambda."""
     turn_gamma: Share = 0.95
     """Bi-level GAE's discount from turn to turn."""
     reward_at: Literal["episode", "turn"] = "episode"
-    """Whether GAE pays all rewards on the episode's last token, or each on its turn's."""
+    """Whether GAE puts all rewards on the episode's last token, or each on its turn's last."""
     critic_share: Share = 1.0
-    """Below 1, the rest of the baseline is the running mean score. Try 0.5."""
+    """The critic's share of the baseline. The rest is the running mean score. Try 0.5."""
     baseline_decay: Share = 0.9
-    """How much of that running mean is kept at each iteration."""
+    """The share of the running mean score that is kept at each iteration."""
     clip: tuple[float, float] | None = None
     """Bounds on every advantage, such as `[-1, 3]`."""
 
@@ -142,19 +146,19 @@ class AdvantageSettings(OpenChoice):
     }
 
     @model_validator(mode="after")
-    def _dials_fit_together(self) -> Self:
+    def _keys_fit_together(self) -> Self:
         if self.clip and not self.clip[0] < 0 < self.clip[1]:
             raise ValueError("'clip' should run from below 0 to above 0")
         if self.name == "bilevel_gae" and self.reward_at != "turn":
             raise ValueError("bilevel_gae needs 'reward_at: turn'")
-        if self.critic_share == 1 and _is_turned(self, "baseline_decay"):
+        if self.critic_share == 1 and _differs_from_default(self, "baseline_decay"):
             raise ValueError("'baseline_decay' has no effect unless 'critic_share' is below 1")
         return self
 
 
 class FilterSettings(Choice):
     name: Literal["none", "dynamic", "variance"] = "none"
-    """`dynamic` replaces flat groups. `variance` keeps those whose scores deviate most."""
+    """`dynamic` resamples flat groups. `variance` keeps the groups whose scores vary most."""
     tolerance: NonNegativeFloat = FLAT_TOLERANCE
     """A group is flat if its returns lie within this of each other. Raise it for noisy rewards."""
     warmup: NonNegativeInt = 0
@@ -162,9 +166,9 @@ class FilterSettings(Choice):
     max_rounds: PositiveInt = 3
     """The most rounds of rollouts that one iteration may take."""
     rule: Literal["top_fraction", "top_p_linear", "top_p_softmax", "min_p"] = "top_fraction"
-    """How many groups the variance filter keeps."""
+    """The rule that decides how many groups the variance filter keeps."""
     value: NonNegativeFloat = 0.25
-    """The rule's fraction."""
+    """The fraction or threshold that `rule` uses."""
     drop_zero: bool = False
     """Never keep a group whose scores are all equal."""
 
@@ -183,11 +187,11 @@ class FilterSettings(Choice):
 
 class KlSettings(Section):
     placement: Literal["loss", "reward"] = "loss"
-    """A term of the loss, or a cost that is taken from the reward."""
+    """Whether the KL is a term of the loss, or a penalty that is subtracted from the reward."""
     estimator: KlEstimator = "k3"
-    """In the reward, the default is k1."""
+    """The KL estimator. With `placement: reward`, the default is k1."""
     coef: NonNegativeFloat = 0.01
-    """The weight of the KL divergence from the warm start."""
+    """The weight of the KL divergence from the reference model, which is the warm start."""
 
     @model_validator(mode="after")
     def _has_an_effect(self) -> Self:
@@ -202,19 +206,19 @@ class EntropyFloor(Section):
     rate: PositiveFloat = 0.05
     """What each nat below the floor adds to `entropy_coef` in an iteration."""
     max_coef: PositiveFloat = 0.05
-    """The most that is added."""
+    """The most that is added to `entropy_coef`."""
 
 
 class GrowingClip(Section):
     start: PositiveFloat = 0.25
     """The first bound on the gradient's norm, if `growing_clip` is given."""
     iterations: PositiveInt | None = None
-    """When it reaches `max_grad_norm`. Null is half way through the run."""
+    """The iteration at which the bound reaches `max_grad_norm`. Null is halfway through the run."""
 
 
 class CorrectionSettings(Section):
     name: Literal["truncate", "mask", "none"] = "truncate"
-    """Weighs each token by its probability under the trainer over that under the sampler."""
+    """How to bound each token's importance weight, the trainer's probability over the sampler's."""
     bound: float = Field(default=2.0, gt=1)
     """`truncate` caps a weight here. `mask` zeroes one above this, or below its inverse."""
 
@@ -243,17 +247,17 @@ class MethodSettings(Section):
         return self.advantage.name in NEEDS_CRITIC
 
     def code(self) -> list[str]:
-        """The user's own functions."""
+        """Returns the names of the user's own functions."""
         return [part.name for part in (self.loss, self.advantage) if part.variant == OWN]
 
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
-        estimator, is_whole = self.advantage.variant, self.unit == "trajectory"
-        if self.has_critic and not is_whole:
+        estimator, is_trajectory = self.advantage.variant, self.unit == "trajectory"
+        if self.has_critic and not is_trajectory:
             raise ValueError(f"{estimator} follows a whole episode, so it needs 'unit: trajectory'")
-        if is_whole and estimator in (*NEEDS_TURNS, OWN):
+        if is_trajectory and estimator in (*NEEDS_TURNS, OWN):
             raise ValueError(f"{self.advantage.name} credits each turn, so it needs 'unit: turn'")
-        if is_whole and estimator == "grpo" and self.advantage.stats_over != "episode":
+        if is_trajectory and estimator == "grpo" and self.advantage.stats_over != "episode":
             raise ValueError("a trajectory has one score, so it needs 'stats_over: episode'")
         if self.kl.placement == "reward" and self.kl.coef and estimator in ("bilevel_gae", OWN):
             raise ValueError(f"{self.advantage.name} takes no KL in the reward. Set kl.placement")

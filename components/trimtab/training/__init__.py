@@ -1,1 +1,1 @@
-"""Engines, checkpoints, behaviour cloning and the RL loop."""
+"""The SFT and RL trainers, with their engines, checkpoints, metrics and collapse guard."""

@@ -1,7 +1,8 @@
-"""The sequences that a loss sees: each a turn, or all the turns of an episode.
+"""Turns groups of episodes into a training batch: token ids, old log-probs and advantages.
 
-An episode is scored turn by turn, each after the very prompt that it was sampled from, and the
-scores are then joined. Where the turns extend each other, the prefix tree computes them as one.
+A sequence is one row of the loss: a turn or, with `unit: trajectory`, all the turns of an episode.
+Each turn's log-probs are computed after the exact prompt that it was sampled from, and a sequence's
+turns are then concatenated. Where turns extend each other, the prefix tree computes them once.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,77 +24,86 @@ from trimtab.training.settings import RLSettings
 
 @dataclass(frozen=True)
 class Sequences:
+    """Holds the token ids of a batch."""
+
     turns: list[list[Row]]
-    """The rows of each sequence."""
+    """For each sequence, one `Row` per turn."""
 
     def __len__(self) -> int:
         return len(self.turns)
 
-    def pick(self, indices: Sequence[int]) -> "Sequences":
+    def select(self, indices: Sequence[int]) -> "Sequences":
         return Sequences([self.turns[index] for index in indices])
 
     @property
     def rows(self) -> list[Row]:
-        return [row for own in self.turns for row in own]
+        return [row for unit in self.turns for row in unit]
 
-    def score(
-        self, scoring: Callable[[Sequence[Row], float], TokenLogprobs], temperature: float
+    def logprobs(
+        self, forward: Callable[[Sequence[Row], float], TokenLogprobs], temperature: float
     ) -> TokenLogprobs:
-        """[sequences, tokens], over the trained tokens only."""
-        scores = scoring(rows := self.rows, temperature)
+        """Runs `forward` on every turn, and joins the results into [sequences, tokens]."""
+        result = forward(rows := self.rows, temperature)
         if len(rows) == len(self):
-            return scores
-        mask = self._mask(scores.mask.device)
+            return result
+        mask = self._mask(result.mask.device)
         logp, entropy = (
-            each.new_zeros(mask.shape).masked_scatter(mask, each[scores.mask])
-            for each in scores[:2]
+            each.new_zeros(mask.shape).masked_scatter(mask, each[result.mask])
+            for each in result[:2]
         )
         return TokenLogprobs(logp, entropy, mask)
 
     def turn_ends(self) -> Tensor:
-        """[sequences, tokens]: true on each turn's last trained token."""
+        """Returns a mask, [sequences, tokens], that is true on each turn's last trained token."""
         ends = torch.zeros_like(self._mask(torch.device("cpu")))
-        for index, own in enumerate(self.turns):
-            ends[index, torch.tensor([sum(row.mask) for row in own]).cumsum(0) - 1] = True
+        for index, unit in enumerate(self.turns):
+            ends[index, torch.tensor([sum(row.mask) for row in unit]).cumsum(0) - 1] = True
         return ends
 
     def micro_batches(self, logprob_model: LogprobModel) -> list[list[int]]:
-        """This rank's. No sequence is split, since a loss may take its mean."""
+        """Returns the sequence indices of this rank's micro-batches. Some may be empty.
+
+        No sequence is split, since a loss may take the mean over it.
+        """
         if len(rows := self.rows) == len(self):
             return logprob_model.micro_batches(rows)
-        units = [[row.ids for row in own] for own in self.turns]
+        units = [[row.ids for row in unit] for unit in self.turns]
         pack, ranks = prefix_packer(units, shares=logprob_model.use_tree), logprob_model.ranks
         return partition_micro_batches(pack, logprob_model.tokens_per_pass, ranks.size)[ranks.rank]
 
     def _mask(self, device: torch.device) -> Tensor:
         counts = torch.tensor(
-            [sum(sum(row.mask) for row in own) for own in self.turns], device=device
+            [sum(sum(row.mask) for row in unit) for unit in self.turns], device=device
         )
         return torch.arange(int(counts.max()), device=device) < counts[:, None]
 
 
 @dataclass(frozen=True)
 class TrainingBatch:
-    """Every tensor is [sequences, tokens]."""
+    """Holds all that stays fixed during one update. Every tensor is [sequences, tokens]."""
 
     sequences: Sequences
     advantages: Tensor
     old: TokenLogprobs
+    """The policy's log-probabilities and entropies before the update, and the padding mask."""
     ref_logp: Tensor
+    """The reference model's log-probabilities."""
     sampler_logp: Tensor
     """The log-probabilities that the sampler reported."""
     weights: Tensor | None = None
-    """The importance correction, if the sampler differed by more than rounding."""
+    """The importance weights, if the sampler differed from `old` by more than rounding."""
     values: Tensor | None = None
+    """The critic's values before the update."""
     targets: Tensor | None = None
-    """The critic's values before the update, and what they should have been."""
+    """The returns that the critic is trained to predict."""
     is_old_pending: bool = False
-    """`old` is a placeholder, which the update's only pass fills in."""
+    """Whether `old` is a placeholder, which the update's only forward pass will fill in."""
 
     def metrics(self) -> dict[str, float]:
+        """Returns the entropy, the KL to the reference, and the gap to the sampler."""
         logp, entropy, mask = self.old
         gaps = (logp - self.sampler_logp)[mask].abs()
-        measured = {
+        metrics = {
             "entropy": entropy[mask].mean().item(),
             "kl_reference": kl_estimate(logp, self.ref_logp, mask, "k3")[mask].mean().item(),
             "sampler_gap": gaps.max().item(),
@@ -102,12 +112,12 @@ class TrainingBatch:
         }
         if self.weights is not None:
             is_bounded = self.weights != (logp - self.sampler_logp).exp()
-            measured["correction_bounded"] = is_bounded[mask].float().mean().item()
+            metrics["correction_bounded"] = is_bounded[mask].float().mean().item()
         if self.values is not None and self.targets is not None:
-            spread = self.targets[mask].var(correction=0).item()
-            missed = (self.targets - self.values)[mask].var(correction=0).item()
-            measured["value_explained_variance"] = 1 - missed / spread if spread else 0.0
-        return measured
+            variance = self.targets[mask].var(correction=0).item()
+            residual = (self.targets - self.values)[mask].var(correction=0).item()
+            metrics["value_explained_variance"] = 1 - residual / variance if variance else 0.0
+        return metrics
 
 
 def build_training_batch(
@@ -120,28 +130,40 @@ def build_training_batch(
     baseline: float = 0.0,
     is_on_policy: bool = False,
 ) -> TrainingBatch | None:
-    """Made of the ids that were sampled. None if there is no turn to train on.
+    """Computes the old and reference log-probabilities and the advantages of the sampled tokens.
 
-    `is_on_policy` says that the policy itself sampled them, so that they need no correction.
+    Args:
+        groups: The groups that the filter kept.
+        policy: The policy, before this iteration's update.
+        reference: The frozen model of the KL term.
+        settings: The method.
+        temperature: The sampling temperature, which also scales the logits here.
+        critic: The value model, for the GAE estimators.
+        baseline: The running mean score, which `advantage.critic_share` blends with the values.
+        is_on_policy: Whether exactly these weights sampled the tokens, so that they need no
+            importance weights.
+
+    Returns:
+        The batch, or None if there is no turn to train on.
     """
     by_episode = [list(filter(_is_trained, episode.turns)) for episode in episodes_of(groups)]
     units = (
-        by_episode if settings.unit == "trajectory" else [[t] for own in by_episode for t in own]
+        by_episode if settings.unit == "trajectory" else [[t] for unit in by_episode for t in unit]
     )
     if not (units := list(filter(None, units))):
         return None
-    tokens = [[turn.tokens for turn in own if turn.tokens] for own in units]
+    tokens = [[turn.tokens for turn in unit if turn.tokens] for unit in units]
     sequences = Sequences(
-        [[Row.of_turn(each.prompt, each.reply) for each in own] for own in tokens]
+        [[Row.of_turn(each.prompt, each.reply) for each in unit] for unit in tokens]
     )
-    ref_logp, _, mask = sequences.score(reference.compute_logprobs, temperature)
-    reported = ref_logp.new_tensor([p for own in tokens for each in own for p in each.logprobs])
+    ref_logp, _, mask = sequences.logprobs(reference.compute_logprobs, temperature)
+    reported = ref_logp.new_tensor([p for unit in tokens for each in unit for p in each.logprobs])
     sampler_logp = torch.zeros_like(ref_logp).masked_scatter(mask, reported)
-    if is_old_pending := is_on_policy and _update_yields_old(settings, len(sequences)):
+    if is_old_pending := is_on_policy and _can_defer_old_logprobs(settings, len(sequences)):
         old = TokenLogprobs(sampler_logp.clone(), torch.zeros_like(ref_logp), mask)
     else:
-        old = sequences.score(policy.compute_logprobs, temperature)
-    experience = TrainingBatch(
+        old = sequences.logprobs(policy.compute_logprobs, temperature)
+    batch = TrainingBatch(
         sequences=sequences,
         advantages=torch.zeros_like(old.logp),
         old=old,
@@ -151,25 +173,21 @@ def build_training_batch(
         weights=importance_weights(old.logp - sampler_logp, settings.correction),
     )
     kl = settings.kl
-    costs = kl_estimate(old.logp, experience.ref_logp, old.mask, kl.estimator).double().cpu()
-    costs *= kl.coef if kl.placement == "reward" else 0.0
+    kl_penalties = kl_estimate(old.logp, batch.ref_logp, old.mask, kl.estimator).double().cpu()
+    kl_penalties *= kl.coef if kl.placement == "reward" else 0.0
     if critic:
-        values = sequences.score(critic.compute_logprobs, 1.0).logp
-        experience = _credit_by_critic(
-            experience, units, values, costs, settings.advantage, baseline
+        values = sequences.logprobs(critic.compute_logprobs, 1.0).logp
+        batch = _add_gae_advantages(
+            batch, units, values, kl_penalties, settings.advantage, baseline
         )
     else:
-        experience = _credit_by_group(experience, groups, units, costs, settings.advantage)
+        batch = _add_group_advantages(batch, groups, units, kl_penalties, settings.advantage)
     bounds = settings.advantage.clip
-    return (
-        replace(experience, advantages=experience.advantages.clamp(*bounds))
-        if bounds
-        else experience
-    )
+    return replace(batch, advantages=batch.advantages.clamp(*bounds)) if bounds else batch
 
 
-def _update_yields_old(settings: RLSettings, sequences: int) -> bool:
-    """One step's pass is the old policy's, which will do if nothing needs its scores before."""
+def _can_defer_old_logprobs(settings: RLSettings, sequences: int) -> bool:
+    """With one optimizer step, the update's forward pass also gives the old log-probabilities."""
     is_one_step = settings.passes == 1 and sequences <= settings.minibatch_rows
     needs_entropy = settings.entropy_floor or settings.advantage.name == "empg"
     return is_one_step and not needs_entropy and settings.kl.placement != "reward"
@@ -179,55 +197,60 @@ def _is_trained(turn: Turn) -> bool:
     return turn.train and turn.tokens is not None
 
 
-def _credit_by_group(
-    experience: TrainingBatch,
+def _add_group_advantages(
+    batch: TrainingBatch,
     groups: Sequence[Group],
     units: list[list[Turn]],
-    costs: Tensor,
+    kl_penalties: Tensor,
     settings: AdvantageSettings,
 ) -> TrainingBatch:
-    """A sequence's first turn stands for it. Untrained turns count in the groups' statistics."""
-    _, entropy, mask = experience.old
+    """A sequence gets its first turn's advantage. Untrained turns count in the baseline."""
+    _, entropy, mask = batch.old
     trained = np.flatnonzero([_is_trained(turn) for turn in turns_of(episodes_of(groups))])
     firsts = trained[np.cumsum([0, *map(len, units[:-1])])]
 
-    def by_turn(of_sequences: Tensor, elsewhere: float) -> Values:
-        values = np.full(len(turns_of(episodes_of(groups))), elsewhere)
+    def by_turn(of_sequences: Tensor, default: float) -> Values:
+        values = np.full(len(turns_of(episodes_of(groups))), default)
         values[firsts] = of_sequences.flatten().tolist()
         return values
 
     entropies = by_turn(row_means(entropy, mask), np.nan)
-    credit = batch_advantages(groups, settings, entropies, by_turn(costs.sum(1), 0.0))
-    advantages = entropy.new_tensor(credit[firsts].tolist())[:, None].expand_as(entropy)
-    return replace(experience, advantages=advantages)
+    turn_advantages = batch_advantages(
+        groups, settings, entropies, by_turn(kl_penalties.sum(1), 0.0)
+    )
+    advantages = entropy.new_tensor(turn_advantages[firsts].tolist())[:, None].expand_as(entropy)
+    return replace(batch, advantages=advantages)
 
 
-def _credit_by_critic(
-    experience: TrainingBatch,
+def _add_gae_advantages(
+    batch: TrainingBatch,
     units: list[list[Turn]],
     values: Tensor,
-    costs: Tensor,
+    kl_penalties: Tensor,
     settings: AdvantageSettings,
     baseline: float,
 ) -> TrainingBatch:
-    mask, ends = experience.old.mask.cpu(), experience.sequences.turn_ends()
-    paid: list[float] = []
-    for own in units:
-        earned = [turn.reward - settings.format_penalty * (not turn.valid) for turn in own]
-        paid += earned if settings.reward_at == "turn" else [*[0.0] * (len(own) - 1), sum(earned)]
-    rewards = torch.zeros_like(costs).masked_scatter(ends, costs.new_tensor(paid)) - costs
+    mask, ends = batch.old.mask.cpu(), batch.sequences.turn_ends()
+    turn_rewards: list[float] = []
+    for unit in units:
+        earned = [turn.reward - settings.format_penalty * (not turn.valid) for turn in unit]
+        turn_rewards += (
+            earned if settings.reward_at == "turn" else [*[0.0] * (len(unit) - 1), sum(earned)]
+        )
+    at_turn_ends = kl_penalties.new_tensor(turn_rewards)
+    rewards = torch.zeros_like(kl_penalties).masked_scatter(ends, at_turn_ends) - kl_penalties
 
-    def estimate(under: Tensor) -> Tensor:
+    def estimate(predicted: Tensor) -> Tensor:
         if settings.name == "gae":
-            return gae.gae(rewards, under, mask, settings.gamma, settings.lam)
+            return gae.gae(rewards, predicted, mask, settings.gamma, settings.lam)
         return gae.bilevel_gae(
-            rewards, under, mask, ends, settings.gamma, settings.lam, settings.turn_gamma
+            rewards, predicted, mask, ends, settings.gamma, settings.lam, settings.turn_gamma
         )
 
-    plain = values.double().cpu()
-    advantages = estimate(plain)
-    targets = masked(advantages + plain, mask)
+    critic_values = values.double().cpu()
+    advantages = estimate(critic_values)
+    targets = masked(advantages + critic_values, mask)
     if (share := settings.critic_share) < 1:
-        advantages = estimate(share * plain + (1 - share) * baseline)
+        advantages = estimate(share * critic_values + (1 - share) * baseline)
     advantages = gae.whiten(advantages, mask).to(values)
-    return replace(experience, advantages=advantages, values=values, targets=targets.to(values))
+    return replace(batch, advantages=advantages, values=values, targets=targets.to(values))

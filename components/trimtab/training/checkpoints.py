@@ -1,4 +1,4 @@
-"""Checkpoints of one run. The caller picks a folder that is unique to its settings and inputs."""
+"""Saves and restores the checkpoints of one training run."""
 
 import time
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _SIZES = "sizes.json"
 
 
 class Checkpointable(Protocol):
-    """An engine, or several."""
+    """Saves and loads weights and optimizer state, as an `Engine` or a `Learner` does."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -26,7 +26,11 @@ class Checkpointable(Protocol):
 
 
 class Checkpoints:
-    """A checkpoint appears by one rename. The one before it stays, in case it gets damaged."""
+    """Manages the `step-N` folders of one run.
+
+    A checkpoint is published by an atomic rename. The previous one is kept as a fallback, in case
+    the newest is damaged later.
+    """
 
     def __init__(
         self,
@@ -36,7 +40,15 @@ class Checkpoints:
         layout: Mapping[str, object] | None = None,
         callback: Callback = NO_CALLBACK,
     ) -> None:
-        """`layout` has the settings that decide how a checkpoint is sharded, by their keys."""
+        """Opens a checkpoint folder.
+
+        Args:
+            folder: Must be unique to the run's settings and inputs.
+            settings: Says how much of the time may go to saving.
+            ranks: The processes of the job, which must all make the same calls.
+            layout: The settings that decide how a checkpoint is sharded, by their keys.
+            callback: Is told when a damaged checkpoint is skipped.
+        """
         self.folder, self.ranks, self._layout = folder, ranks, layout or {}
         self._time_share = settings.time_share
         self._due_at = 0.0
@@ -44,19 +56,23 @@ class Checkpoints:
 
     @property
     def is_due(self) -> bool:
+        """Returns whether saving now would stay within `checkpoints.time_share`."""
         return self.ranks.run_on_rank0(lambda: time.monotonic() >= self._due_at)
 
     def save(self, step: int, weights: Checkpointable, state: BaseModel) -> None:
+        """Saves the weights and the state, and deletes all but the previous checkpoint."""
         started = time.monotonic()
-        self.ranks.run_on_rank0(self._keep_newest)  # Now, so that there are never three.
-        with self.ranks.atomic_dir(self.ranks.run_on_rank0(lambda: self._free_name(step))) as draft:
+        self.ranks.run_on_rank0(self._keep_newest)  # First, so that there are never three.
+        with self.ranks.atomic_dir(
+            self.ranks.run_on_rank0(lambda: self._unused_name(step))
+        ) as draft:
             weights.save(draft)
             self.ranks.gather(None)
-            self.ranks.run_on_rank0(lambda: self._describe(draft, state))
+            self.ranks.run_on_rank0(lambda: self._write_metadata(draft, state))
         self._due_at = started + (time.monotonic() - started) / self._time_share
 
     def restore(self, weights: Checkpointable, kind: type[State]) -> State:
-        """Loads the newest whole checkpoint's weights and gives its state, or else a new state."""
+        """Loads the newest intact checkpoint and returns its state. With none, returns `kind()`."""
         if not (saved := self.ranks.run_on_rank0(self._drop_damaged)):
             return kind()
         self._check_layout(read_json(saved[-1] / "layout.json"))
@@ -68,17 +84,17 @@ class Checkpoints:
                 f"Cannot resume from {saved[-1]}: {error}. Delete it to go on from before it."
             ) from error
 
-    def _describe(self, draft: Path, state: BaseModel) -> None:
+    def _write_metadata(self, draft: Path, state: BaseModel) -> None:
         write_json(draft / "state.json", state.model_dump(mode="json", by_alias=True))
         write_json(draft / "layout.json", self._layout)
         write_json(draft / _SIZES, _sizes(draft))
 
     def _drop_damaged(self) -> list[Path]:
         saved = self._saved()
-        while saved and (flaw := _flaw(saved[-1])):
+        while saved and (damage := _find_damage(saved[-1])):
             damaged = saved.pop()
             start = saved[-1].name if saved else "the start of the stage"
-            self._callback.on_message(f"{damaged} is damaged: {flaw}. Going on from {start}.")
+            self._callback.on_message(f"{damaged} is damaged: {damage}. Going on from {start}.")
             remove(self.folder / "damaged")
             damaged.rename(self.folder / "damaged")
         return saved
@@ -90,7 +106,7 @@ class Checkpoints:
                 f"Go back to that to resume it, or delete {self.folder} to start over."
             )
 
-    def _free_name(self, step: int) -> Path:
+    def _unused_name(self, step: int) -> Path:
         """A step may be saved twice, and replacing a folder leaves a moment without it."""
         name = f"step-{step:08d}"
         while (self.folder / name).exists():
@@ -110,7 +126,7 @@ def _sizes(folder: Path) -> dict[str, int]:
     return {str(file.relative_to(folder)): file.stat().st_size for file in files}
 
 
-def _flaw(checkpoint: Path) -> str | None:
+def _find_damage(checkpoint: Path) -> str | None:
     try:
         expected, found = read_json(checkpoint / _SIZES), _sizes(checkpoint)
     except DataError:

@@ -1,4 +1,4 @@
-"""Rolls out and filters each iteration's batch: in turn, or ahead of training."""
+"""Samples and filters each iteration's batch, synchronously or ahead of training."""
 
 import threading
 from collections.abc import Sequence
@@ -16,15 +16,27 @@ from trimtab.training.state import RLState
 from trimtab.utils.hashing import derive_seed
 
 
+class CollectedBatch(NamedTuple):
+    """Holds one iteration's rollouts."""
+
+    batch: RolloutBatch
+    stale: list[Group]
+    """The groups of asynchronous batches that were dropped as too old."""
+    next_cursor: int
+    """The task cursor for the next iteration."""
+
+
 class PendingBatch(NamedTuple):
     version: int
-    """The oldest that can have sampled any of it. Episodes take newer weights as they come."""
+    """The policy version when the batch was started. Later turns may use newer weights."""
     batch: Future[RolloutBatch]
 
 
 class RolloutCollector:
-    """With `max_staleness` S, the batches of this iteration and the next S are under way at once,
-    each in a thread and with environments of its own.
+    """Chooses each iteration's tasks, rolls them out and applies the filter.
+
+    With `max_staleness` S above 0, rollouts are asynchronous: the batches of this iteration and the
+    next S are sampled at once, each in its own thread and from its own clone of the source.
     """
 
     def __init__(
@@ -37,60 +49,66 @@ class RolloutCollector:
     ) -> None:
         self._settings, self._seed, self._source, self._tasks = settings, seed, source, tasks
         self._actor, self._size = CancellableActor(actor), settings.groups * settings.online_k
-        lanes = settings.max_staleness + 1
-        self._lanes = [source.clone() for _ in range(lanes)] if lanes > 1 else []
-        self._pool = ThreadPoolExecutor(lanes)
-        self._orders: dict[int, PendingBatch] = {}
+        workers = settings.max_staleness + 1
+        self._worker_sources = [source.clone() for _ in range(workers)] if workers > 1 else []
+        self._pool = ThreadPoolExecutor(workers)
+        self._pending: dict[int, PendingBatch] = {}
 
-    def take(self, state: RLState) -> tuple[RolloutBatch, list[Group], int]:
-        """This iteration's batch, the groups that were too old, and the next task cursor."""
-        if not self._lanes:
+    def next_batch(self, state: RLState) -> CollectedBatch:
+        """Returns this iteration's rollouts. It does not change `state`."""
+        if not self._worker_sources:
             batch = self._collect(self._source, state.iteration, state.task_cursor)
-            return batch, [], state.task_cursor + batch.rounds * self._size
+            return CollectedBatch(batch, [], state.task_cursor + batch.rounds * self._size)
         stale = self._drop_stale(state)
-        # A batch is ordered before the one ahead of it has shown how many rounds it needs.
-        rules = self._settings.filter
-        stride = self._size * (rules.max_rounds if rules.name == "dynamic" else 1)
-        coming = range(state.iteration, self._settings.iterations)[: len(self._lanes)]
-        for ahead, iteration in enumerate(coming):
-            if iteration not in self._orders:
-                lane = self._lanes[iteration % len(self._lanes)]
+        # A batch starts before the previous one's rounds are known, so each reserves the maximum.
+        filtering = self._settings.filter
+        stride = self._size * (filtering.max_rounds if filtering.name == "dynamic" else 1)
+        upcoming = range(state.iteration, self._settings.iterations)[: len(self._worker_sources)]
+        for ahead, iteration in enumerate(upcoming):
+            if iteration not in self._pending:
+                source = self._worker_sources[iteration % len(self._worker_sources)]
                 cursor = state.task_cursor + ahead * stride
-                ordered = self._pool.submit(self._collect, lane, iteration, cursor)
-                self._orders[iteration] = PendingBatch(state.iteration, ordered)
-        return self._orders.pop(state.iteration).batch.result(), stale, state.task_cursor + stride
+                future = self._pool.submit(self._collect, source, iteration, cursor)
+                self._pending[iteration] = PendingBatch(state.iteration, future)
+        batch = self._pending.pop(state.iteration).batch.result()
+        return CollectedBatch(batch, stale, state.task_cursor + stride)
 
     def close(self) -> None:
-        self._actor.is_dismissed.set()
+        """Cancels the pending batches and waits for their threads."""
+        self._actor.is_cancelled.set()
         self._pool.shutdown()
 
     def _drop_stale(self, state: RLState) -> list[Group]:
-        """After a rollback, all that is under way came from a policy that is no more."""
+        """Drops pending batches that are too old, or were sampled by a rolled-back policy."""
         oldest = max(state.iteration - self._settings.max_staleness, state.guard.rolled_back_at)
-        stale = [iteration for iteration, order in self._orders.items() if order.version < oldest]
-        return [group for at in stale for group in self._orders.pop(at).batch.result().sampled]
+        stale = [
+            iteration for iteration, pending in self._pending.items() if pending.version < oldest
+        ]
+        return [group for at in stale for group in self._pending.pop(at).batch.result().sampled]
 
     def _collect(self, source: EpisodeSource, iteration: int, cursor: int) -> RolloutBatch:
         settings, tasks, size = self._settings, self._tasks, self._size
 
         def roll_out(round_: int) -> list[Group]:
-            places = range(cursor + round_ * size, cursor + (round_ + 1) * size)
-            chosen = [tasks[index_at(place, len(tasks), self._seed)] for place in places]
+            positions = range(cursor + round_ * size, cursor + (round_ + 1) * size)
+            chosen = [tasks[index_at(position, len(tasks), self._seed)] for position in positions]
             seed = derive_seed(self._seed, "rollout", iteration, round_)
             return source.rollout(self._actor, chosen, settings.group_size, seed)
 
-        rules = settings.filter
-        name = rules.name if iteration >= rules.warmup else "none"
+        filtering = settings.filter
+        name = filtering.name if iteration >= filtering.warmup else "none"
         if name == "variance":
-            return variance_filter(roll_out(0), rules, settings.advantage)
-        rounds = rules.max_rounds if name == "dynamic" else 1
-        return dynamic_sampling(roll_out, size, rounds, rules.tolerance)
+            return variance_filter(roll_out(0), filtering, settings.advantage)
+        rounds = filtering.max_rounds if name == "dynamic" else 1
+        return dynamic_sampling(roll_out, size, rounds, filtering.tolerance)
 
 
 @dataclass(frozen=True)
 class CancellableActor(Actor):
+    """Wraps an actor so that background rollouts stop at their next turn once the run ends."""
+
     actor: Actor
-    is_dismissed: threading.Event = field(default_factory=threading.Event)
+    is_cancelled: threading.Event = field(default_factory=threading.Event)
 
     @property
     def concurrency(self) -> int | None:
@@ -101,6 +119,6 @@ class CancellableActor(Actor):
         return self.actor.follows_expert
 
     def __call__(self, requests: Sequence[ActorRequest]) -> Sequence[Response]:
-        if self.is_dismissed.is_set():
+        if self.is_cancelled.is_set():
             raise TrimtabError("The run has ended.")
         return self.actor(requests)

@@ -1,4 +1,4 @@
-"""The policy and its critic, and all that one batch of groups does to them."""
+"""Updates the policy and its critic on one batch of rollouts."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from trimtab.algorithms.advantages import episode_scores
 from trimtab.algorithms.filters import RolloutBatch
 from trimtab.algorithms.gae import value_loss
 from trimtab.algorithms.losses import LossDenominators, LossInputs, aggregate, objective
-from trimtab.algorithms.schedules import ScheduleState, grown_clip
+from trimtab.algorithms.schedules import ScheduleState, scheduled_grad_norm
 from trimtab.episodes import episodes_of, mean
 from trimtab.models.logprobs import LogprobProvider, TokenLogprobs
 from trimtab.rollout.settings import RolloutSettings
@@ -25,156 +25,17 @@ from trimtab.utils.distributed import Ranks
 from trimtab.utils.hashing import derive_seed
 
 
-@dataclass
-class MinibatchStats:
-    """Sums over one mini-batch."""
-
-    rows: int
-    tokens: int
-    loss: float = 0.0
-    kl_old: float = 0.0
-    clipped: int = 0
-    grad_norm: float = math.nan
-    drift: RatioStats = field(default_factory=RatioStats)
-
-    def __add__(self, other: "MinibatchStats") -> "MinibatchStats":
-        """With another rank's part of the same mini-batch."""
-        summed = ("loss", "kl_old", "clipped", "drift")
-        return replace(self, **{key: getattr(self, key) + getattr(other, key) for key in summed})
-
-
-def update_policy(
-    engine: Engine,
-    experience: TrainingBatch,
-    settings: RLSettings,
-    limits: RolloutSettings,
-    seed: int,
-) -> dict[str, float]:
-    """One optimiser step per mini-batch."""
-    taken: list[MinibatchStats] = []
-    trained: set[int] = set()
-    skipped = 0
-    for minibatch in _minibatches(experience, settings, seed):
-        tally = accumulate_gradients(engine, experience, minibatch, settings, limits)
-        tally.grad_norm = engine.step(settings.learning_rate, settings.max_grad_norm)
-        if math.isfinite(tally.grad_norm):
-            taken.append(tally)
-            trained.update(minibatch)
-        else:
-            skipped += 1
-    tokens, mask = sum(step.tokens for step in taken), experience.old.mask
-    return {
-        "loss": mean(step.loss for step in taken),
-        "grad_norm": mean(step.grad_norm for step in taken),
-        "grad_norm_max": max((step.grad_norm for step in taken), default=0.0),
-        "kl_old": sum(step.kl_old for step in taken) / max(tokens, 1),
-        "clip_fraction": sum(step.clipped for step in taken) / max(tokens, 1),
-        "optimizer_steps": len(taken),
-        "skipped_steps": skipped,
-        # The nth step trains on rows that are n steps old.
-        "staleness_mean": mean(age for age, step in enumerate(taken) for _ in range(step.rows)),
-        "staleness_max": max(len(taken) - 1, 0),
-        "tokens_trained": int(mask[sorted(trained)].sum()),
-        "tokens_dropped_nonfinite": int(mask.sum() - mask[sorted(trained)].sum()),
-        **sum((step.drift for step in taken), RatioStats()).metrics(),
-    }
-
-
-def accumulate_gradients(
-    engine: Engine,
-    experience: TrainingBatch,
-    minibatch: list[int],
-    settings: RLSettings,
-    limits: RolloutSettings,
-) -> MinibatchStats:
-    """Leaves the mini-batch's gradient in the engine."""
-    totals = _totals(experience, minibatch, settings, limits)
-    tally, scored = MinibatchStats(totals.rows, totals.tokens), list[int]()
-    for part, now in _micro_batches(engine, experience, minibatch, limits.temperature):
-        if experience.is_old_pending:
-            experience.old.logp[part] = now.logp.detach()
-            experience.old.entropy[part] = now.entropy.detach()
-            scored += part[0]
-        inputs = LossInputs(
-            now.logp, experience.old.logp[part], experience.advantages[part], now.mask
-        )
-        weights = None if experience.weights is None else experience.weights[part]
-        terms = objective(inputs, experience.ref_logp[part], now.entropy, settings, totals, weights)
-        engine.backward(terms.loss)
-        tally.loss += terms.loss.item()
-        tally.kl_old -= inputs.log_ratio.sum().item()
-        tally.clipped += int(terms.clipped.sum())
-        threshold = settings.diagnostics.high_entropy
-        tally.drift += RatioStats.of(inputs, experience.ref_logp[part], now.entropy, threshold)
-    if experience.is_old_pending:
-        _share_old(experience.old, scored, engine.logprob_model.ranks)
-    return reduce(add, engine.logprob_model.ranks.gather(tally))
-
-
-def _share_old(old: TokenLogprobs, scored: list[int], ranks: Ranks) -> None:
-    for tensor in (old.logp, old.entropy):
-        for rows, values in ranks.gather((scored, tensor[scored].cpu())):
-            tensor[rows] = values.to(tensor.device)
-
-
-def update_critic(
-    engine: Engine,
-    experience: TrainingBatch,
-    settings: RLSettings,
-    limits: RolloutSettings,
-    seed: int,
-) -> dict[str, float]:
-    old, targets, clip = experience.values, experience.targets, settings.critic.value_clip
-    assert old is not None
-    assert targets is not None
-    losses: list[float] = []
-    for minibatch in _minibatches(experience, settings, seed):
-        totals, total = _totals(experience, minibatch, settings, limits), 0.0
-        for part, now in _micro_batches(engine, experience, minibatch, 1.0):
-            errors = value_loss(now.logp, old[part], targets[part], clip)
-            loss = aggregate(errors, now.mask, settings.loss.aggregation, totals)
-            engine.backward(loss)
-            total += loss.item()
-        if math.isfinite(engine.step(settings.critic.learning_rate, settings.max_grad_norm)):
-            losses.append(sum(engine.logprob_model.ranks.gather(total)))
-    return {"value_loss": mean(losses), "critic_steps": len(losses)}
-
-
-def _minibatches(experience: TrainingBatch, settings: RLSettings, seed: int) -> Iterator[list[int]]:
-    for number in range(settings.passes):
-        order = derive_seed(seed, number) if number else seed
-        yield from shuffled_batches(len(experience.sequences), settings.minibatch_rows, order)
-
-
-def _totals(
-    experience: TrainingBatch, minibatch: list[int], settings: RLSettings, limits: RolloutSettings
-) -> LossDenominators:
-    turns = limits.max_turns if settings.unit == "trajectory" else 1
-    return LossDenominators.of(experience.old.mask[minibatch], turns * limits.max_reply_tokens)
-
-
-def _micro_batches(
-    engine: Engine, experience: TrainingBatch, minibatch: list[int], temperature: float
-) -> Iterator[tuple[tuple[list[int], slice], TokenLogprobs]]:
-    """Each one's part of the experience's tensors, and its scores now."""
-    sequences = experience.sequences.pick(minibatch)
-    for places in sequences.micro_batches(engine.logprob_model):
-        if not places:
-            dummy_forward_backward(engine)
-            continue
-        now = sequences.pick(places).score(engine.forward, temperature)
-        yield ([minibatch[place] for place in places], slice(now.mask.shape[1])), now
-
-
 @dataclass(frozen=True)
 class Learner:
+    """Holds the models of the update: the policy's engine, the reference model and any critic."""
+
     engine: Engine
     reference: LogprobProvider
     critic: Engine | None = None
 
     def update(
         self,
-        batch: RolloutBatch,
+        rollouts: RolloutBatch,
         settings: RLSettings,
         limits: RolloutSettings,
         schedules: ScheduleState,
@@ -182,34 +43,42 @@ class Learner:
         seed: int,
         is_on_policy: bool = False,
     ) -> Record:
+        """Computes the advantages of the kept groups, trains on them, and returns the metrics.
+
+        Args:
+            rollouts: This iteration's groups.
+            settings: The method and the optimizer's hyperparameters.
+            limits: Gives the sampling temperature and the most tokens that a row may have.
+            schedules: The state of the schedules, which is updated in place.
+            iteration: The number of finished iterations.
+            seed: Decides the order of the mini-batches.
+            is_on_policy: Whether exactly the policy's current weights sampled the rollouts.
+        """
         record: Record = {}
-        scores = episode_scores(episodes_of(batch.sampled), settings.advantage)
+        scores = episode_scores(episodes_of(rollouts.sampled), settings.advantage)
         mean_score = float(scores.mean()) if len(scores) else schedules.baseline or 0.0
-        baseline = schedules.follow_score(mean_score, settings.advantage.baseline_decay)
+        baseline = schedules.update_baseline(mean_score, settings.advantage.baseline_decay)
         with timed(record, "scoring"):
-            policy, critic = (
+            batch = build_training_batch(
+                rollouts.kept,
                 self.engine.logprob_model,
-                self.critic.logprob_model if self.critic else None,
-            )
-            experience = build_training_batch(
-                batch.kept,
-                policy,
                 self.reference,
                 settings,
                 limits.temperature,
-                critic,
+                self.critic.logprob_model if self.critic else None,
                 baseline,
                 is_on_policy,
             )
-        if experience is None:
+        if batch is None:
             return record
-        dials = _switched_dials(settings, schedules, iteration, experience.metrics()["entropy"])
-        settings = settings.model_copy(update=dials)
+        entropy = batch.metrics()["entropy"]
+        hyperparameters = _scheduled_hyperparameters(settings, schedules, iteration, entropy)
+        settings = settings.model_copy(update=hyperparameters)
         with timed(record, "update"):
-            record |= update_policy(self.engine, experience, settings, limits, seed)
+            record |= update_policy(self.engine, batch, settings, limits, seed)
             if self.critic:
-                record |= update_critic(self.critic, experience, settings, limits, seed)
-        return record | experience.metrics() | dials
+                record |= update_critic(self.critic, batch, settings, limits, seed)
+        return record | batch.metrics() | hyperparameters
 
     def save(self, folder: Path) -> None:
         self.engine.save(folder)
@@ -227,14 +96,161 @@ class Learner:
             engine.close()
 
 
-def _switched_dials(
+@dataclass
+class MinibatchStats:
+    """Holds sums over one mini-batch."""
+
+    rows: int
+    tokens: int
+    loss: float = 0.0
+    kl_old: float = 0.0
+    clipped: int = 0
+    grad_norm: float = math.nan
+    ratios: RatioStats = field(default_factory=RatioStats)
+
+    def __add__(self, other: "MinibatchStats") -> "MinibatchStats":
+        """Adds another rank's part of the same mini-batch."""
+        summed = ("loss", "kl_old", "clipped", "ratios")
+        return replace(self, **{key: getattr(self, key) + getattr(other, key) for key in summed})
+
+
+def update_policy(
+    engine: Engine, batch: TrainingBatch, settings: RLSettings, limits: RolloutSettings, seed: int
+) -> dict[str, float]:
+    """Takes one optimizer step for each shuffled mini-batch, and returns the metrics.
+
+    A step whose gradient is not finite is skipped and counted.
+    """
+    steps: list[MinibatchStats] = []
+    trained: set[int] = set()
+    skipped = 0
+    for minibatch in _minibatches(batch, settings, seed):
+        stats = accumulate_gradients(engine, batch, minibatch, settings, limits)
+        stats.grad_norm = engine.step(settings.learning_rate, settings.max_grad_norm)
+        if math.isfinite(stats.grad_norm):
+            steps.append(stats)
+            trained.update(minibatch)
+        else:
+            skipped += 1
+    tokens, mask = sum(step.tokens for step in steps), batch.old.mask
+    # For each row, the optimizer steps that this iteration took before using it. This is not the
+    # staleness that `max_staleness` bounds, but the metrics' names are a stored format.
+    earlier_steps = [index for index, step in enumerate(steps) for _ in range(step.rows)]
+    return {
+        "loss": mean(step.loss for step in steps),
+        "grad_norm": mean(step.grad_norm for step in steps),
+        "grad_norm_max": max((step.grad_norm for step in steps), default=0.0),
+        "kl_old": sum(step.kl_old for step in steps) / max(tokens, 1),
+        "clip_fraction": sum(step.clipped for step in steps) / max(tokens, 1),
+        "optimizer_steps": len(steps),
+        "skipped_steps": skipped,
+        "staleness_mean": mean(earlier_steps),
+        "staleness_max": max(len(steps) - 1, 0),
+        "tokens_trained": int(mask[sorted(trained)].sum()),
+        "tokens_dropped_nonfinite": int(mask.sum() - mask[sorted(trained)].sum()),
+        **sum((step.ratios for step in steps), RatioStats()).metrics(),
+    }
+
+
+def accumulate_gradients(
+    engine: Engine,
+    batch: TrainingBatch,
+    minibatch: list[int],
+    settings: RLSettings,
+    limits: RolloutSettings,
+) -> MinibatchStats:
+    """Runs forward and backward over each micro-batch of a mini-batch. It takes no step.
+
+    `minibatch` has the indices of the batch's sequences. The result is summed over all ranks.
+    """
+    denominators = _denominators(batch, minibatch, settings, limits)
+    stats, filled_rows = MinibatchStats(denominators.rows, denominators.tokens), list[int]()
+    for index, output in _forward_micro_batches(engine, batch, minibatch, limits.temperature):
+        if batch.is_old_pending:
+            batch.old.logp[index] = output.logp.detach()
+            batch.old.entropy[index] = output.entropy.detach()
+            filled_rows += index[0]
+        inputs = LossInputs(
+            logp=output.logp,
+            old_logp=batch.old.logp[index],
+            advantages=batch.advantages[index],
+            mask=output.mask,
+            ref_logp=batch.ref_logp[index],
+            entropy=output.entropy,
+        )
+        weights = None if batch.weights is None else batch.weights[index]
+        terms = objective(inputs, settings, denominators, weights)
+        engine.backward(terms.loss)
+        stats.loss += terms.loss.item()
+        stats.kl_old -= inputs.log_ratio.sum().item()
+        stats.clipped += int(terms.clipped.sum())
+        stats.ratios += RatioStats.of(inputs, settings.diagnostics.high_entropy)
+    if batch.is_old_pending:
+        _all_gather_old(batch.old, filled_rows, engine.logprob_model.ranks)
+    return reduce(add, engine.logprob_model.ranks.gather(stats))
+
+
+def update_critic(
+    engine: Engine, batch: TrainingBatch, settings: RLSettings, limits: RolloutSettings, seed: int
+) -> dict[str, float]:
+    """Takes one step of the critic for each of the policy's mini-batches, and returns metrics."""
+    old_values, targets, clip = batch.values, batch.targets, settings.critic.value_clip
+    assert old_values is not None
+    assert targets is not None
+    losses: list[float] = []
+    for minibatch in _minibatches(batch, settings, seed):
+        denominators, total = _denominators(batch, minibatch, settings, limits), 0.0
+        for index, (values, _, mask) in _forward_micro_batches(engine, batch, minibatch, 1.0):
+            errors = value_loss(values, old_values[index], targets[index], clip)
+            loss = aggregate(errors, mask, settings.loss.aggregation, denominators)
+            engine.backward(loss)
+            total += loss.item()
+        if math.isfinite(engine.step(settings.critic.learning_rate, settings.max_grad_norm)):
+            losses.append(sum(engine.logprob_model.ranks.gather(total)))
+    return {"value_loss": mean(losses), "critic_steps": len(losses)}
+
+
+def _minibatches(batch: TrainingBatch, settings: RLSettings, seed: int) -> Iterator[list[int]]:
+    for epoch in range(settings.passes):
+        epoch_seed = derive_seed(seed, epoch) if epoch else seed
+        yield from shuffled_batches(len(batch.sequences), settings.minibatch_rows, epoch_seed)
+
+
+def _denominators(
+    batch: TrainingBatch, minibatch: list[int], settings: RLSettings, limits: RolloutSettings
+) -> LossDenominators:
+    turns = limits.max_turns if settings.unit == "trajectory" else 1
+    return LossDenominators.of(batch.old.mask[minibatch], turns * limits.max_reply_tokens)
+
+
+def _forward_micro_batches(
+    engine: Engine, batch: TrainingBatch, minibatch: list[int], temperature: float
+) -> Iterator[tuple[tuple[list[int], slice], TokenLogprobs]]:
+    """Yields each micro-batch's index into the batch's tensors, and the model's output for it."""
+    sequences = batch.sequences.select(minibatch)
+    for members in sequences.micro_batches(engine.logprob_model):
+        if not members:
+            dummy_forward_backward(engine)
+            continue
+        output = sequences.select(members).logprobs(engine.forward, temperature)
+        yield ([minibatch[member] for member in members], slice(output.mask.shape[1])), output
+
+
+def _all_gather_old(old: TokenLogprobs, filled_rows: list[int], ranks: Ranks) -> None:
+    for tensor in (old.logp, old.entropy):
+        for rows, values in ranks.gather((filled_rows, tensor[filled_rows].cpu())):
+            tensor[rows] = values.to(tensor.device)
+
+
+def _scheduled_hyperparameters(
     settings: RLSettings, schedules: ScheduleState, iteration: int, entropy: float
 ) -> dict[str, float]:
-    dials = {}
+    hyperparameters = {}
     if floor := settings.entropy_floor:
-        schedules.follow_entropy(entropy, floor)
-        dials["entropy_coef"] = settings.entropy_coef + schedules.entropy_bonus
+        schedules.update_entropy_bonus(entropy, floor)
+        hyperparameters["entropy_coef"] = settings.entropy_coef + schedules.entropy_bonus
     if clip := settings.growing_clip:
-        final = settings.max_grad_norm
-        dials["max_grad_norm"] = grown_clip(iteration, settings.iterations, final, clip)
-    return dials
+        hyperparameters["max_grad_norm"] = scheduled_grad_norm(
+            iteration, settings.iterations, settings.max_grad_norm, clip
+        )
+    return hyperparameters

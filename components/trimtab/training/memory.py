@@ -15,14 +15,17 @@ _FP32 = 4
 
 @dataclass(frozen=True)
 class Shape:
+    """Holds the sizes of a model that decide its memory use."""
+
     parameters: int
     trained: int
+    """The number of trainable parameters."""
     layers: int
     width: int
     activations: int
-    """How many numbers one layer keeps of a token for the backward pass."""
+    """The number of values that one layer keeps per token for the backward pass."""
     keys_and_values: int
-    """The same for sampling."""
+    """The number of values that one layer keeps per token in the KV cache."""
 
     @classmethod
     def of(cls, config: PretrainedConfig, lora: LoraSettings | None) -> Self:
@@ -47,7 +50,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes, by what takes them."""
+    """Holds the estimated bytes for each use of memory."""
 
     on_device: dict[str, float]
     offloaded: dict[str, float]
@@ -66,11 +69,21 @@ def estimate(
     frozen_models: int = 0,
     samples_meanwhile: bool = False,
 ) -> Estimate:
-    """At the peak of an update."""
+    """Estimates one process's memory at the peak of an update.
+
+    Args:
+        shape: The model's sizes.
+        compute: The precision, the ZeRO stage, offload and the token budgets.
+        processes: The number of processes that ZeRO shards over.
+        longest: The most tokens in a prompt and its reply.
+        trained_models: 2 with a critic, and otherwise 1.
+        frozen_models: The number of frozen copies, such as the reference model.
+        samples_meanwhile: Whether the sampler's KV cache is held during the update.
+    """
     size, stage = 2 if compute.precision == "bf16" else _FP32, compute.zero_stage(processes)
     trained, tokens = trained_models * shape.trained, pass_limit(compute.tokens_per_pass, longest)
     weights = trained_models * shape.parameters * size / (processes if stage == 3 else 1)
-    # Under ZeRO the optimiser has its own fp32 weights, and a flat copy of its gradients.
+    # Under ZeRO the optimizer has its own fp32 weights, and a flat copy of its gradients.
     optimiser = trained * _FP32 * (4 if stage else 2) / processes
     whole_gradient = _FP32 if size == _FP32 else _FP32 + size  # bf16 ones are summed in fp32.
     kept = shape.layers * shape.activations

@@ -1,4 +1,4 @@
-"""Measures of a batch of rollouts. Give them every group sampled: filtering flatters a policy."""
+"""The metrics of an RL iteration. Their names are a stored format, listed in docs/methods.md."""
 
 import math
 import random
@@ -41,6 +41,7 @@ _FIRST_ITERATIONS = 10
 
 
 def rollout_metrics(groups: Sequence[Group], tolerance: float = FLAT_TOLERANCE) -> dict[str, float]:
+    """Summarises episodes. Pass every sampled group, since the filter biases the kept ones."""
     episodes = episodes_of(groups)
     turns = turns_of(episodes)
     errors = sum(len(group.errors) for group in groups)
@@ -68,13 +69,13 @@ def rollout_metrics(groups: Sequence[Group], tolerance: float = FLAT_TOLERANCE) 
 
 
 def _revisits(group: Group) -> int:
-    """The turns whose state is met more than once, and so can have a step advantage."""
+    """Counts the turns whose state occurs more than once, and so can have a step advantage."""
     visits = Counter(turn.state_key for turn in turns_of(group.episodes))
     return sum(count for count in visits.values() if count > 1)
 
 
 def echo_trap_signs(records: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """The last record against those before it: RAGEN's early signs, and its late one."""
+    """Compares the last record with earlier ones, for RAGEN's signs of the Echo Trap."""
     *earlier, now = records
     signs = {}
     for name in ("reward_std", "grad_norm"):
@@ -87,22 +88,22 @@ def echo_trap_signs(records: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 
 def env_steps(groups: Sequence[Group]) -> int:
-    """One for each action, and for a turn with none. Filtered and broken episodes count."""
-    return sum(max(len(turn.actions), 1) for turn in turns_of(_played(groups)))
+    """Counts the actions, at least one per turn. Episodes that failed with an error count too."""
+    return sum(max(len(turn.actions), 1) for turn in turns_of(_all_episodes(groups)))
 
 
 def token_accounting(batch: RolloutBatch, stale: list[Group], tolerance: float) -> Record:
-    """What became of the groups and tokens. The update accounts for those that reached it."""
+    """Counts the groups and tokens that were sampled, and those dropped before the update."""
     flat = [group for group in batch.dropped if is_flat(group, tolerance)]
     surplus = [group for group in batch.dropped if not is_flat(group, tolerance)]
     kept, padded = episodes_of(batch.kept), sum(is_flat(group, tolerance) for group in batch.kept)
-    broken = [episode for group in batch.sampled for episode in group.errors]
+    failed = [episode for group in batch.sampled for episode in group.errors]
     tokens = {
-        "tokens_sampled": _played(batch.sampled + stale),
-        "tokens_dropped_stale": _played(stale),
+        "tokens_sampled": _all_episodes(batch.sampled + stale),
+        "tokens_dropped_stale": _all_episodes(stale),
         "tokens_dropped_flat": episodes_of(flat),
         "tokens_dropped_surplus": episodes_of(surplus),
-        "tokens_dropped_error": broken,
+        "tokens_dropped_error": failed,
         "tokens_dropped_void": [each for each in kept if each.stop_reason is StopReason.VOID],
     }
     return {
@@ -116,7 +117,7 @@ def token_accounting(batch: RolloutBatch, stale: list[Group], tolerance: float) 
 
 
 def policy_lags(batch: RolloutBatch, version: int, bound: int) -> Record:
-    """By how many versions the kept turns are behind the policy that is to train on them."""
+    """Measures staleness: by how many versions the kept turns are behind the current policy."""
     versions = (turn.policy_version for turn in turns_of(episodes_of(batch.kept)))
     lags = Counter(version - each for each in versions if each is not None)
     if not (bound and lags):
@@ -128,11 +129,11 @@ def policy_lags(batch: RolloutBatch, version: int, bound: int) -> Record:
     }
 
 
-def _played(groups: Sequence[Group]) -> list[Episode]:
+def _all_episodes(groups: Sequence[Group]) -> list[Episode]:
     return [each for group in groups for each in (*group.episodes, *group.errors)]
 
 
-_LOW, _HIGH = 0.8, 1.2
+_LOW_RATIO, _HIGH_RATIO = 0.8, 1.2
 _BUCKETS = [
     f"kl_share/{sign}_{ratio}_{entropy}"
     for sign, ratio, entropy in product(("neg", "pos"), ("fell", "rose"), ("sure", "unsure"))
@@ -141,7 +142,10 @@ _BUCKETS = [
 
 @dataclass(frozen=True)
 class RatioStats:
-    """Sums, so that those of micro-batches add up."""
+    """Counts out-of-range ratios, and splits the KL by advantage, ratio and entropy.
+
+    The fields are sums, so the statistics of micro-batches can be added.
+    """
 
     tokens: int = 0
     too_low: int = 0
@@ -150,7 +154,11 @@ class RatioStats:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, inputs: LossInputs, ref_logp: Tensor, entropy: Tensor, high_entropy: float) -> Self:
+    def of(cls, inputs: LossInputs, high_entropy: float) -> Self:
+        """Measures a micro-batch. A row is `unsure` if its mean entropy exceeds `high_entropy`."""
+        ref_logp, entropy = inputs.ref_logp, inputs.entropy
+        assert ref_logp is not None
+        assert entropy is not None
         mask, ratio, advantages = inputs.mask, inputs.ratio, inputs.advantages
         bucket = (
             4 * (row_means(advantages, mask) > 0)
@@ -161,8 +169,8 @@ class RatioStats:
         sums = np.bincount(bucket.flatten().tolist(), kl.flatten().tolist(), len(_BUCKETS))
         return cls(
             tokens=int(mask.sum()),
-            too_low=int((mask & (advantages < 0) & (ratio < _LOW)).sum()),
-            too_high=int((mask & (advantages > 0) & (ratio > _HIGH)).sum()),
+            too_low=int((mask & (advantages < 0) & (ratio < _LOW_RATIO)).sum()),
+            too_high=int((mask & (advantages > 0) & (ratio > _HIGH_RATIO)).sum()),
             kl_by_bucket=sums.astype(np.float64),
         )
 
@@ -180,19 +188,22 @@ class RatioStats:
         }
 
 
-class Thought(NamedTuple):
+class ReasoningSpan(NamedTuple):
+    """Holds the reasoning of one turn, with the tokens that came before it."""
+
     prompt: Ids
     opening: Ids
+    """The reply's tokens up to and including the opening think tag."""
     ids: Ids
     """The sampled tokens between the tags."""
 
 
-def extract_reasoning(turns: Sequence[Turn], chat_tokenizer: ChatTokenizer) -> list[Thought]:
-    """Those that are not empty."""
-    return list(filter(None, (_thought(turn, chat_tokenizer) for turn in turns)))
+def extract_reasoning(turns: Sequence[Turn], chat_tokenizer: ChatTokenizer) -> list[ReasoningSpan]:
+    """Returns the reasoning of each turn that has any."""
+    return list(filter(None, (_reasoning_span(turn, chat_tokenizer) for turn in turns)))
 
 
-def _thought(turn: Turn, chat_tokenizer: ChatTokenizer) -> Thought | None:
+def _reasoning_span(turn: Turn, chat_tokenizer: ChatTokenizer) -> ReasoningSpan | None:
     tagged = split_reasoning(turn.reply)[0].removesuffix("</think>")
     before, tag, text = tagged.partition("<think>")
     if not turn.tokens or not text.strip():
@@ -204,21 +215,33 @@ def _thought(turn: Turn, chat_tokenizer: ChatTokenizer) -> Thought | None:
 
     start = bisect_left(range(len(reply)), len(before + tag), key=characters)
     end = bisect_right(range(len(reply) + 1), len(tagged), key=characters) - 1
-    return Thought(turn.tokens.prompt, reply[:start], reply[start:end]) if end > start else None
+    return (
+        ReasoningSpan(turn.tokens.prompt, reply[:start], reply[start:end]) if end > start else None
+    )
 
 
 def template_metrics(
-    thoughts: Sequence[Thought], logprob_model: LogprobModel, prompts: int, samples: int, seed: int
+    spans: Sequence[ReasoningSpan],
+    logprob_model: LogprobModel,
+    prompts: int,
+    samples: int,
+    seed: int,
 ) -> dict[str, float]:
-    """Scores a sample of thoughts after each other's prompts. Nothing, with under two prompts."""
-    by_prompt: defaultdict[Ids, list[Thought]] = defaultdict(list)
-    for thought in thoughts:
-        by_prompt[thought.prompt].append(thought)
+    """Tests whether the reasoning depends on its prompt, or has become a template.
+
+    It computes the log-probability of up to `samples` spans after each of `prompts` prompts.
+    With fewer than two distinct prompts it returns no metrics.
+    """
+    by_prompt: defaultdict[Ids, list[ReasoningSpan]] = defaultdict(list)
+    for span in spans:
+        by_prompt[span.prompt].append(span)
     if len(by_prompt) < 2:
         return {}
     chosen = random.Random(seed).sample(list(by_prompt), min(prompts, len(by_prompt)))
-    each = max(1, samples // len(chosen))
-    texts = [(own, text) for own, prompt in enumerate(chosen) for text in by_prompt[prompt][:each]]
+    per_prompt = max(1, samples // len(chosen))
+    texts = [
+        (own, text) for own, prompt in enumerate(chosen) for text in by_prompt[prompt][:per_prompt]
+    ]
     rows = [Row.of_turn(prompt + text.opening, text.ids) for _, text in texts for prompt in chosen]
     return mutual_information(
         logprob_model.compute_logprobs(rows).logp.sum(1).view(len(texts), -1).double().cpu(),
@@ -228,7 +251,13 @@ def template_metrics(
 
 
 def mutual_information(logp_sums: Tensor, lengths: Tensor, own_prompt: Tensor) -> dict[str, float]:
-    """`logp_sums` is [texts, prompts]. Near 0, the reasoning is a template."""
+    """Estimates the mutual information between prompts and reasoning, as RAGEN-2 does.
+
+    Args:
+        logp_sums: The log-probability of each text after each prompt, [texts, prompts].
+        lengths: The number of tokens in each text, [texts].
+        own_prompt: The index of the prompt that each text was sampled from, [texts].
+    """
 
     def own(scores: Tensor) -> Tensor:
         return scores.gather(1, own_prompt[:, None]).squeeze(1)
@@ -247,6 +276,7 @@ def mutual_information(logp_sums: Tensor, lengths: Tensor, own_prompt: Tensor) -
 
 @contextmanager
 def timed(record: Record, phase: str) -> Iterator[None]:
+    """Adds the block's duration to the record's `seconds_PHASE`."""
     started, key = time.perf_counter(), f"seconds_{phase}"
     yield
     record[key] = record.get(key, 0.0) + time.perf_counter() - started

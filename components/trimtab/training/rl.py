@@ -1,4 +1,4 @@
-"""The one RL loop. Every method is a set of its settings."""
+"""The RL training loop, which all methods share. They differ only in their settings."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from trimtab.rollout.actors import DivergenceSafeActor, ModelActor
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.rollout.source import EpisodeSource
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.collector import RolloutCollector
+from trimtab.training.collector import CollectedBatch, RolloutCollector
 from trimtab.training.guard import CollapseGuard
 from trimtab.training.learner import Learner
 from trimtab.training.metrics import (
@@ -55,7 +55,23 @@ class RLTrainer:
         state: RLState,
         callback: Callback = NO_CALLBACK,
     ) -> None:
-        """`export` writes the current policy to a folder. `state` is updated in place."""
+        """Assembles the trainer. `Builder.rl_trainer` builds these parts from a run's settings.
+
+        Args:
+            settings: The `rl` section.
+            limits: The `rollout` section.
+            seed: The seed from which every random draw is derived.
+            source: Produces the episodes, for training and for validation.
+            train_tasks: The tasks to roll out.
+            validation_tasks: The tasks that select the best checkpoint.
+            chat_tokenizer: Encodes the policy's prompts and decodes its replies.
+            sampler: Samples the policy's replies.
+            learner: Updates the policy and any critic.
+            checkpoints: Where the run saves.
+            export: Writes the current policy to a Hugging Face folder.
+            state: A new or restored state, which is updated in place.
+            callback: Receives the metrics, progress, messages and validation episodes.
+        """
         self.settings, self.limits, self.seed, self.state = settings, limits, seed, state
         self.source, self.validation_tasks = source, validation_tasks
         self.chat_tokenizer, self.sampler, self.learner = chat_tokenizer, sampler, learner
@@ -67,70 +83,95 @@ class RLTrainer:
         self.collector = RolloutCollector(settings, seed, source, train_tasks, actor)
 
     def train(self) -> Path:
-        """Trains until the budget or the guard ends it, and returns the best policy's folder."""
+        """Trains until the budget is spent or the guard ends the run.
+
+        Returns:
+            The Hugging Face folder of the policy that was best on validation.
+        """
         self._show_progress()
         try:
             with closing(self.collector):
-                self._train()
+                self._run_iterations()
         except TransientError:
-            # All ranks learn of a lost server at the same point, and never within an update.
+            # Saving is safe: all ranks see a lost server at the same point, never within an update.
             if self.state.iteration:
                 self.checkpoints.save(self.state.iteration, self.learner, self.state)
             raise
         return self.guard.best_folder
 
-    def _train(self) -> None:
+    def step(self) -> None:
+        """Runs one iteration, and appends its metrics to `state.records`."""
+        settings = self.guard.effective_settings()
+        record: Record = {"iteration": self.state.iteration + 1}
+        if self.state.iteration == 0:
+            self.guard.validate_initial_policy(record)
+        self._sync_sampler(record)
+        collected = self._collect_rollouts(record)
+        self._measure_rollouts(collected.batch, record)
+        self._update_models(collected.batch, settings, record)
+        self._finish_iteration(collected, settings, record)
+
+    def _run_iterations(self) -> None:
         state = self.state
-
-        def is_over() -> bool:
-            is_judged = state.reviewed == state.iteration
-            return is_judged and (bool(state.ending) or self.guard.is_budget_spent)
-
-        needed = self.guard.required_folders
-        while not is_over():
+        previously_required = self.guard.required_folders
+        while not self._is_finished:
+            # A run that stopped during validation resumes with the review.
             if state.reviewed == state.iteration:
                 self.step()
             self.guard.review()
-            if self.checkpoints.is_due or is_over():
+            if self.checkpoints.is_due or self._is_finished:
                 self.checkpoints.save(state.iteration, self.learner, state)
-                self.guard.prune_checkpoints(keep=needed)
-                needed = self.guard.required_folders
-            self._report()
+                self.guard.prune_checkpoints(keep=previously_required)
+                previously_required = self.guard.required_folders
+            self._log_iteration()
 
-    def step(self) -> None:
-        state = self.state
-        settings, limits = self.guard.effective_settings(), self.limits
-        record: Record = {"iteration": state.iteration + 1}
-        if state.iteration == 0:
-            self.guard.validate_initial_policy(record)
+    @property
+    def _is_finished(self) -> bool:
+        is_reviewed = self.state.reviewed == self.state.iteration
+        return is_reviewed and (bool(self.state.ending) or self.guard.is_budget_spent)
+
+    def _sync_sampler(self, record: Record) -> None:
+        # Sync even when the weights are unchanged. That empties the KV cache, whose contents
+        # affect rounding, so a resumed run samples exactly what an uninterrupted one would.
         with timed(record, "sync"):
-            # Even if the weights stand: a warm cache rounds otherwise than a resumed run's.
-            self.sampler.update_weights(state.iteration)
+            self.sampler.update_weights(self.state.iteration)
+
+    def _collect_rollouts(self, record: Record) -> CollectedBatch:
         with timed(record, "rollout"):
-            batch, stale, cursor = self.collector.take(state)
-            if not settings.max_staleness:
+            collected = self.collector.next_batch(self.state)
+            if not self.settings.max_staleness:
                 self.sampler.sleep()
-        record |= rollout_metrics(batch.sampled, settings.filter.tolerance) | {
-            **self.sampler.metrics,
-            **policy_lags(batch, state.iteration, settings.max_staleness),
-        }
+        return collected
+
+    def _measure_rollouts(self, batch: RolloutBatch, record: Record) -> None:
+        record |= rollout_metrics(batch.sampled, self.settings.filter.tolerance)
+        record |= self.sampler.metrics
+        record |= policy_lags(batch, self.state.iteration, self.settings.max_staleness)
         with timed(record, "diagnostics"):
-            record |= self._measure_reasoning(batch)
-        shuffle = derive_seed(self.seed, "minibatches", state.iteration)
+            record |= self._reasoning_metrics(batch)
+
+    def _update_models(self, batch: RolloutBatch, settings: RLSettings, record: Record) -> None:
+        state = self.state
+        seed = derive_seed(self.seed, "minibatches", state.iteration)
         is_on_policy = self.sampler.is_exact and not settings.max_staleness
         record |= self.learner.update(
-            batch, settings, limits, state.schedules, state.iteration, shuffle, is_on_policy
+            batch, settings, self.limits, state.schedules, state.iteration, seed, is_on_policy
         )
+
+    def _finish_iteration(
+        self, collected: CollectedBatch, settings: RLSettings, record: Record
+    ) -> None:
+        state, (batch, stale, next_cursor) = self.state, collected
         record |= token_accounting(batch, stale, settings.filter.tolerance)
         record |= echo_trap_signs([*state.records, record])
-        state.iteration, state.task_cursor = state.iteration + 1, cursor
+        state.iteration, state.task_cursor = state.iteration + 1, next_cursor
         state.env_steps += env_steps(batch.sampled + stale)
         state.observations |= observation_hashes(episodes_of(batch.kept))
         record |= {"env_steps": state.env_steps, "learning_rate": settings.learning_rate}
-        # JSON cannot hold what a diverged policy measures.
+        # JSON cannot hold the NaN and infinite metrics of a diverged policy.
         state.records.append({name: each for name, each in record.items() if math.isfinite(each)})
 
-    def _report(self) -> None:
+    def _log_iteration(self) -> None:
         state = self.state
         record = state.records[-1]
         self.callback.on_log("rl", state.iteration, record)
@@ -146,15 +187,15 @@ class RLTrainer:
         else:
             self.callback.on_progress("rl", state.iteration, self.settings.iterations, note)
 
-    def _measure_reasoning(self, batch: RolloutBatch) -> Record:
+    def _reasoning_metrics(self, batch: RolloutBatch) -> Record:
         state = self.state
         settings, turns = self.settings.diagnostics, turns_of(episodes_of(batch.sampled))
-        thoughts = extract_reasoning(turns, self.chat_tokenizer)
-        record = {"reasoning_tokens": sum(len(each.ids) for each in thoughts) / max(len(turns), 1)}
+        spans = extract_reasoning(turns, self.chat_tokenizer)
+        record = {"reasoning_tokens": sum(len(each.ids) for each in spans) / max(len(turns), 1)}
         if settings.reasoning_every and state.iteration % settings.reasoning_every == 0:
             sizes = settings.reasoning_prompts, settings.reasoning_samples
             seed = derive_seed(self.seed, "reasoning", state.iteration)
-            record |= template_metrics(thoughts, self.learner.engine.logprob_model, *sizes, seed)
+            record |= template_metrics(spans, self.learner.engine.logprob_model, *sizes, seed)
         return record
 
     def _validate(self) -> ValidationResult:

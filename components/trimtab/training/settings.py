@@ -1,4 +1,4 @@
-"""How cloning and RL are run."""
+"""The settings of SFT and RL."""
 
 import math
 from typing import Any, Literal, Self
@@ -21,20 +21,20 @@ from trimtab.utils.settings import Command, Section, Share
 
 class DiagnosticSettings(Section):
     high_entropy: NonNegativeFloat = 0.45
-    """The mean entropy above which a row counts as `unsure` in the eight buckets."""
+    """The mean entropy above which a row counts as `unsure` in the `kl_share` metrics."""
     reasoning_every: NonNegativeInt = 5
-    """Iterations between measures of the reasoning's mutual information. 0 takes none."""
+    """Iterations between measurements of the reasoning's mutual information. 0 turns them off."""
     reasoning_prompts: int = Field(default=8, ge=2)
-    """How many prompts they take."""
+    """How many prompts each measurement uses."""
     reasoning_samples: PositiveInt = 64
-    """At most this many texts are scored after each of those prompts."""
+    """The most reasoning texts that are scored after each of those prompts."""
 
 
 class GuardSettings(Section):
     action: Literal["off", "warn", "stop", "rollback"] = "rollback"
     """What the guard does about a collapse."""
     min_drop: Share = 0.1
-    """A smaller fall in validation success is no collapse, however certain it is."""
+    """The smallest drop in validation success that can count as a collapse."""
     max_rollbacks: PositiveInt = 3
     """The collapse after this many rollbacks stops the run."""
     rate_factor: float = Field(default=0.25, gt=0, le=1)
@@ -52,12 +52,12 @@ class GuardSettings(Section):
 
 class OptimizerSettings(Section):
     engine: Literal["deepspeed", "torch"] = "deepspeed"
-    """What runs the optimiser."""
+    """The library that runs the optimizer."""
     processes: PositiveInt = 1
-    """How many train together on a machine, each on a GPU of its own if there are any."""
+    """The number of training processes on each machine. With GPUs, each process takes one."""
     lora: LoraSettings | None = None
     learning_rate: PositiveFloat = 1e-5
-    """AdamW's rate."""
+    """AdamW's learning rate."""
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
@@ -68,9 +68,9 @@ class SFTSettings(OptimizerSettings):
     epochs: PositiveInt = 2
     """Passes over the demonstrations."""
     batch_rows: PositiveInt = 16
-    """Turns per optimiser step."""
+    """Turns per optimizer step."""
     warmup_share: Share = 0.1
-    """The share of steps over which the rate rises, before its cosine decay."""
+    """The share of steps over which the learning rate warms up, before its cosine decay."""
 
 
 class ValidationSettings(EvaluationSettings):
@@ -80,9 +80,9 @@ class ValidationSettings(EvaluationSettings):
 
 class CriticSettings(Section):
     learning_rate: PositiveFloat = 1e-5
-    """The critic's rate."""
+    """The critic's learning rate."""
     value_clip: PositiveFloat = 0.5
-    """How far a value is rewarded for moving in one iteration."""
+    """The clip range of the value loss, around the values from before the update."""
 
 
 class RLSettings(OptimizerSettings, MethodSettings):
@@ -91,26 +91,26 @@ class RLSettings(OptimizerSettings, MethodSettings):
     iterations: PositiveInt = 200
     """How many times to roll out and update."""
     env_steps: PositiveInt | None = None
-    """End sooner, once this many actions have been played. Those of filtered episodes count."""
+    """End the run after this many environment actions, counting those of filtered episodes."""
     learning_rate: PositiveFloat = 1e-6
-    """AdamW's rate, which only the guard changes."""
+    """AdamW's learning rate, which only the guard changes."""
     groups: PositiveInt = 16
     """Tasks per iteration."""
     group_size: int = Field(default=8, ge=2)
-    """Episodes per task. They are compared with each other, so it takes two."""
+    """Episodes per task. They are compared with each other, so there must be at least two."""
     minibatch_rows: PositiveInt = 64
-    """Rows per optimiser step: turns, or with `unit: trajectory` episodes."""
+    """Rows per optimizer step: turns, or with `unit: trajectory` episodes."""
     online_k: PositiveInt = 1
     """RAGEN's Online-k: collect this many times `groups` at once, and use each row once."""
     passes: PositiveInt = 1
     """Passes over each batch."""
     max_staleness: NonNegativeInt = 0
-    """By how many policy versions collection may run ahead of training."""
+    """The most policy versions by which rollouts may lag. Above 0, they run asynchronously."""
     critic: CriticSettings = CriticSettings()
     diagnostics: DiagnosticSettings = DiagnosticSettings()
     guard: GuardSettings = GuardSettings()
     stall_iterations: PositiveInt = 10
-    """Iterations over which a run is judged solved or stalled. If all are wholly flat, it ends."""
+    """Iterations over which a run counts as solved or stalled. If every group is flat, it ends."""
     validation: ValidationSettings = ValidationSettings()
 
     def is_budget_spent(self, iterations: int, env_steps: int) -> bool:
@@ -139,7 +139,7 @@ class LaunchSettings(Section):
     sft: Command | None = None
     """A launcher, such as torchrun with its flags, to which the stage adds its own command."""
     rl: Command | None = None
-    """The same for RL. In both, `{processes}` stands for the stage's `processes`."""
+    """The same for RL. In both, `{processes}` is replaced by the stage's `processes`."""
 
 
 class CheckpointSettings(Section):

@@ -1,4 +1,4 @@
-"""Behaviour cloning: cross-entropy on the reply tokens of demonstrations."""
+"""Supervised fine-tuning (SFT), with cross-entropy on the reply tokens of demonstrations."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class SFTState(BaseModel):
 
 
 def warmup_cosine(step: int, steps: int, warmup_share: float) -> float:
-    """The factor on the rate at a step counted from 0."""
+    """Returns the factor on the learning rate at a step, counted from 0."""
     warmup = math.ceil(warmup_share * steps)
     if step < warmup:
         return (step + 1) / warmup
@@ -39,6 +39,16 @@ def train_sft(
     checkpoints: Checkpoints,
     callback: Callback = NO_CALLBACK,
 ) -> None:
+    """Trains the engine's model in place, resuming from the newest checkpoint if there is one.
+
+    Args:
+        engine: Holds the model and the optimizer.
+        rows: The demonstrations, one for each turn.
+        settings: The epochs, the batch size and the learning rate schedule.
+        seed: Decides the order of the rows.
+        checkpoints: Where the run saves and resumes.
+        callback: Receives the progress and the metrics.
+    """
     batches = [
         batch
         for epoch in range(settings.epochs)
@@ -76,16 +86,16 @@ def train_sft(
 
 
 def accumulate_gradients(engine: Engine, rows: Sequence[Row]) -> float:
-    """Leaves the batch's gradient in the engine, and gives its loss."""
+    """Runs forward and backward over a batch, and returns its loss. It takes no step."""
     lengths = [sum(row.mask) for row in rows]
-    totals = LossDenominators(len(rows), sum(lengths), max(lengths))
+    denominators = LossDenominators(len(rows), sum(lengths), max(lengths))
     total = 0.0
     for batch in engine.logprob_model.micro_batches(rows):
         if not batch:
             dummy_forward_backward(engine)
             continue
-        scores = engine.forward([rows[index] for index in batch], temperature=1.0)
-        loss = aggregate(-scores.logp, scores.mask, "token-mean", totals)
+        output = engine.forward([rows[index] for index in batch], temperature=1.0)
+        loss = aggregate(-output.logp, output.mask, "token-mean", denominators)
         engine.backward(loss)
         total += loss.item()
     return sum(engine.logprob_model.ranks.gather(total))

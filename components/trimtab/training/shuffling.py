@@ -1,4 +1,4 @@
-"""Seeded orders, which a resumed run finds again from a count alone."""
+"""Seeded shuffles, which a resumed run reproduces from a counter alone."""
 
 import random
 from functools import lru_cache
@@ -12,11 +12,12 @@ def _shuffled(count: int, seed: int) -> list[int]:
 
 
 def shuffled_batches(count: int, size: int, seed: int) -> list[list[int]]:
+    """Shuffles the indices below `count` and splits them into batches of at most `size`."""
     order = _shuffled(count, seed)
     return [order[start : start + size] for start in range(0, count, size)]
 
 
 def index_at(cursor: int, count: int, seed: int) -> int:
-    """The item at a place in an endless stream that takes each item once an epoch."""
-    epoch, place = divmod(cursor, count)
-    return _shuffled(count, derive_seed(seed, "tasks", epoch))[place]
+    """Returns the index at `cursor` in an endless stream that is reshuffled every epoch."""
+    epoch, offset = divmod(cursor, count)
+    return _shuffled(count, derive_seed(seed, "tasks", epoch))[offset]

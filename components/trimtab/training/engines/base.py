@@ -1,4 +1,4 @@
-"""An engine owns the optimiser. This one is plain PyTorch."""
+"""The interface of a training engine, and its plain PyTorch implementation."""
 
 import math
 from collections.abc import Sequence
@@ -18,16 +18,18 @@ _COMPUTE = ComputeSettings()
 
 
 class Engine(Protocol):
+    """Owns a model's optimizer, and runs its forward pass, backward pass and step."""
+
     logprob_model: LogprobModel
 
     def forward(self, rows: Sequence[Row], temperature: float) -> TokenLogprobs:
-        """The scores of one micro-batch, with gradients."""
+        """Returns one micro-batch's log-probs and entropies, [rows, tokens], with gradients."""
 
     def backward(self, loss: Tensor) -> None:
-        """Adds to the gradient. The loss already has the whole mini-batch's denominator."""
+        """Accumulates gradients. The loss is already divided by the whole mini-batch's count."""
 
     def step(self, learning_rate: float, max_norm: float) -> float:
-        """Clips and applies the gradient and returns its norm. Skips one that is not finite."""
+        """Clips and applies the gradient unless it is not finite, and returns its norm."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -44,25 +46,27 @@ def make_optimizer(logprob_model: LogprobModel, settings: OptimizerSettings) -> 
 
 
 def dummy_forward_backward(engine: Engine) -> None:
-    """Takes part in a pass that has no rows for this rank."""
+    """Runs a pass with zero gradient, since under ZeRO every rank must join every pass."""
     engine.backward(0 * engine.forward(DUMMY_ROWS, 1.0).logp.sum())
 
 
 def prepare_step(optimizer: torch.optim.Optimizer, learning_rate: float, max_norm: float) -> float:
-    """Sets the rate and clips the gradient. Returns its norm before clipping."""
+    """Sets the learning rate, clips the gradient, and returns its norm before clipping."""
     (group,) = optimizer.param_groups
     group["lr"] = learning_rate
     return float(torch.nn.utils.clip_grad_norm_(group["params"], max_norm))
 
 
 class TorchEngine:
+    """Trains in a single process with PyTorch's AdamW."""
+
     def __init__(self, logprob_model: LogprobModel, settings: OptimizerSettings) -> None:
         self.logprob_model = logprob_model
         self._optimizer = make_optimizer(logprob_model, settings)
 
     def forward(self, rows: Sequence[Row], temperature: float) -> TokenLogprobs:
-        scores: TokenLogprobs = self.logprob_model(rows, temperature)
-        return scores
+        output: TokenLogprobs = self.logprob_model(rows, temperature)
+        return output
 
     def backward(self, loss: Tensor) -> None:
         torch.autograd.backward(loss)
@@ -76,20 +80,20 @@ class TorchEngine:
         return norm
 
     def save(self, folder: Path) -> None:
-        state = {"model": self._trained(), "optimizer": self._optimizer.state_dict()}
+        state = {"model": self._trainable_parameters(), "optimizer": self._optimizer.state_dict()}
         torch.save(state, folder / "engine.pt")
 
     def load(self, folder: Path) -> None:
         state = torch.load(folder / "engine.pt", map_location="cpu")
         self.logprob_model.revision += 1
-        for name, tensor in self._trained().items():
+        for name, tensor in self._trainable_parameters().items():
             tensor.copy_(state["model"][name])
         self._optimizer.load_state_dict(state["optimizer"])
 
     def close(self) -> None:
         self._optimizer.state.clear()
 
-    def _trained(self) -> dict[str, Tensor]:
+    def _trainable_parameters(self) -> dict[str, Tensor]:
         return {
             name: p.detach() for name, p in self.logprob_model.named_parameters() if p.requires_grad
         }
@@ -98,6 +102,7 @@ class TorchEngine:
 def make_engine(
     logprob_model: LogprobModel, settings: OptimizerSettings, compute: ComputeSettings = _COMPUTE
 ) -> Engine:
+    """Builds the engine that `settings.engine` names, around a policy or a critic."""
     if compute.activation_checkpointing:
         enable_activation_checkpointing(logprob_model.model)
     if settings.engine == "torch":

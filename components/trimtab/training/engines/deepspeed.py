@@ -24,10 +24,14 @@ _MAX_BUCKET = 200_000_000
 
 
 class _OneOutput(torch.nn.Module):
-    """ZeRO-3 hooks each output, and ranks fall out of step if their losses read different ones."""
+    """Stacks the log-probabilities and entropies into one output.
+
+    ZeRO-3 hooks each output, and the ranks deadlock if their losses read different ones.
+    """
 
     def __init__(self, logprob_model: LogprobModel) -> None:
         super().__init__()
+        # This attribute's name starts every parameter key in a checkpoint, so it must not change.
         self.scorer = logprob_model
 
     def forward(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
@@ -36,6 +40,8 @@ class _OneOutput(torch.nn.Module):
 
 
 class DeepSpeedEngine:
+    """Trains with DeepSpeed, in one process or sharded over several."""
+
     def __init__(
         self, logprob_model: LogprobModel, settings: OptimizerSettings, compute: ComputeSettings
     ) -> None:
@@ -51,7 +57,7 @@ class DeepSpeedEngine:
                 config=config,
             )[0]
         if not self._stage:
-            self._engine.enable_backward_allreduce = False  # It has nobody to average with.
+            self._engine.enable_backward_allreduce = False  # There is only one rank.
         if self._stage == 3:
             # Gathered once a pass, since ranks project different numbers of chunks through it.
             for parameter in logprob_model.head_parameters():
@@ -63,9 +69,8 @@ class DeepSpeedEngine:
         return TokenLogprobs(logp, entropy, mask)
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(
-            loss * self.logprob_model.ranks.size
-        )  # It averages what should be summed.
+        # DeepSpeed averages over the ranks, but their parts of the loss must be summed.
+        self._engine.backward(loss * self.logprob_model.ranks.size)
 
     def step(self, learning_rate: float, max_norm: float) -> float:
         self.logprob_model.revision += 1
@@ -120,7 +125,7 @@ def _config(stage: int, compute: ComputeSettings, parameters: int) -> dict[str, 
         "bf16": {"enabled": compute.precision == "bf16"},
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": zero,
-        "zero_force_ds_cpu_optimizer": False,  # That one must be compiled.
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own would have to be compiled.
     }
 
 

@@ -22,6 +22,14 @@ def reinforce(inputs, settings):
 def returns(episodes, settings):
     return [episode.total_reward for episode in episodes for _ in episode.turns]
 
+def kl_minus_entropy(inputs, settings):
+    assert inputs.ref_logp.shape == inputs.entropy.shape == inputs.mask.shape
+    assert not inputs.ref_logp.requires_grad
+    return 0.3 * (inputs.logp - inputs.ref_logp).square() / 2 - 0.2 * inputs.entropy
+
+def nothing(inputs, settings):
+    return 0 * inputs.logp
+
 def too_few(episodes, settings):
     return [1]
 """
@@ -34,10 +42,10 @@ def groups(warm_start):
     )
 
 
-def experience_of(groups, policy, reference=None, valuer=None, baseline=0.0, **settings):
+def batch_of(groups, policy, reference=None, value_model=None, baseline=0.0, **settings):
     reference = (reference or policy).logprob_model
     return build_training_batch(
-        groups, policy.logprob_model, reference, RLSettings(**settings), 1.0, valuer, baseline
+        groups, policy.logprob_model, reference, RLSettings(**settings), 1.0, value_model, baseline
     )
 
 
@@ -58,11 +66,9 @@ def test_a_trajectory_scores_as_its_whole_dialogue_does_in_one_row(warm_start):
     spans = [range(len(each.prompt), len(each.prompt + each.reply)) for each in turns]
     mask = tuple(any(at in span for span in spans) for at in range(len(ids)))
     whole = Row(ids, mask)
-    experience = experience_of([group], policy, algorithm="starpo_grpo")
-    torch.testing.assert_close(
-        experience.old.logp, policy.logprob_model.compute_logprobs([whole]).logp
-    )
-    assert experience.sequences.turn_ends().nonzero()[:, 1].tolist() == [5, 11, 17, 23]
+    batch = batch_of([group], policy, algorithm="starpo_grpo")
+    torch.testing.assert_close(batch.old.logp, policy.logprob_model.compute_logprobs([whole]).logp)
+    assert batch.sequences.turn_ends().nonzero()[:, 1].tolist() == [5, 11, 17, 23]
 
 
 def test_the_critic_is_the_same_on_a_tree_and_learns_the_episodes_scores(groups, warm_start):
@@ -70,41 +76,41 @@ def test_the_critic_is_the_same_on_a_tree_and_learns_the_episodes_scores(groups,
     critic = Critic(warm_start().logprob_model)
     engine = make_engine(critic, RLSettings(**settings))
     for seed in range(25):
-        experience = experience_of(groups, warm_start(), valuer=critic, **settings)
-        update_critic(engine, experience, RLSettings(**settings), LIMITS, seed)
+        batch = batch_of(groups, warm_start(), value_model=critic, **settings)
+        update_critic(engine, batch, RLSettings(**settings), LIMITS, seed)
     scores = [e.total_reward - 0.1 * sum(not t.valid for t in e.turns) for e in episodes_of(groups)]
-    assert experience.targets[:, 0].tolist() == pytest.approx(scores, abs=1e-5)
-    assert experience.metrics()["value_explained_variance"] > 0.1
+    assert batch.targets[:, 0].tolist() == pytest.approx(scores, abs=1e-5)
+    assert batch.metrics()["value_explained_variance"] > 0.1
 
     plain = Critic(warm_start(prefix_tree=False).logprob_model)
     plain.load_state_dict(critic.state_dict())
-    rows = experience.sequences.rows
+    rows = batch.sequences.rows
     torch.testing.assert_close(
         plain.compute_logprobs(rows).logp, critic.compute_logprobs(rows).logp
     )
 
     settings["advantage"] = {"critic_share": 0.0}
-    blended = experience_of(groups, warm_start(), valuer=critic, baseline=7, **settings)
-    without = experience_of(
-        groups, warm_start(), valuer=Critic(warm_start().logprob_model), **settings
+    blended = batch_of(groups, warm_start(), value_model=critic, baseline=7, **settings)
+    without = batch_of(
+        groups, warm_start(), value_model=Critic(warm_start().logprob_model), **settings
     )
     torch.testing.assert_close(blended.advantages, without.advantages)
-    torch.testing.assert_close(blended.targets, experience.targets)
+    torch.testing.assert_close(blended.targets, batch.targets)
 
 
 def test_bilevel_gae_discounts_a_win_by_the_turn(groups, warm_start):
     advantage = {"name": "bilevel_gae", "turn_gamma": 0.5, "format_penalty": 0}
     critic = Critic(warm_start().logprob_model)
-    experience = experience_of(groups, warm_start(), valuer=critic, advantage=advantage)
+    batch = batch_of(groups, warm_start(), value_model=critic, advantage=advantage)
     expected = [each.total_reward * 0.5 ** (len(each.turns) - 1) for each in episodes_of(groups)]
-    assert experience.targets[:, 0].tolist() == expected
+    assert batch.targets[:, 0].tolist() == expected
     assert 0.5 in expected
 
 
 def test_kl_in_the_reward_lowers_each_score_and_leaves_the_loss_alone(groups, warm_start):
     def with_coef(coef):
         settings = {"algorithm": "starpo_grpo", "advantage": {"norm": "mean"}, "kl": {"coef": coef}}
-        return experience_of(groups, policy, make_policy(), **settings), RLSettings(**settings)
+        return batch_of(groups, policy, make_policy(), **settings), RLSettings(**settings)
 
     policy = warm_start()
     (free, free_settings), (taxed, taxed_settings) = with_coef(0), with_coef(0.5)
@@ -123,17 +129,36 @@ def test_a_loss_and_an_estimator_can_be_the_users_functions(groups, warm_start, 
     (own := tmp_path / "own.py").write_text(OWN)
     common = {"algorithm": "grpo", "engine": "torch", "entropy_coef": 0, "kl": {"coef": 0}}
     policy = warm_start()
-    experience = experience_of(groups, policy, advantage={"name": f"{own}:returns"}, **common)
-    assert set(experience.advantages.flatten().tolist()) == {0, 1}
+    batch = batch_of(groups, policy, advantage={"name": f"{own}:returns"}, **common)
+    assert set(batch.advantages.flatten().tolist()) == {0, 1}
 
     def gradient(**loss):
-        settings, rows = RLSettings(loss=loss, **common), range(len(experience.sequences))
+        settings, rows = RLSettings(loss=loss, **common), range(len(batch.sequences))
         accumulate_gradients(
-            make_engine(policy.logprob_model, settings), experience, [*rows], settings, LIMITS
+            make_engine(policy.logprob_model, settings), batch, [*rows], settings, LIMITS
         )
         return gradient_of(policy.model)
 
     doubled = gradient(name=f"{own}:reinforce", options={"scale": 2})
     torch.testing.assert_close(doubled, 2 * gradient(name="ppo"), atol=1e-5, rtol=1e-3)
     with pytest.raises(SettingsError, match="one finite number for each turn"):
-        experience_of(groups, policy, advantage={"name": f"{own}:too_few"}, **common)
+        batch_of(groups, policy, advantage={"name": f"{own}:too_few"}, **common)
+
+
+@pytest.mark.parametrize("unit", ["turn", "trajectory"])
+def test_a_custom_loss_can_use_the_reference_and_the_entropy(groups, warm_start, tmp_path, unit):
+    (own := tmp_path / "own.py").write_text(OWN)
+    common = {"algorithm": "grpo", "engine": "torch", "unit": unit}
+    policy = warm_start(tokens_per_pass=100)
+    batch = batch_of(groups, policy, make_policy(), **common)
+
+    def gradient(name, kl_coef, entropy_coef):
+        kl, loss = {"estimator": "k2", "coef": kl_coef}, {"name": f"{own}:{name}"}
+        settings = RLSettings(loss=loss, kl=kl, entropy_coef=entropy_coef, **common)
+        engine, rows = make_engine(policy.logprob_model, settings), range(len(batch.sequences))
+        accumulate_gradients(engine, batch, [*rows], settings, LIMITS)
+        return gradient_of(policy.model)
+
+    built_in = gradient("nothing", 0.3, 0.2)
+    assert built_in.norm() > 0
+    torch.testing.assert_close(gradient("kl_minus_entropy", 0, 0), built_in, atol=1e-5, rtol=1e-3)
