@@ -46,7 +46,7 @@ services:
 
   buckets:
     <<: *image
-    build: {context: .., dockerfile: infra/Dockerfile, target: cpu}  # For all who use the image.
+    build: {context: .., dockerfile: infra/Dockerfile, target: cpu}  # Other services use this image too.
     restart: "no"
     environment: *s3
     command:

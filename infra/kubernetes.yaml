@@ -49,7 +49,7 @@ spec:
             - |
               export PET_NODE_RANK="$JOB_COMPLETION_INDEX"
               [ "$PET_NODE_RANK" = 0 ] && exec trimtab run
-              # Again and again, since the stage comes late and may be retried.
+              # It loops, since the rl stage starts late and may be retried.
               while :; do torchrun --no-python trimtab stage rl; sleep 5; done
           env:  # torchrun reads its flags from these.
             - {name: PET_NNODES, value: "2"}

@@ -2,7 +2,7 @@
 # RL on two nodes of eight GPUs. Run `sbatch slurm.sh` in a workspace on a shared file system, with
 # Trimtab's environment active and this in params.yaml:
 #   launch: {rl: srun torchrun --no-python}
-# A job that is requeued, or submitted again, goes on from its last checkpoint.
+# A job that is requeued, or submitted again, resumes from its last checkpoint.
 #SBATCH --job-name=trimtab
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

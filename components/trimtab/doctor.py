@@ -1,4 +1,4 @@
-"""What `trimtab doctor` checks. Each check gives a note, or raises what a run would meet later."""
+"""The checks of `trimtab doctor`, which find before a run what would make it fail."""
 
 import shutil
 from collections.abc import Callable
@@ -29,18 +29,21 @@ from trimtab.training.settings import OptimizerSettings
 Stage = Literal["sft", "rl"]
 _GB = 1e9
 _SECONDS_TO_ANSWER = 10
-_WAYS_OUT = (
+_MEMORY_ADVICE = (
     "Try compute.precision, zero, offload or activation_checkpointing, more processes, or lora."
 )
 
 
 @dataclass(frozen=True)
 class Doctor:
+    """Checks a workspace's settings against this machine."""
+
     context: Context
     gpu_bytes: float | None = None
-    """Plans for GPUs of this size, in place of this machine's devices."""
+    """If set, the checks assume GPUs of this size instead of this machine's devices."""
 
     def checks(self) -> dict[str, Callable[[], str]]:
+        """Returns the checks by name. Each returns a note, or raises a `TrimtabError`."""
         stages: list[Stage] = ["rl"] if self._settings.cloning.source == "none" else ["sft", "rl"]
         return {
             "settings": self._check_settings,
@@ -99,28 +102,31 @@ class Doctor:
         return f"{count} of {torch.cuda.get_device_name()}"
 
     def _check_memory(self, stage: Stage) -> str:
-        found, processes = self._estimate(stage), self._of(stage).processes
+        found, processes = self._estimate(stage), self._training_settings(stage).processes
         parts = ", ".join(f"{name} {size / _GB:.1f}" for name, size in found.on_device.items())
         note = f"about {found.total / _GB:.1f} GB a process ({parts})"
         in_memory, memory = processes * sum(found.offloaded.values()), psutil.virtual_memory().total
         if in_memory:
             note += f", and {in_memory / _GB:.0f} GB of the machine's memory"
         if self.gpu_bytes or choose_device(self._settings.compute).type == "cuda":
-            room = self.gpu_bytes or torch.cuda.get_device_properties(0).total_memory
+            available = self.gpu_bytes or torch.cuda.get_device_properties(0).total_memory
             if stage == "rl" and self._settings.sampler.shares_gpu(processes):
-                room *= 1 - MEMORY_SHARE[True]
-            if found.total > room:
-                raise SettingsError(f"{note}. A GPU has {room / _GB:.0f} GB for it. {_WAYS_OUT}")
+                available *= 1 - MEMORY_SHARE[True]
+            if found.total > available:
+                raise SettingsError(
+                    f"{note}. A GPU has {available / _GB:.0f} GB for it. {_MEMORY_ADVICE}"
+                )
         else:
             in_memory += processes * found.total
         if in_memory > memory and not self.gpu_bytes:
-            raise SettingsError(f"{note}. The machine has {memory / _GB:.0f} GB. {_WAYS_OUT}")
+            raise SettingsError(f"{note}. The machine has {memory / _GB:.0f} GB. {_MEMORY_ADVICE}")
         return note
 
     def _check_disk(self) -> str:
         shape = Shape.of(self._config, self._settings.rl.lora)
-        # The newest, the next and the guard's two; then exports, outputs and DVC's cache of them.
+        # There are four checkpoints: the newest, the one being written, and the guard's two.
         checkpoints = 4 * (1 + self._settings.rl.has_critic) * 14 * shape.trained
+        # There are seven copies of the weights: exports, outputs, and DVC's cache of them.
         exports = 7 * shape.parameters * (2 if self._settings.compute.precision == "bf16" else 4)
         needed, free = checkpoints + exports, shutil.disk_usage(self.context.workspace.root).free
         note = f"about {needed / _GB:.1f} GB at the most, and {free / _GB:.0f} GB is free"
@@ -145,20 +151,20 @@ class Doctor:
             store.client.search_experiments(max_results=1)
         return "it answers"
 
-    def _of(self, stage: Stage) -> OptimizerSettings:
+    def _training_settings(self, stage: Stage) -> OptimizerSettings:
         return self._settings.sft if stage == "sft" else self._settings.rl
 
     def _estimate(self, stage: Stage) -> Estimate:
-        settings, own, rl = self._settings, self._of(stage), self._settings.rl
-        shape, longest = Shape.of(self._config, own.lora), settings.rollout.max_total_tokens
+        settings, training, rl = self._settings, self._training_settings(stage), self._settings.rl
+        shape, longest = Shape.of(self._config, training.lora), settings.rollout.max_total_tokens
         if stage == "sft":
-            return estimate(shape, settings.compute, own.processes, longest)
+            return estimate(shape, settings.compute, training.processes, longest)
         is_local = settings.sampler.engine == "local"
-        has_copy = settings.sampler_needs_copy(own.processes)
+        has_copy = settings.sampler_needs_copy(training.processes)
         return estimate(
             shape,
             settings.compute,
-            own.processes,
+            training.processes,
             longest,
             trained_models=1 + rl.has_critic,
             frozen_models=(not rl.lora) + has_copy,

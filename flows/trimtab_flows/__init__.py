@@ -1,1 +1,1 @@
-"""The Prefect flow and the command line. Nothing in here is public API."""
+"""Trimtab's Prefect flows and command line. `tasks` and `schedule.tick` are public."""

@@ -1,109 +1,185 @@
-"""Runs stages through DVC, so that `dvc repro` and the flow share one graph and one cache."""
+"""Runs stages through DVC, so that `dvc repro` and the flows share one graph and one cache."""
 
 import json
-import logging
 import os
+import signal
+import subprocess
+import sys
 import sysconfig
 import threading
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from dvc.exceptions import CheckoutError, DvcException
-from dvc.repo import Repo
+from dvc.exceptions import CheckoutError
+from dvc.repo import lock_repo
 from dvc.repo.reproduce import plan_repro
-from dvc.stage.exceptions import StageCmdFailedError
+from dvc.stage import PipelineStage, Stage
 
 from trimtab.errors import DataError, TransientError, TrimtabError
-from trimtab.stages.context import FINGERPRINT
+from trimtab.stages.context import FINGERPRINT, stage_names
 from trimtab.utils.files import read_json, write_json
 from trimtab.utils.hashing import digest, digest_path
 from trimtab.workspace import Workspace
-from trimtab_flows.failures import forget_failure, noted_failure
+from trimtab_flows import dvc_repro
+from trimtab_flows.dvc_repro import open_repo
+from trimtab_flows.failures import clear_failures, stage_failure
+from trimtab_flows.locking import OWNER_PID
+from trimtab_flows.stage_output import WRITE_EVENTS
 
 _POLL_SECONDS = 0.2
 _SECONDS_TO_CLOSE = 3
 
 
-@contextmanager
-def open_repo(workspace: Workspace) -> Iterator[Repo]:
-    logging.getLogger("dvc").setLevel(logging.ERROR)
-    # DVC rewrites this file in place, and would refuse to start on what a kill left of it.
-    locks = workspace.root / ".dvc/tmp/rwlock"
-    if locks.exists() and not locks.stat().st_size:
-        locks.unlink()
-    try:
-        with Repo(str(workspace.root)) as repo:
-            yield repo
-    except DvcException as error:
-        cause = f": {error.__cause__}" if error.__cause__ else ""
-        raise TrimtabError(f"DVC: {error}{cause}") from error
+@dataclass(frozen=True)
+class StageNode:
+    """One stage in the workspace's graph."""
+
+    upstream: list[str]
+    """The stages whose outputs it reads."""
+    outputs: dict[str, Path]
+    """The absolute path of each output, by its path in the workspace."""
 
 
-def stage_order(workspace: Workspace) -> list[str]:
-    """The stages of the workspace's own `dvc.yaml`, each after those that it depends on."""
+def stage_graph(workspace: Workspace) -> dict[str, StageNode]:
+    """Returns the stages of the workspace's `dvc.yaml` by name, each after those it depends on."""
     with open_repo(workspace) as repo:
-        plan = plan_repro(repo.index.graph, list(repo.stage.collect("dvc.yaml")))
-        return [stage.addressing for stage in plan if stage.addressing != FINGERPRINT]
+        graph = repo.index.graph
+        targets = [stage for stage in repo.index.stages if stage.path_in_repo == "dvc.yaml"]
+        return {
+            _name(stage): StageNode(
+                [name for name in map(_name, graph.successors(stage)) if name != FINGERPRINT],
+                {os.path.relpath(o.fs_path, repo.root_dir): Path(o.fs_path) for o in stage.outs},
+            )
+            for stage in plan_repro(graph, targets)
+            if _name(stage) != FINGERPRINT
+        }
 
 
-def stale_stages(workspace: Workspace) -> set[str]:
-    with open_repo(workspace) as repo:
-        return set(repo.status())
+def _name(stage: Stage) -> str:
+    """Returns the stage's DVC target as seen from the workspace, whatever the working directory."""
+    if not isinstance(stage, PipelineStage):
+        return str(stage.path_in_repo)
+    path = stage.path_in_repo
+    return str(stage.name) if path == "dvc.yaml" else f"{path}:{stage.name}"
+
+
+def stale_stages(workspace: Workspace, names: Collection[str]) -> set[str]:
+    """Returns which of these stages are out of date, by the fingerprints as they are on disk."""
+    with open_repo(workspace) as repo, lock_repo(repo):
+        stages = (stage for stage in repo.index.stages if _name(stage) in names)
+        return {_name(stage) for stage in stages if stage.status(check_updates=True)}
 
 
 def track(workspace: Workspace, folder: Path) -> None:
+    """Runs `dvc add` on a folder."""
     with open_repo(workspace) as repo:
         repo.add(str(folder))
 
 
-def reproduce(workspace: Workspace, stage: str) -> bool:
-    """Runs a stage if it is out of date, and says whether it was."""
-    outcome: Future[bool] = Future()
+def reproduce(
+    workspace: Workspace, stage: str, on_line: Callable[[str], None] | None = None
+) -> bool:
+    """Runs one stage if it is out of date, and returns whether it was.
 
-    def work() -> None:
-        try:
-            outcome.set_result(_reproduce(workspace, stage))
-        except BaseException as error:
-            outcome.set_exception(error)
+    Args:
+        workspace: A workspace whose lock the caller holds.
+        stage: The stage's name in `stage_graph`, or `fingerprint`.
+        on_line: Receives each line of the stage's output. By default the stage shares this
+            process's output.
+    """
+    clear_failures(workspace)
+    receiver, sender = Pipe(duplex=False)
+    with receiver:
+        with sender, _sigint_blocked():
+            process = subprocess.Popen(
+                [sys.executable, "-Pm", dvc_repro.__name__, stage, str(sender.fileno())],
+                cwd=workspace.root,
+                env=_stage_environment(is_piped=bool(on_line)),
+                pass_fds=[sender.fileno()],
+                stdout=subprocess.PIPE if on_line else None,
+                stderr=subprocess.STDOUT if on_line else None,
+            )
+        outcome = _wait_for_outcome(process, receiver, on_line)
+    if outcome is None:
+        raise TransientError(f"DVC ended unexpectedly while it ran the {stage} stage.")
+    if isinstance(outcome, ChildProcessError):
+        if recorded := stage_failure(workspace):
+            raise recorded
+        if stage in (FINGERPRINT, *stage_names()):
+            raise TransientError(f"The {stage} stage was killed, perhaps for want of memory.")
+        raise TrimtabError(f"The {stage} stage {outcome}.")
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
-    # In the main thread DVC ignores SIGINT, trusting that the stage is sent it too.
-    threading.Thread(target=work, daemon=True).start()
+
+@contextmanager
+def _sigint_blocked() -> Iterator[None]:
+    """A child inherits the block, so Ctrl-C during its imports prints no traceback."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        while not wait([outcome], _POLL_SECONDS).done:  # Another thread may get the signal.
-            pass
-    except KeyboardInterrupt:
-        wait([outcome], _SECONDS_TO_CLOSE)
-        raise
-    return outcome.result()
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def _reproduce(workspace: Workspace, stage: str) -> bool:
+def _stage_environment(is_piped: bool) -> dict[str, str]:
     # `dvc.yaml` calls `trimtab`, and must get this one even if its environment is not active.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-    forget_failure(workspace)
-    with open_repo(workspace) as repo:
+    piped = {WRITE_EVENTS: "1", "PYTHONUNBUFFERED": "1"} if is_piped else {}
+    return os.environ | {"PATH": path, OWNER_PID: str(os.getpid())} | piped
+
+
+def _wait_for_outcome(
+    process: subprocess.Popen[bytes], conn: Connection, on_line: Callable[[str], None] | None
+) -> bool | BaseException | None:
+    """Returns what `dvc_repro` sends, or None if it ends without sending anything."""
+    reader = threading.Thread(
+        target=copy_context().run, args=(_read_lines, process.stdout, on_line), daemon=True
+    )
+    reader.start()
+    try:
+        while not conn.poll(_POLL_SECONDS):  # Another thread may be the one that gets a signal.
+            pass
+        outcome: bool | BaseException = conn.recv()
+        return outcome
+    except EOFError:
+        return None
+    finally:
         try:
-            return bool(repo.reproduce(stage, single_item=True, run_env={"PATH": path}))
-        except DvcException as error:
-            if isinstance(error.__cause__, StageCmdFailedError):
-                raise noted_failure(workspace, stage) from None
-            raise
+            # After Ctrl-C, which the stage gets too, this gives it time to close its records.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_SECONDS_TO_CLOSE)
+        finally:
+            process.kill()
+            process.wait()
+        reader.join(_SECONDS_TO_CLOSE)  # A process that the stage left behind may keep the pipe.
 
 
-def awaits_push(workspace: Workspace) -> bool:
-    wanted, note = _push_key(workspace), workspace.state / "pushed.json"
-    return wanted is not None and not (note.exists() and read_json(note)["key"] == wanted)
+def _read_lines(pipe: IO[bytes] | None, on_line: Callable[[str], None] | None) -> None:
+    if pipe and on_line:
+        with pipe:
+            for line in pipe:
+                on_line(line.decode(errors="replace").removesuffix("\n"))
+
+
+def needs_push(workspace: Workspace) -> bool:
+    """Returns whether there is a default remote that has not been sent the locked outputs."""
+    wanted, record = _push_key(workspace), workspace.state / "pushed.json"
+    return wanted is not None and not (record.exists() and read_json(record)["key"] == wanted)
 
 
 def push(workspace: Workspace) -> int:
-    """Gives the number of files that were sent."""
+    """Runs `dvc push`, and returns the number of files that were sent."""
     with open_repo(workspace) as repo:
         try:
             count: int = repo.push()
-        except Exception as error:  # Each kind of remote fails in a way of its own.
+        except Exception as error:  # Each kind of remote raises its own exceptions.
             if "is not installed" in str(error) or "requires" in str(error):
                 raise TrimtabError(f"dvc push failed: {error}") from error
             cause = f" ({error.__cause__})" if error.__cause__ else ""
@@ -138,9 +214,9 @@ def uncache(workspace: Workspace, unwanted: set[str], wanted: set[str]) -> None:
         cache = repo.cache.local
         used = repo.used_objs(all_branches=True, all_tags=True).values()
         wanted = wanted | {each.value for hashes in used for each in hashes}
-        doomed = _with_contents(cache, unwanted) - _with_contents(cache, wanted)
-        # Listings last: after a crash they still lead to their files.
-        for md5 in sorted(doomed, key=lambda md5: md5.endswith(".dir")):
+        unused = _with_contents(cache, unwanted) - _with_contents(cache, wanted)
+        # Folder listings go last, so that their files can still be found after a crash.
+        for md5 in sorted(unused, key=lambda md5: md5.endswith(".dir")):
             Path(cache.oid_to_path(md5)).unlink(missing_ok=True)
 
 
@@ -153,7 +229,7 @@ def _with_contents(cache: Any, hashes: Iterable[str]) -> set[str]:
 
 
 def _push_key(workspace: Workspace) -> str | None:
-    """Stands for what is locked and where it should go. None without a default remote."""
+    """Hashes `dvc.lock` and the default remote's address. Returns None without such a remote."""
     with open_repo(workspace) as repo:
         if not (remote := repo.config["core"].get("remote")):
             return None

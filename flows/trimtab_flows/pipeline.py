@@ -1,125 +1,167 @@
-"""The Prefect flow: one task per DVC stage, then the push, registration, the gate and pruning."""
+"""The Prefect flow of `trimtab run`, and the handling of a cancelled or crashed flow run."""
 
+import os
+import signal
 import sys
-from functools import partial
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
-from prefect import State, flow, task
-from prefect.artifacts import create_markdown_artifact
-from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import TaskRun
-from prefect.states import Completed
+import httpx
+from prefect import State, flow, get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
+from prefect.states import Cancelled, Crashed
 
-from trimtab.errors import TransientError
-from trimtab.progress import ProgressCallback
-from trimtab.registry.lineage import publish
-from trimtab.registry.pruning import prune_folders, prune_versions
+from trimtab.registry.pruning import prune_folders
 from trimtab.settings import Settings, load_settings
-from trimtab.stages.context import FINGERPRINT, Context
-from trimtab.tracking.store import open_store
-from trimtab.utils.runtime import import_quickly
+from trimtab.stages.context import FINGERPRINT, stage_names
+from trimtab.utils.files import read_json, write_json
 from trimtab.workspace import Workspace
-from trimtab_flows import dvc
-from trimtab_flows.dvc import reproduce
-from trimtab_flows.flow_runs import watched
-from trimtab_flows.status import awaits_gate
+from trimtab_flows import dvc, tasks
+from trimtab_flows.failures import notify_failure
+from trimtab_flows.status import needs_gate
 
-RETRY_DELAYS: list[float] = [2, 20]
-
-
-def _is_transient(_task: Any, run: TaskRun, state: State[Any]) -> bool:
-    """A failed validation, a bad setting or a bug would only fail again."""
-    error = state.data
-    if not isinstance(error, TransientError):
-        return False
-    if run.run_count <= len(RETRY_DELAYS):
-        print(f"{error} Trying again.", file=sys.stderr)
-    return True
+_POLL_SECONDS = 3
 
 
-_retrying_task = partial(
-    task,
-    cache_policy=NO_CACHE,  # DVC decides what is up to date.
-    retries=len(RETRY_DELAYS),
-    retry_delay_seconds=RETRY_DELAYS,
-    retry_condition_fn=_is_transient,
-)
-
-
-@_retrying_task(task_run_name="{name}")
-def stage(root: Path, name: str) -> State[None]:
-    print(f"==> {name}", file=sys.stderr)
-    if reproduce(Workspace(root), name):
-        return Completed()
-    print("Up to date.", file=sys.stderr)
-    return Completed(name="UpToDate")
-
-
-@_retrying_task(task_run_name="push")
-def push(workspace: Workspace) -> None:
-    print("==> push", file=sys.stderr)
-    print(f"Sent {dvc.push(workspace)} files to the DVC remote.", file=sys.stderr)
-
-
-@_retrying_task(task_run_name="register")
-def register(workspace: Workspace, settings: Settings) -> str:
-    print("==> register", file=sys.stderr)
-    return publish(workspace, settings)
-
-
-@_retrying_task(task_run_name="gate")
-def gate(workspace: Workspace, settings: Settings, version: str) -> State[None]:
-    print("==> gate", file=sys.stderr)
-    challenge = import_quickly("trimtab.registry.challenge").challenge
-    with open_store(workspace.state) as store, ProgressCallback() as callback:
-        decision = challenge(
-            Context("evaluate", workspace, settings, callback), store, version, unattended=True
-        )
-    print(decision, file=sys.stderr)
-    create_markdown_artifact(str(decision).replace("\n", "\n\n", 1), key="trimtab-gate")
-    return Completed(name="Promoted" if decision.promoted else "Refused", message=str(decision))
-
-
-@_retrying_task(task_run_name="prune")
-def prune(workspace: Workspace, settings: Settings) -> None:
-    with open_store(workspace.state) as store:
-        if gone := prune_versions(store, settings, partial(dvc.uncache, workspace)):
-            print(f"Pruned the refused versions {', '.join(gone)}.", file=sys.stderr)
-
-
-def _run_stages(workspace: Workspace, stages: list[str]) -> Settings:
-    """Until the settings stand still, so that a version never holds others than trained it."""
-    while True:
-        settings = load_settings(workspace.params)
-        for name in stages:
-            stage(workspace.root, name)
-        if load_settings(workspace.params) == settings:
-            return settings
-        print("params.yaml changed during the run. Redoing what that touches.", file=sys.stderr)
-        reproduce(workspace, FINGERPRINT)
+@flow(name="trimtab")
+def pipeline(root: Path, stages: list[str], registers: bool = True) -> str | State[None] | None:
+    """Runs the stages that are out of date, and then registers, judges and prunes."""
+    return run_pipeline(Workspace(root), stages, registers)
 
 
 def run_pipeline(
     workspace: Workspace, stages: list[str], registers: bool
 ) -> str | State[None] | None:
-    """Gives the number of the registered version. For a flow that owns the workspace."""
-    settings, version = load_settings(workspace.params), None
-    with watched(workspace) as watch:
+    """Runs the pipeline's tasks in the current flow.
+
+    Args:
+        workspace: A workspace whose lock the caller holds, and whose fingerprints are fresh.
+        stages: The stages to run, each after those that it depends on.
+        registers: Whether to register the model afterwards.
+
+    Returns:
+        The registered version's number if there is one, or the state of a cancelled flow run.
+    """
+    root, settings, version = workspace.root, load_settings(workspace.params), None
+    with track_flow_run(workspace) as cancellation:
         try:
-            settings = _run_stages(workspace, stages)
-            if dvc.awaits_push(workspace):
-                push(workspace)  # First, so that whatever is registered can be restored.
+            settings, outputs = _run_with_stable_settings(workspace, stages)
+            upstream: list[object] = [outputs.get("rl"), outputs.get("evaluate")]
+            if dvc.needs_push(workspace):
+                # The push comes first, so that whatever is registered can be restored.
+                upstream.append(tasks.push(root, *outputs.values()))
             if registers:
-                version = register(workspace, settings)
-                if awaits_gate(workspace, settings, version):
-                    gate(workspace, settings, version)
-                prune(workspace, settings)
+                version, decision = tasks.register(root, *upstream, settings=settings), None
+                if needs_gate(workspace, settings, version):
+                    decision = tasks.gate(root, version, settings=settings)
+                tasks.prune(root, decision or version, settings=settings)
         finally:
             prune_folders(workspace, settings.retention)
-    return watch.state or version
+    return cancellation.state or version
 
 
-@flow(name="trimtab")
-def pipeline(root: Path, stages: list[str], registers: bool = True) -> str | State[None] | None:
-    return run_pipeline(Workspace(root), stages, registers)
+def run_stages(workspace: Workspace, stages: list[str]) -> dict[str, tasks.Outputs]:
+    """Runs each stage's task on the results of those it depends on, and returns the results."""
+    graph = dvc.stage_graph(workspace)
+    outputs: dict[str, tasks.Outputs] = {}
+    for name in stages:
+        upstream = [outputs.get(each) for each in graph[name].upstream] if name in graph else []
+        if name in stage_names():
+            outputs[name] = getattr(tasks, name)(workspace.root, *upstream)
+        else:
+            outputs[name] = tasks.dvc_stage(workspace.root, name, *upstream)
+    return outputs
+
+
+def _run_with_stable_settings(
+    workspace: Workspace, stages: list[str]
+) -> tuple[Settings, dict[str, tasks.Outputs]]:
+    """Repeats while the settings change, so that a version holds the settings that trained it."""
+    passes = []  # Prefect knows a result by its `id`, which a freed one could pass on to another.
+    while True:
+        settings = load_settings(workspace.params)
+        passes.append(run_stages(workspace, stages))
+        if load_settings(workspace.params) == settings:
+            return settings, passes[-1]
+        print("params.yaml changed during the run. Redoing what that touches.", file=sys.stderr)
+        dvc.reproduce(workspace, FINGERPRINT)
+
+
+@dataclass
+class Cancellation:
+    """Records whether the flow run was cancelled in Prefect."""
+
+    is_requested: bool = False
+
+    @property
+    def state(self) -> State[None] | None:
+        """Returns the state for a cancelled flow to return, and None for any other."""
+        return Cancelled(message="Cancelled in Prefect.") if self.is_requested else None
+
+
+@contextmanager
+def track_flow_run(workspace: Workspace) -> Iterator[Cancellation]:
+    """Records the current flow run in the workspace, and ends the block if the run is cancelled.
+
+    The record lets the next run close this one after a crash. Prefect itself stops only a served
+    run, and only if the cancellation went to its own server.
+    """
+    close_crashed_run(workspace)
+    run_id, cancellation, has_ended = UUID(flow_run.id), Cancellation(), threading.Event()
+
+    def poll() -> None:
+        while not cancellation.is_requested and not has_ended.wait(_POLL_SECONDS):
+            # A served run gets one more wait, in which its runner may stop it.
+            if _is_cancelling(run_id) and not has_ended.wait(_POLL_SECONDS):
+                cancellation.is_requested = True
+                os.kill(os.getpid(), signal.SIGINT)
+
+    write_json(workspace.open_flow_run, {"id": str(run_id)})
+    threading.Thread(target=poll, daemon=True).start()
+    try:
+        yield cancellation
+    except KeyboardInterrupt:
+        if not cancellation.is_requested:
+            raise
+    finally:
+        has_ended.set()
+        workspace.open_flow_run.unlink(missing_ok=True)
+
+
+def _is_cancelling(run_id: UUID) -> bool:
+    with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
+        state = client.read_flow_run(run_id).state
+        return bool(state and (state.is_cancelling() or state.is_cancelled()))
+    return False
+
+
+def close_crashed_run(workspace: Workspace) -> None:
+    """Marks a flow run that was left open as crashed. The caller must hold the workspace lock."""
+    if not workspace.open_flow_run.exists():
+        return
+    run_id = UUID(read_json(workspace.open_flow_run)["id"])
+    reason = "Its process ended unexpectedly. The next run resumes from the last checkpoint."
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        run = client.read_flow_run(run_id)
+        run_filter = FlowRunFilter(id=FlowRunFilterId(any_=[run_id]))
+        for each in client.read_task_runs(flow_run_filter=run_filter):
+            if each.state and not each.state.is_final():
+                client.set_task_run_state(each.id, Crashed(message=reason), force=True)
+        if run.state and not run.state.is_final():
+            client.set_flow_run_state(run_id, Crashed(message=reason), force=True)
+        notify_failure(workspace, f"The run {run.name} crashed. {reason}")
+    workspace.open_flow_run.unlink()
+
+
+def flow_result(state: State[Any]) -> str | None:
+    """Returns a finished flow's result, and raises `KeyboardInterrupt` if it was cancelled."""
+    if state.is_cancelled():
+        raise KeyboardInterrupt
+    return cast(str | None, state.result())

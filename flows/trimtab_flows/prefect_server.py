@@ -1,4 +1,4 @@
-"""The embedded Prefect server. Prefect's own temporary one would outlive a killed run."""
+"""Runs the embedded Prefect server. Prefect's own temporary one would outlive a killed run."""
 
 import gc
 import os
@@ -13,9 +13,9 @@ from typing import Literal
 from trimtab.errors import SettingsError, TransientError, TrimtabError, redact_passwords
 from trimtab.utils.files import cache_folder
 from trimtab.utils.locks import lock_database_creation
+from trimtab.utils.processes import die_with
 from trimtab.utils.runtime import import_quickly
 from trimtab.workspace import Workspace
-from trimtab_flows.processes import die_with
 
 _START_SECONDS = 200
 
@@ -33,7 +33,7 @@ def prefect_api(
     # Failures reach the terminal as one message; their tracebacks go to Prefect's own log.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if url := os.environ.get("PREFECT_API_URL"):
-        check_shared(url)
+        check_server(url)
         yield
         return
     home = workspace.state / "prefect"
@@ -47,17 +47,18 @@ def prefect_api(
             _flush()
 
 
-def check_shared(url: str) -> None:
+def check_server(url: str) -> None:
+    """Raises a `TransientError` if the server at PREFECT_API_URL, which is `url`, is down."""
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
-            said = f"Cannot reach Prefect at {url} (PREFECT_API_URL): {error}"
-            raise TransientError(redact_passwords(said))
+            message = f"Cannot reach Prefect at {url} (PREFECT_API_URL): {error}"
+            raise TransientError(redact_passwords(message))
 
 
 def _flush() -> None:
-    """Task states and logs are sent in the background, and must arrive while the server lives."""
+    """Waits for the task states and logs that Prefect sends in the background."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
@@ -66,6 +67,7 @@ def _flush() -> None:
 
 
 def listen(port: int, flag: str = "") -> socket.socket:
+    """Binds a port on loopback. If that fails, the error tells the user to set `flag`."""
     try:
         return socket.create_server(("127.0.0.1", port))
     except (OSError, OverflowError) as error:
@@ -76,12 +78,12 @@ def listen(port: int, flag: str = "") -> socket.socket:
 def embedded_server(
     workspace: Workspace, purpose: Purpose, port: int = 0, preload: Sequence[str] = ()
 ) -> Iterator[str]:
-    """Gives its address. Several may share the workspace's database."""
+    """Runs a server for the block, and yields its address. Several may share one database."""
     home, server = workspace.state / "prefect", None
     log = home / f"{purpose}.log"
     try:
         with lock_database_creation(home / "prefect.db"):
-            # Bound here and handed over, so that nothing can take the port in between.
+            # The server inherits the bound socket, so that nothing can take the port first.
             with listen(port, "--prefect-port") as listener, log.open("w") as output:
                 port, descriptor = listener.getsockname()[1], listener.fileno()
                 variables = {
@@ -100,7 +102,7 @@ def embedded_server(
                 )
             for name in preload:
                 import_quickly(name)
-            if not _answers(port):
+            if not _is_healthy(port):
                 raise TrimtabError(f"The embedded Prefect server did not start. See {log}.")
         yield f"http://127.0.0.1:{port}"
     finally:
@@ -108,7 +110,7 @@ def embedded_server(
             _stop(server)
 
 
-def _answers(port: int) -> bool:
+def _is_healthy(port: int) -> bool:
     connection = HTTPConnection("127.0.0.1", port, timeout=_START_SECONDS)
     try:
         connection.request("GET", "/api/health")
@@ -128,9 +130,9 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
         server.wait()
 
 
-def _serve(purpose: str, descriptor: int, owner: int) -> None:
-    die_with(owner)
-    gc.set_threshold(100_000)  # Starting makes millions of objects, and next to no garbage.
+def _serve(purpose: str, descriptor: int, parent: int) -> None:
+    die_with(parent)
+    gc.set_threshold(100_000)  # Starting makes millions of objects, and almost no garbage.
     import uvicorn
     from prefect.server.api.server import create_app
 

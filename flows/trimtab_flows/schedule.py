@@ -9,34 +9,44 @@ from prefect import State, flow
 from prefect.states import Completed
 
 from trimtab.errors import BusyError, TrimtabError
+from trimtab.utils.processes import die_with
 from trimtab.workspace import Workspace
 from trimtab_flows import dvc
-from trimtab_flows.failures import announcing_failure
-from trimtab_flows.flow_runs import close_crashed_run
-from trimtab_flows.pipeline import run_pipeline
-from trimtab_flows.processes import die_with_schedule, own
-from trimtab_flows.status import nothing_to_do
+from trimtab_flows.failures import notify_on_failure
+from trimtab_flows.locking import lock_workspace
+from trimtab_flows.pipeline import close_crashed_run, run_pipeline
+from trimtab_flows.status import prepare_run
+
+SCHEDULE_PID = "TRIMTAB_SCHEDULE_PID"
+"""The variable in which `trimtab schedule` gives its process id. A work pool does not set it."""
 
 
 @flow(name="trimtab-scheduled")
 def tick(root: Path, from_champion: bool = False) -> str | State[None] | None:
-    die_with_schedule()
-    with announcing_failure(Workspace(root)), ExitStack() as held:
+    """Does what `trimtab run` does, or ends as `Skipped` if the workspace is busy.
+
+    Args:
+        root: The workspace's folder.
+        from_champion: Whether to train the champion further when everything is up to date.
+    """
+    if SCHEDULE_PID in os.environ:
+        die_with(int(os.environ[SCHEDULE_PID]))
+    with notify_on_failure(Workspace(root)), ExitStack() as stack:
         try:
-            os.chdir(root)  # The settings name files from there.
-            held.enter_context(own(workspace := Workspace.current()))
+            os.chdir(root)  # Paths in the settings are relative to the workspace.
+            stack.enter_context(lock_workspace(workspace := Workspace.current()))
             close_crashed_run(workspace)
-            stages = dvc.stage_order(workspace)
-            if version := nothing_to_do(workspace, stages, from_champion):
-                return _told("UpToDate", f"Nothing has changed since version {version}.")
+            stages = list(dvc.stage_graph(workspace))
+            if version := prepare_run(workspace, stages, from_champion):
+                return _end_early("UpToDate", f"Nothing has changed since version {version}.")
             return run_pipeline(workspace, stages, registers=True)
         except BusyError as error:
-            return _told("Skipped", f"Skipped. {error}")
+            return _end_early("Skipped", f"Skipped. {error}")
         except (TrimtabError, OSError) as error:
             print(f"Error: {error}", file=sys.stderr)
             raise
 
 
-def _told(name: str, message: str) -> State[None]:
+def _end_early(state_name: str, message: str) -> State[None]:
     print(message, file=sys.stderr)
-    return Completed(name=name, message=message)
+    return Completed(name=state_name, message=message)

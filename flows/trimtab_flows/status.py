@@ -1,4 +1,4 @@
-"""Whether a run has anything to do. DVC and the registry tell in seconds, without Prefect."""
+"""Finds out from DVC and the registry what a run has to do, without starting Prefect."""
 
 import sys
 
@@ -13,10 +13,11 @@ from trimtab.workspace import Workspace
 from trimtab_flows import dvc
 
 
-def nothing_to_do(workspace: Workspace, stages: list[str], from_champion: bool) -> str | None:
-    """The version of the workspace's model, if a run would change nothing.
+def prepare_run(workspace: Workspace, stages: list[str], from_champion: bool) -> str | None:
+    """Refreshes the fingerprints, and returns the model's version if a run has nothing to do.
 
-    Only then does `from_champion` set the next task, so an unfinished run is always resumed.
+    Only when there is nothing else to do does `from_champion` set up further training, so an
+    unfinished run is always resumed first.
     """
     settings = load_settings(workspace.params)
     version = _finished_version(workspace, settings) if is_up_to_date(workspace, stages) else None
@@ -27,44 +28,61 @@ def nothing_to_do(workspace: Workspace, stages: list[str], from_champion: bool) 
 
 
 def describe_version(workspace: Workspace, name: str, version: str) -> str:
+    """Says whether a version is the champion, and if not, what its verdict is."""
     with open_store(workspace.state) as store:
         champion = PromotionLog.read(store, name).champion
         verdict = store.client.get_model_version(name, version).tags.get(VERDICT_TAG, "not judged")
     if champion == version:
         return "the champion"
-    ruler = f"version {champion} is champion" if champion else "there is no champion"
-    return f"{verdict.replace('_', ' ')} ({ruler})"
+    current = f"version {champion} is champion" if champion else "there is no champion"
+    return f"{verdict.replace('_', ' ')} ({current})"
 
 
-def settle_tracking(workspace: Workspace) -> None:
+def flush_tracking(workspace: Workspace) -> None:
+    """Sends MLflow the records that earlier runs could not send."""
     if any(workspace.state.glob("outbox/*")):
         with open_store(workspace.state) as store:
             flush_pending_runs(store)
 
 
 def is_up_to_date(workspace: Workspace, stages: list[str]) -> bool:
-    settle_tracking(workspace)
+    """Refreshes the fingerprints, and returns whether the stages are up to date and pushed."""
+    flush_tracking(workspace)
     dvc.reproduce(workspace, FINGERPRINT)
-    return not dvc.stale_stages(workspace) & set(stages) and not dvc.awaits_push(workspace)
+    return not dvc.stale_stages(workspace, stages) and not dvc.needs_push(workspace)
 
 
 def _finished_version(workspace: Workspace, settings: Settings) -> str | None:
-    """The version of the workspace's model, if it is registered and the gate is done with it."""
+    """Returns the version of `models/rl`, if it is registered and does not wait for the gate."""
     with open_store(workspace.state) as store:
         version = registered_version(store, settings.registry.name, workspace.model("rl"))
-    return None if version is None or awaits_gate(workspace, settings, version) else version
+    return None if version is None or needs_gate(workspace, settings, version) else version
 
 
-def awaits_gate(workspace: Workspace, settings: Settings, version: str) -> bool:
-    name = settings.registry.name
-    with open_store(workspace.state) as store:
-        PromotionLog.read(store, name)  # A promotion that a crash cut short has no verdict yet.
-        is_judged = VERDICT_TAG in store.client.get_model_version(name, version).tags
+def needs_gate(workspace: Workspace, settings: Settings, version: str) -> bool:
+    """Returns whether a run should put this version through the gate."""
+    is_judged = has_verdict(workspace, settings.registry.name, version)
     return settings.promotion.automatic and not is_judged
 
 
+def has_verdict(workspace: Workspace, name: str, version: str) -> bool:
+    """Returns whether the gate or a person has decided about a version."""
+    with open_store(workspace.state) as store:
+        PromotionLog.read(store, name)  # This finishes a promotion that a crash cut short.
+        return VERDICT_TAG in store.client.get_model_version(name, version).tags
+
+
+def is_champion(workspace: Workspace, name: str, version: str) -> bool:
+    """Returns whether a version is the champion."""
+    with open_store(workspace.state) as store:
+        return PromotionLog.read(store, name).champion == version
+
+
 def continue_from_champion(workspace: Workspace, settings: Settings) -> bool:
-    """In `params.yaml`, so that the run can be reproduced. False if there is no champion."""
+    """Makes the champion the warm start, on new training tasks. Returns False without a champion.
+
+    The change is written to `params.yaml`, so that the run can be reproduced.
+    """
     name, draw = settings.registry.name, settings.tasks.draw + 1
     with open_store(workspace.state) as store:
         if (champion := PromotionLog.read(store, name).champion) is None:

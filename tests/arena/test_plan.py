@@ -8,7 +8,7 @@ from trimtab.settings import check_section, parse_yaml
 from trimtab.training.settings import RLSettings
 
 
-def roster_of(plan, recipe="tiny"):
+def matrix_of(plan, recipe="tiny"):
     matrix = RunMatrix(check_section(Plan, plan, "arena.yaml"), parse_yaml(recipe_text(recipe), ""))
     matrix.check()
     return matrix
@@ -16,25 +16,25 @@ def roster_of(plan, recipe="tiny"):
 
 @pytest.mark.parametrize("name", arena_names())
 def test_every_shipped_arena_fits_its_recipe(name):
-    assert roster_of(read_plan(name), name if name == "collapse" else "tiny").every_entry()
+    assert matrix_of(read_plan(name), name if name == "collapse" else "tiny").all_runs()
 
 
-def test_the_presets_compete_as_published_whatever_the_workspaces_dials():
-    entries = roster_of(read_plan("presets")).every_entry()
-    assert {entry.contestant for entry in entries} == set(PRESETS)
-    for entry in entries:
+def test_the_presets_run_as_published_whatever_the_workspaces_hyperparameters():
+    specs = matrix_of(read_plan("presets")).all_runs()
+    assert {spec.config for spec in specs} == set(PRESETS)
+    for spec in specs:
         parts = {"unit", "loss", "advantage", "filter", "kl"}
-        published = RLSettings(algorithm=entry.contestant).model_dump(include=parts)
-        assert entry.settings.rl.model_dump(include=parts) == published
+        published = RLSettings(algorithm=spec.config).model_dump(include=parts)
+        assert spec.settings.rl.model_dump(include=parts) == published
 
 
 def test_methods_variants_and_values_are_crossed_and_keep_the_other_settings():
     variants = {"plain": None, "bare": {"rl": {"kl": {"coef": 0}}}}
     plan = {"methods": ["grpo", "gspo"], "variants": variants, "vary": {"rl.groups": [2, 3]}}
-    entries = roster_of(plan | {"seeds": [7], "budget": {"env_steps": 500}}).every_entry()
-    assert len(entries) == 8
-    assert entries[-1].name == "gspo, bare, rl.groups=3, seed 7"
-    rl = entries[-1].settings.rl
+    specs = matrix_of(plan | {"seeds": [7], "budget": {"env_steps": 500}}).all_runs()
+    assert len(specs) == 8
+    assert specs[-1].name == "gspo, bare, rl.groups=3, seed 7"
+    rl = specs[-1].settings.rl
     assert (rl.algorithm, rl.kl.coef, rl.groups, rl.env_steps) == ("gspo", 0, 3, 500)
     assert (rl.learning_rate, rl.iterations) == (5e-4, 500)
 
@@ -42,7 +42,7 @@ def test_methods_variants_and_values_are_crossed_and_keep_the_other_settings():
 @pytest.mark.parametrize(
     ("plan", "reason"),
     [
-        ({}, "nobody competes"),
+        ({}, "nothing to compare"),
         ({"method": ["grpo"]}, "Did you mean 'methods'"),
         ({"methods": ["grpo", "sampoo"]}, "Did you mean 'sampo'"),
         ({"methods": ["grpo"], "seeds": [1, 1]}, "lists a value twice"),
@@ -53,7 +53,10 @@ def test_methods_variants_and_values_are_crossed_and_keep_the_other_settings():
         ({"methods": ["grpo"], "set": {"rl.loss.name": "absent.py:f"}}, "absent.py"),
         ({"methods": ["grpo"], "vary": {"rl.algorithm": ["gspo"]}}, "varied in two places"),
         ({"variants": {"a": {"rl": {"groups": 2}}}, "vary": {"rl.groups": [3]}}, "two places"),
-        ({"methods": ["grpo"], "tune": {"seed": 0, "choose": {"rl.groups": [2]}}}, "flatter"),
+        (
+            {"methods": ["grpo"], "tune": {"seed": 0, "choose": {"rl.groups": [2]}}},
+            "would be biased",
+        ),
         ({"vary": {"sft.epochs": [1, 2]}}, "one warm start"),
         ({"vary": {"rl.iterations": [1, 2]}}, "belongs to 'budget'"),
         ({"vary": {"env.boxes": [1, 2]}}, "make other tasks"),
@@ -64,4 +67,4 @@ def test_methods_variants_and_values_are_crossed_and_keep_the_other_settings():
 )
 def test_a_plan_that_makes_no_sense_is_refused_before_anything_runs(plan, reason):
     with pytest.raises(SettingsError, match=reason):
-        roster_of(plan)
+        matrix_of(plan)

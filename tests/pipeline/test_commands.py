@@ -34,6 +34,11 @@ def test_init_changes_only_what_is_set_and_keeps_comments_and_existing_files(tmp
     assert (tmp_path / "params.yaml").read_text() == expected
 
 
+def test_init_names_the_dataset_to_fetch(tmp_path):
+    printed = call(tmp_path, "trimtab", "init", "a", "--recipe", "webshop-cpu").stdout
+    assert "cd a && trimtab data fetch webshop && trimtab run" in printed
+
+
 def test_init_drops_the_recipes_keys_for_another_environment(tmp_path):
     call_here(tmp_path, "init", ".", "--set", "env.boxes=2", "--set", "env.name=sokoban")
     env = load_settings(tmp_path / "params.yaml").env

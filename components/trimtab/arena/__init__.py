@@ -1,1 +1,1 @@
-"""Methods or settings, over seeds, from one warm start and at one budget."""
+"""Compares methods or settings over several seeds, from one warm start and at one budget."""

@@ -1,4 +1,4 @@
-"""An arena file: who competes, on which seeds and at what budget."""
+"""Reads an arena file, and expands it into the settings of every run."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -24,11 +24,13 @@ Changes = dict[str, Any]
 
 Choices = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
-# With a budget of steps, the number of iterations is only a backstop.
+# With a budget of steps, the number of iterations is only an upper limit.
 _MANY_ITERATIONS = 1_000_000
 
 
 class Budget(Section):
+    """How long each run trains, in environment steps or in iterations."""
+
     env_steps: PositiveInt | None = None
     iterations: PositiveInt | None = None
 
@@ -50,12 +52,16 @@ class Budget(Section):
 
 
 class Tuning(Section):
+    """The values that each configuration tries on a separate seed before the comparison."""
+
     seed: NonNegativeInt
     choose: Choices = Field(min_length=1)
     budget: Budget | None = None
 
 
 class Plan(Section):
+    """The keys of an arena file, which docs/arena.md describes."""
+
     methods: list[str] = Field(default=[])
     variants: dict[str, Changes | None] = Field(default={})
     vary: Choices = Field(default={})
@@ -67,15 +73,15 @@ class Plan(Section):
     published: dict[str, float] = Field(default={})
 
     @model_validator(mode="after")
-    def _is_a_fair_contest(self) -> Self:
+    def _is_a_fair_comparison(self) -> Self:
         if not (self.methods or self.variants or self.vary):
-            raise ValueError("nobody competes. Give 'methods', 'variants' or 'vary'")
+            raise ValueError("there is nothing to compare. Give 'methods', 'variants' or 'vary'")
         lists: Choices = {"methods": self.methods, "seeds": self.seeds, **self.vary}
         for name, listed in lists.items():
             if len({*map(repr, listed)}) < len(listed):
                 raise ValueError(f"'{name}' lists a value twice")
         if self.tune and self.tune.seed in self.seeds:
-            raise ValueError("'tune.seed' is among 'seeds', whose results it would flatter")
+            raise ValueError("'tune.seed' is among 'seeds', so the results would be biased")
         chosen = self.tune.choose if self.tune else {}
         variants = {key for changes in self.variants.values() for key in dotted(changes or {})}
         axes = [*(["rl.algorithm"] if self.methods else []), *variants, *self.vary, *chosen]
@@ -84,20 +90,20 @@ class Plan(Section):
         return self
 
     @property
-    def contestants(self) -> dict[str, Changes]:
-        """Every method with every variant and every value of `vary`, by name."""
+    def configs(self) -> dict[str, Changes]:
+        """Returns every combination of a method, a variant and values of `vary`, by name."""
         methods = {name: {"rl.algorithm": name} for name in self.methods}
         variants = {name: changes or {} for name, changes in self.variants.items()}
         return _cross([methods, variants, *_axes(self.vary)])
 
     @property
     def candidates(self) -> dict[str, Changes]:
-        """What tuning chooses from, for each contestant."""
+        """Returns the combinations of values that tuning chooses from, by name."""
         return _cross(_axes(self.tune.choose)) if self.tune else {}
 
 
 def dotted(changes: Changes) -> Changes:
-    """Nested keys mean the same as dotted ones."""
+    """Flattens nested keys into dotted ones."""
     flat: Changes = {}
     for key, value in changes.items():
         if value and isinstance(value, dict):
@@ -113,13 +119,13 @@ def _axes(choices: Choices) -> list[dict[str, Changes]]:
 
 def _cross(axes: list[dict[str, Changes]]) -> dict[str, Changes]:
     return {
-        ", ".join(name for name, _ in picked): {k: v for _, own in picked for k, v in own.items()}
+        ", ".join(name for name, _ in picked): {k: v for _, part in picked for k, v in part.items()}
         for picked in product(*(axis.items() for axis in axes if axis))
     }
 
 
 def read_plan(source: str) -> dict[str, Any]:
-    """A file's keys, or those of a shipped arena, not yet checked."""
+    """Returns the unchecked keys of an arena file, or of the shipped arena of that name."""
     if Path(source).is_file():
         text = read_text(Path(source))
     elif source in arena_names():
@@ -130,29 +136,30 @@ def read_plan(source: str) -> dict[str, Any]:
         )
     if not isinstance(given := parse_yaml(text, source), dict):
         raise SettingsError(f"{source} should hold keys and values, such as `methods: [sampo]`.")
-    return {key: value for key, value in given.items() if value is not None}  # A bare heading.
+    return {key: value for key, value in given.items() if value is not None}  # An empty section.
 
 
 _TASKS_COMPARED = 32
 _NO_CLONING = ("collect.source", "none")
-_READ_BY_RUNS = (
+_RUN_SECTIONS = (
     *("env", "prompt", "rollout", "rewards", "rl", "evaluate"),
     *("compute", "sampler", "launch", "workers"),
 )
-_OF_A_PRESET = ("unit", "loss", "advantage", "filter", "kl", "critic")
-_SHARED = {
+_PRESET_KEYS = ("unit", "loss", "advantage", "filter", "kl", "critic")
+_FIXED_KEYS = {
     "seed": "list it under 'seeds'",
     "rl.iterations": "it belongs to 'budget'",
     "rl.env_steps": "it belongs to 'budget'",
-    "env.name": "all runs play this workspace's tasks",
+    "env.name": "all runs use this workspace's tasks",
 }
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One run."""
+class RunSpec:
+    """The settings of one run."""
 
-    contestant: str
+    config: str
+    """The name of its configuration. Stored files call it the `contestant`."""
     candidate: str
     """The name of its tuned values."""
     params: dict[str, Any]
@@ -160,84 +167,87 @@ class Entry:
 
     @property
     def settings(self) -> Settings:
-        return check_settings(self.params, f"the arena's '{self.contestant}'")
+        return check_settings(self.params, f"the arena's '{self.config}'")
 
     @property
     def name(self) -> str:
-        parts = [self.contestant, self.candidate if self.is_tuning else ""]
+        parts = [self.config, self.candidate if self.is_tuning else ""]
         return ", ".join([*filter(None, parts), f"seed {self.params['seed']}"])
 
 
 @dataclass(frozen=True)
 class RunMatrix:
+    """A plan applied to a workspace's settings."""
+
     plan: Plan
     params: dict[str, Any]
-    """The workspace's own."""
+    """The contents of the workspace's `params.yaml`."""
 
     @property
     def budget(self) -> Budget:
+        """Returns the plan's budget, or else the workspace's."""
         if self.plan.budget:
             return self.plan.budget
-        own = check_settings(self.params, "params.yaml").rl
-        return (
-            Budget(env_steps=own.env_steps) if own.env_steps else Budget(iterations=own.iterations)
-        )
+        rl = check_settings(self.params, "params.yaml").rl
+        return Budget(env_steps=rl.env_steps) if rl.env_steps else Budget(iterations=rl.iterations)
 
-    def tuning(self, contestant: str) -> list[Entry]:
+    def tuning_runs(self, config: str) -> list[RunSpec]:
+        """Returns one run for each candidate, on the tuning seed."""
         if not (tune := self.plan.tune):
             return []
         budget = tune.budget or self.budget
         return [
-            Entry(contestant, name, self._params(contestant, name, tune.seed, budget), True)
+            RunSpec(config, name, self._params(config, name, tune.seed, budget), True)
             for name in self.plan.candidates
         ]
 
-    def final(self, contestant: str, candidate: str) -> list[Entry]:
+    def final_runs(self, config: str, candidate: str) -> list[RunSpec]:
+        """Returns one run for each seed, with the chosen candidate's values."""
         return [
-            Entry(contestant, candidate, self._params(contestant, candidate, seed, self.budget))
+            RunSpec(config, candidate, self._params(config, candidate, seed, self.budget))
             for seed in self.plan.seeds
         ]
 
     def check(self) -> None:
-        """Now, and not when a run's turn comes hours later."""
-        own = check_settings(self.params, "params.yaml")
-        for entry in self.every_entry():
-            settings = entry.settings
-            _check_that_it_runs_alone(settings)
+        """Checks the settings of every run, so that none fails on them hours later."""
+        base = check_settings(self.params, "params.yaml")
+        for spec in self.all_runs():
+            settings = spec.settings
+            _check_single_process(settings)
             functions = (reward.function for reward in settings.rewards.values())
             for reference in filter(None, (*settings.rl.code(), *functions)):
                 plugins.load(reference)
-            if settings.env != own.env and _first_tasks(settings) != _first_tasks(own):
+            if settings.env != base.env and _first_tasks(settings) != _first_tasks(base):
                 raise SettingsError(
-                    f"The env settings of '{entry.contestant}' make other tasks, and all runs "
-                    "play this workspace's. Give them a workspace of their own."
+                    f"The env settings of '{spec.config}' make other tasks, and all runs "
+                    "use this workspace's. Give them a workspace of their own."
                 )
 
-    def every_entry(self) -> list[Entry]:
-        """All that may come to run, whatever tuning chooses."""
-        entries = []
-        for contestant in self.plan.contestants:
-            entries += self.tuning(contestant)
+    def all_runs(self) -> list[RunSpec]:
+        """Returns every run that may be needed, whatever tuning chooses."""
+        specs = []
+        for config in self.plan.configs:
+            specs += self.tuning_runs(config)
             for candidate in self.plan.candidates or [""]:
-                entries += self.final(contestant, candidate)
-        return entries
+                specs += self.final_runs(config, candidate)
+        return specs
 
-    def _params(self, contestant: str, candidate: str, seed: int, budget: Budget) -> dict[str, Any]:
+    def _params(self, config: str, candidate: str, seed: int, budget: Budget) -> dict[str, Any]:
         plan, params = self.plan, deepcopy(self.params)
-        layers = plan.set, plan.contestants[contestant], plan.candidates.get(candidate, {})
+        layers = plan.set, plan.configs[config], plan.candidates.get(candidate, {})
         changes = {key: value for layer in layers for key, value in dotted(layer).items()}
         for key, value in changes.items():
             _check_key(key, value)
-        if "rl.algorithm" in changes:  # The workspace's dials were for its own method.
+        if "rl.algorithm" in changes:  # The workspace's values were chosen for another method.
             params["rl"] = {
-                k: v for k, v in (params.get("rl") or {}).items() if k not in _OF_A_PRESET
+                k: v for k, v in (params.get("rl") or {}).items() if k not in _PRESET_KEYS
             }
         for key, value in (changes | budget.changes | {"seed": seed}).items():
             _put(params, key, deepcopy(value))
         return params
 
 
-def _check_that_it_runs_alone(settings: Settings) -> None:
+def _check_single_process(settings: Settings) -> None:
     if settings.rl.processes > 1 or settings.launch.rl:
         raise SettingsError(
             "An arena's run is one process. Add `--set rl.processes=1 --set launch.rl=null`, and "
@@ -257,9 +267,9 @@ def _first_tasks(settings: Settings) -> list[Task]:
 
 def _check_key(key: str, value: Any) -> None:
     section = key.partition(".")[0]
-    if key in _SHARED:
-        raise SettingsError(f"The arena cannot set {key}: {_SHARED[key]}.")
-    if section in Settings.model_fields and section not in _READ_BY_RUNS:
+    if key in _FIXED_KEYS:
+        raise SettingsError(f"The arena cannot set {key}: {_FIXED_KEYS[key]}.")
+    if section in Settings.model_fields and section not in _RUN_SECTIONS:
         if (key, value) == _NO_CLONING:
             return
         raise SettingsError(

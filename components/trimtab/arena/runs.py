@@ -1,4 +1,4 @@
-"""One run of an arena. Its folder is named by all that decides it, so no run is done twice."""
+"""The files and the MLflow run of each of an arena's runs."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trimtab.arena.plan import Entry
+from trimtab.arena.plan import RunSpec
 from trimtab.datasets.tasks import split_tasks, write_tasks
 from trimtab.envs.contract import temporary_env
 from trimtab.stages.context import Context
@@ -21,9 +21,11 @@ from trimtab.workspace import Workspace
 
 @dataclass(frozen=True)
 class Trial:
-    entry: Entry
+    """One run in a workspace. Its folder is named by its key, so no run is done twice."""
+
+    spec: RunSpec
     shared: Context
-    """Any context of the workspace, for what it has hashed already."""
+    """Any context of the workspace, whose cache of file hashes the trial shares."""
     fresh_tasks: Path
     parent_run: str
 
@@ -33,20 +35,21 @@ class Trial:
 
     @cached_property
     def context(self) -> Context:
-        return replace(self.shared, stage="rl", settings=self.entry.settings)
+        return replace(self.shared, stage="rl", settings=self.spec.settings)
 
     @property
-    def is_cloned(self) -> bool:
+    def starts_from_sft(self) -> bool:
         return self.context.settings.cloning.source != "none"
 
     @cached_property
     def key(self) -> str:
+        """Hashes everything that decides the result."""
         scoring = [
             dump_for_hashing(self.context.settings, "evaluate"),
             digest_path(self.fresh_tasks),
         ]
-        code = ARENA_HASH
-        return digest([self.context.key, code, self.is_cloned, self.entry.is_tuning or scoring])
+        scored_on = self.spec.is_tuning or scoring
+        return digest([self.context.key, ARENA_HASH, self.starts_from_sft, scored_on])
 
     @property
     def folder(self) -> Path:
@@ -64,14 +67,15 @@ class Trial:
     def records(self) -> list[dict[str, Any]]:
         return read_jsonl(self.folder / "rl.jsonl")
 
-    def tracked(self, store: Store) -> AbstractContextManager[Run]:
-        experiment, name = self.context.settings.registry.name, self.entry.name
+    def mlflow_run(self, store: Store) -> AbstractContextManager[Run]:
+        """Opens the trial's MLflow run, nested under the arena's."""
+        experiment, name = self.context.settings.registry.name, self.spec.name
         attempt = digest([self.parent_run, name, self.key])
         return running(store, experiment, name, self.key, attempt, self.parent_run)
 
     def log(self, run: Run) -> None:
-        """All of a finished run. Another arena may have done the work."""
-        run.describe(self.context.own_settings, {"trimtab.contestant": self.entry.contestant})
+        """Logs a finished trial to MLflow in full, since another arena may have trained it."""
+        run.describe(self.context.own_settings, {"trimtab.contestant": self.spec.config})
         tracker = MlflowCallback(run, episode_text=False)
         for record in self.records:
             tracker.on_log("rl", record["iteration"], record)
@@ -80,7 +84,10 @@ class Trial:
 
 
 def draw_fresh_tasks(context: Context, count: int) -> Path:
-    """Tasks of the validation side that are not on its list. With none to spare, that list."""
+    """Writes up to `count` tasks of the validation split that are not in its list.
+
+    If the environment has no others, it writes the validation list. Returns the file's path.
+    """
     path = context.workspace.arena / f"tasks-{digest([context.key, count])}.jsonl"
     if not path.exists():
         listed = context.tasks("validation")

@@ -1,4 +1,4 @@
-"""Trains and scores one run of an arena."""
+"""Trains and scores one run of an arena. Only its worker processes import this module."""
 
 from dataclasses import replace
 from functools import partial
@@ -20,17 +20,18 @@ from trimtab.utils.files import remove, write_json
 from trimtab.utils.hashing import derive_seed
 
 
-def play(trial: Trial, callback: Callback) -> None:
+def train_and_score(trial: Trial, callback: Callback) -> None:
+    """Trains a trial, scores its best and last policies, and writes its `result.json`."""
     context = trial.context
     with (
         open_store(trial.workspace.state) as store,
-        trial.tracked(store) as run,
+        trial.mlflow_run(store) as run,
         replace(context.build, callback=callback, server_folder=trial.folder) as build,
     ):
         checkpoints = build.checkpoints("rl", trial.folder / "checkpoints")
         warm_start = partial(build.policy_from, trial.workspace.model("sft"))
         with build.rl_trainer(
-            warm_start if trial.is_cloned else build.base_policy,
+            warm_start if trial.starts_from_sft else build.base_policy,
             context.tasks("train"),
             context.tasks("validation"),
             checkpoints,
@@ -38,7 +39,7 @@ def play(trial: Trial, callback: Callback) -> None:
             MlflowCallback(run, context.settings.tracking.episode_text),
         ) as trainer:
             best = last = trainer.train()
-            state, is_scored = trainer.state, not trial.entry.is_tuning
+            state, is_scored = trainer.state, not trial.spec.is_tuning
             if is_scored and state.best.iteration != state.iteration:
                 trainer.export(last := checkpoints.folder / "last")
         del trainer  # Scoring needs the memory of its models.
@@ -67,10 +68,10 @@ def _scores(trial: Trial, build: Builder, best_model: Path, last_model: Path) ->
     min_drop = trial.context.settings.rl.guard.min_drop
     last = _score(trial, last_model, build)
     best = last if best_model == last_model else _score(trial, best_model, build)
-    fallen = find_regression(
+    regression = find_regression(
         ValidationResult.of(best.groups, 0), ValidationResult.of(last.groups, 0), min_drop
     )
-    return {"best": best.summary(), "last": last.summary(), "collapsed": bool(fallen)}
+    return {"best": best.summary(), "last": last.summary(), "collapsed": bool(regression)}
 
 
 def _score(trial: Trial, model: Path, build: Builder) -> Results:

@@ -20,6 +20,7 @@ _FROM_CHAMPION = "when all is up to date, train the champion further on fresh ta
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser of every command and flag."""
     parser = argparse.ArgumentParser(
         prog="trimtab", description="Train multi-turn LLM agents with reinforcement learning."
     )
@@ -78,16 +79,20 @@ def build_parser() -> argparse.ArgumentParser:
     play = command("play", "play this workspace's environment by hand, or watch a model play")
     play.add_argument("--model", help=_MODEL)
     play.add_argument("--split", choices=SPLITS, help="take the task from this list")
-    play.add_argument("--task", type=int, default=0, metavar="N", help="the task's place, from 0")
+    play.add_argument("--task", type=int, default=0, metavar="N", help="the task's index, from 0")
 
     check = command("check-env", "test an environment against the contract")
     check.add_argument("name", nargs="?", metavar="NAME", help="by default, this workspace's")
-    check.add_argument("--tasks", type=int, default=8, metavar="N", help="how many tasks to play")
+    check.add_argument("--tasks", type=int, default=8, metavar="N", help="how many tasks to run")
 
-    bring = command("import", "turn logged conversations into demonstrations")
-    bring.add_argument("source", type=Path, metavar="FILE", help="OpenAI messages or ShareGPT")
-    bring.add_argument("--out", type=Path, required=True, metavar="FILE", help="a Parquet file")
-    bring.add_argument(
+    import_logs = command("import", "turn logged conversations into demonstrations")
+    import_logs.add_argument(
+        "source", type=Path, metavar="FILE", help="OpenAI messages or ShareGPT"
+    )
+    import_logs.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="a Parquet file"
+    )
+    import_logs.add_argument(
         "--replies",
         choices=("as_is", "react"),
         default="as_is",
@@ -97,7 +102,7 @@ def build_parser() -> argparse.ArgumentParser:
     actions = command("data", "get a benchmark's data").add_subparsers(required=True)
     fetch = actions.add_parser("fetch", help="download it from its makers, and track it with DVC")
     fetch.add_argument(
-        "name", metavar="NAME", help="alfworld, webshop, webshop-full, gsm8k or math"
+        "name", metavar="NAME", help="geoquery, alfworld, webshop, webshop-full, gsm8k or math"
     )
     fetch.add_argument("--to", type=Path, metavar="DIR", help="by default, data/NAME")
     fetch.add_argument("--mirror", metavar="URL", help="a server with the same files in one folder")
@@ -154,7 +159,7 @@ def _add_arena(arena: argparse.ArgumentParser) -> None:
         arena.add_argument(
             flag, action="append", default=[], metavar=metavar, help=f"{summary} (repeatable)"
         )
-    arena.add_argument("--seeds", metavar="0,1,2", help="each contestant runs once with each")
+    arena.add_argument("--seeds", metavar="0,1,2", help="each configuration runs once with each")
     budget = arena.add_mutually_exclusive_group()
     budget.add_argument("--env-steps", type=int, metavar="N", help="a run's budget, in actions")
     budget.add_argument("--iterations", type=int, metavar="N", help="or in iterations")
@@ -162,6 +167,7 @@ def _add_arena(arena: argparse.ArgumentParser) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs the command in `argv`, by default this process's, and returns its exit code."""
     words = sys.argv[1:] if argv is None else argv
     cut = words.index("--") if words[:1] == ["serve"] and "--" in words else len(words)
     arguments = vars(build_parser().parse_args(words[:cut]))

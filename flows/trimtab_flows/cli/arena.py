@@ -8,10 +8,11 @@ from trimtab.errors import SettingsError
 from trimtab.settings import check_section, load_settings, parse_yaml
 from trimtab.stages.context import FINGERPRINT
 from trimtab.utils.files import read_text
+from trimtab.utils.processes import interrupt_on_signals
 from trimtab.workspace import Workspace
 from trimtab_flows import dvc
+from trimtab_flows.locking import lock_workspace
 from trimtab_flows.prefect_server import prefect_api
-from trimtab_flows.processes import own, stop_on_signals
 
 
 def main(source: str | None, jobs: int, **flags: Any) -> None:
@@ -23,9 +24,9 @@ def main(source: str | None, jobs: int, **flags: Any) -> None:
     plan = check_section(Plan, given, source or "the arena")
     matrix = RunMatrix(plan, parse_yaml(read_text(workspace.params), workspace.params.name))
     matrix.check()
-    stop_on_signals()
-    with own(workspace):
-        stages = dvc.stage_order(workspace)
+    interrupt_on_signals()
+    with lock_workspace(workspace):
+        stages = list(dvc.stage_graph(workspace))
         dvc.reproduce(workspace, FINGERPRINT)
         with prefect_api(workspace):
             # Prefect reads its address when it is imported.

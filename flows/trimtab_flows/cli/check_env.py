@@ -17,7 +17,7 @@ def main(name: str | None, tasks: int) -> None:
     workspace = Workspace(Path.cwd()) if name else Workspace.current()
     settings = _settings_for(name, workspace)
     make_env = Context("tasks", workspace, settings).build.make_env
-    # Errors are for the checks to report. Judges are left out: they cost money.
+    # The checks report errors themselves. Judges are left out because they cost money.
     limits = settings.rollout.model_copy(update={"max_error_share": 1.0})
     rollouts = Rollouts(make_env, settings.prompt, limits, settings.workers, settings.rewards)
     failed = []
@@ -29,7 +29,7 @@ def main(name: str | None, tasks: int) -> None:
 
 
 def _settings_for(name: str | None, workspace: Workspace) -> Settings:
-    """The workspace's own, unless another environment is named."""
+    """Returns the workspace's settings, unless another environment is named."""
     if name and workspace.params.is_file():
         params = parse_yaml(read_text(workspace.params), "params.yaml")
         match params:

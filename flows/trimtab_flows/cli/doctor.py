@@ -7,7 +7,7 @@ from trimtab.settings import Settings, load_settings
 from trimtab.stages.context import Context
 from trimtab.workspace import Workspace
 from trimtab_flows.launch import Job
-from trimtab_flows.prefect_server import check_shared
+from trimtab_flows.prefect_server import check_server
 
 
 def main(gpu_gb: float | None) -> None:
@@ -36,10 +36,10 @@ def main(gpu_gb: float | None) -> None:
 def _check_prefect() -> str:
     if not (url := os.environ.get("PREFECT_API_URL")):
         return "embedded"
-    check_shared(url)
+    check_server(url)
     return "it answers"
 
 
 def _check_launchers(settings: Settings) -> str:
-    jobs = filter(None, (Job.of(stage, settings) for stage in ("sft", "rl")))
+    jobs = filter(None, (Job.for_stage(stage, settings) for stage in ("sft", "rl")))
     return ", ".join(f"{job.stage} by {job.launcher[0]}" for job in jobs if job.launcher)

@@ -22,7 +22,7 @@ def main(model: str, as_json: bool, endpoint: str | None, options: list[str]) ->
     from trimtab.stages.evaluate import versions
 
     with ProgressCallback() as callback:
-        # A run may be using the servers, and MODEL may be of another kind than theirs.
+        # A run may be using the vLLM servers, and MODEL may have another architecture.
         context = Context("evaluate", workspace, settings.with_local_sampler(), callback)
         build, tasks = context.build, context.tasks("test")
         if endpoint:

@@ -1,6 +1,8 @@
 """`trimtab init`."""
 
+import json
 import logging
+import re
 import shlex
 import subprocess
 from contextlib import suppress
@@ -9,10 +11,11 @@ from typing import Any
 
 from dvc.repo import Repo
 
+from trimtab.datasets.downloads import DATASETS
 from trimtab.envs.registry import find_environment
 from trimtab.errors import SettingsError
 from trimtab.recipes import recipe_text
-from trimtab.settings import check_settings, dump_yaml, parse_yaml
+from trimtab.settings import Settings, check_settings, dump_yaml, parse_yaml
 from trimtab.stages.context import pipeline_text
 from trimtab.tracking.provenance import git
 from trimtab.utils.files import write_text
@@ -22,7 +25,7 @@ _IGNORED = "\n# Trimtab's checkpoints, locks and embedded services\n/.trimtab/\n
 
 def main(folder: Path, recipe: str, changes: list[str]) -> None:
     params = _customise(recipe_text(recipe), changes, folder)
-    _check(parse_yaml(params, recipe), folder, f"{recipe} with --set")
+    settings = _check(parse_yaml(params, recipe), folder, f"{recipe} with --set")
     for name in ("params.yaml", "dvc.yaml"):
         if (folder / name).exists():
             raise SettingsError(f"{folder / name} already exists. Choose another folder.")
@@ -31,10 +34,19 @@ def main(folder: Path, recipe: str, changes: list[str]) -> None:
     write_text(folder / "dvc.yaml", pipeline_text())
     write_text(folder / "params.yaml", params)
     print(f"Made a workspace from the {recipe} recipe. Next:")
-    print(f"  cd {shlex.quote(str(folder))} && trimtab run")
+    fetches = [f"trimtab data fetch {name}" for name in _missing_datasets(settings, folder)]
+    print("  " + " && ".join([f"cd {shlex.quote(str(folder))}", *fetches, "trimtab run"]))
+
+
+def _missing_datasets(settings: Settings | None, folder: Path) -> list[str]:
+    """Returns the datasets that the environment reads from `data/NAME`, if they are not there."""
+    env = settings.env.model_dump(mode="json") if settings else {}
+    paths = re.findall(r'"data/([^/"]+)', json.dumps(env))
+    return [name for name in DATASETS if name in paths and not (folder / "data" / name).exists()]
 
 
 def make_repositories(folder: Path) -> None:
+    """Makes the folder a git and a DVC repository, where it is not one already."""
     if not (folder / ".git").exists():
         subprocess.run(["git", "init", "--quiet", "--initial-branch=main"], cwd=folder, check=True)
     if not (folder / ".dvc").exists():
@@ -46,18 +58,19 @@ def make_repositories(folder: Path) -> None:
             ignored.write(_IGNORED if ignored.tell() else _IGNORED.lstrip())
 
 
-def _check(params: Any, folder: Path, where: str) -> None:
+def _check(params: Any, folder: Path, where: str) -> Settings | None:
+    """Returns the checked settings, or None if the environment's file is not there yet."""
     env = params.get("env")
     if isinstance(env, dict) and isinstance(env.get("name"), str):
-        if (name := _seen_from_here(env["name"], folder)) is None:
+        if (name := _resolve_env_name(env["name"], folder)) is None:
             print(f"Put {env['name']} into {folder} before you run. The settings are checked then.")
-            return
+            return None
         env["name"] = name
-    check_settings(params, where)
+    return check_settings(params, where)
 
 
-def _seen_from_here(name: str, folder: Path) -> str | None:
-    """An environment's file lies in the workspace. None if it is not there yet."""
+def _resolve_env_name(name: str, folder: Path) -> str | None:
+    """Resolves an environment's file against the workspace. Returns None if it is missing."""
     source, _, kind = name.rpartition(":")
     if not source.endswith(".py"):
         return name
@@ -66,7 +79,7 @@ def _seen_from_here(name: str, folder: Path) -> str | None:
 
 
 def _customise(recipe: str, changes: list[str], folder: Path) -> str:
-    """The recipe with the changes made and its comments kept."""
+    """Returns the recipe with the changes made and its comments kept."""
     if not changes:
         return recipe
     document = parse_yaml(recipe, "the recipe", kind="rt")
@@ -79,7 +92,7 @@ def _customise(recipe: str, changes: list[str], folder: Path) -> str:
 
 
 def _drop_prompt_of_another_format(document: Any, folder: Path) -> None:
-    name = _seen_from_here(str(document["env"]["name"]), folder)
+    name = _resolve_env_name(str(document["env"]["name"]), folder)
     with suppress(ValueError, SettingsError):  # The check of the settings will say so.
         if name and find_environment(name).reply_format != "tags":
             document["prompt"] = {}

@@ -1,4 +1,4 @@
-"""What the user sees: progress while work goes on, and the results after it."""
+"""Prints the results of a run or an evaluation."""
 
 import math
 import shlex
@@ -20,6 +20,7 @@ from trimtab.workspace import Workspace
 
 
 def show_results(results: Mapping[str, Mapping[str, Any]]) -> None:
+    """Prints a table with one row for each model's evaluation summary."""
     k = min((max(map(int, result["pass_at_k"])) for result in results.values()), default=1)
     passes = [f"pass@{k}"] if k > 1 else []
     headings = ("success", "95% interval", *passes, "score", "valid format", "tasks")
@@ -38,21 +39,22 @@ def show_results(results: Mapping[str, Mapping[str, Any]]) -> None:
     Console().print(table)
 
 
-def show_run(workspace: Workspace, settings: Settings, version: str, standing: str) -> None:
+def show_run(workspace: Workspace, settings: Settings, version: str, status: str) -> None:
+    """Prints a finished run's evaluation, the guard's events, and where to look next."""
     evaluation = read_json(workspace.reports / "evaluation.json")
     show_results({name: evaluation[name] for name in ("base", "sft", "rl")})
     gain, low, high = (100 * evaluation["rl_vs_sft"][key] for key in ("difference", "low", "high"))
     print(f"RL over SFT: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f}).")
     for iteration, event in events_of(read_jsonl(workspace.reports / "rl.jsonl")):
         print(f"Iteration {iteration}: {event.text}")
-    print(f"\nRegistered  models:/{settings.registry.name}/{version}, {standing}")
+    print(f"\nRegistered  models:/{settings.registry.name}/{version}, {status}")
     print(f"Report      {workspace.reports / 'index.html'}")
     print(f"Watch it    {_program('trimtab')} play --model models/rl")
     print(f"All curves  {_program('trimtab')} ui")
 
 
 def _program(name: str) -> str:
-    """How to call a program of this environment, which `make run` does not activate."""
+    """Returns how to call a program of this virtual environment, which may not be active."""
     program = Path(sys.executable).with_name(name)
     if shutil.which(name) == str(program) or not program.exists():
         return name

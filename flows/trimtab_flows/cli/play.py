@@ -31,10 +31,10 @@ class _Keyboard(Actor):
 
     def __call__(self, requests: Sequence[ActorRequest]) -> list[Reply | StopReason]:
         (request,) = requests
-        news = takewhile(
+        unseen = takewhile(
             lambda message: message["role"] in ("user", "tool"), request.messages[::-1]
         )
-        print("", *reversed([message["content"] for message in news]), sep="\n")
+        print("", *reversed([message["content"] for message in unseen]), sep="\n")
         try:
             typed = input("> ").strip()
         except (EOFError, KeyboardInterrupt):
@@ -71,10 +71,10 @@ def _watch(context: Context, model: str, task: Task) -> None:
     print(transcript(rollouts.rollout_one(actor, task, context.settings.seed)))
 
 
-def _choose_task(context: Context, split: Split | None, place: int) -> Task:
-    # Drawn afresh: the lists on disk may be absent or out of date.
+def _choose_task(context: Context, split: Split | None, index: int) -> Task:
+    # The tasks are drawn again, because the lists on disk may be absent or out of date.
     env = context.build.make_env()
     tasks = split_tasks(env, context.settings.tasks)[split] if split else load_tasks(env)
-    if place < 0 or (task := next(islice(tasks, place, None), None)) is None:
-        raise SettingsError(f"There is no task {place}.")
+    if index < 0 or (task := next(islice(tasks, index, None), None)) is None:
+        raise SettingsError(f"There is no task {index}.")
     return task

@@ -43,7 +43,7 @@ def main(version: str, folder: Path) -> None:
 
 
 def _check_out(root: Path, commit: str | None, target: Path) -> str:
-    """The user's own files, as far as git has them."""
+    """Checks out the user's own files from git, and returns a sentence that says how it went."""
     if commit is None:
         return "No commit was recorded, so files of your own are not among them."
     if git(root, "cat-file", "-e", "--end-of-options", f"{commit}^{{commit}}") is None:

@@ -1,14 +1,16 @@
 """`trimtab schedule`."""
 
+import os
 from contextlib import suppress
 from zoneinfo import available_timezones
 
 from trimtab.errors import BusyError, SettingsError
 from trimtab.settings import load_settings
 from trimtab.utils.locks import hold_lock
+from trimtab.utils.processes import interrupt_on_signals
 from trimtab.workspace import Workspace
+from trimtab_flows.locking import lock_workspace
 from trimtab_flows.prefect_server import prefect_api
-from trimtab_flows.processes import lead_schedule, own, stop_on_signals
 
 
 def main(cron: str, timezone: str, name: str | None, from_champion: bool) -> None:
@@ -16,8 +18,7 @@ def main(cron: str, timezone: str, name: str | None, from_champion: bool) -> Non
     name = name or load_settings(workspace.params).registry.name
     if timezone not in available_timezones():
         raise SettingsError(f"--timezone should be a name like Europe/Paris, not '{timezone}'.")
-    stop_on_signals()
-    lead_schedule()
+    interrupt_on_signals()
     with (
         hold_lock(workspace.state / "schedule.lock", "This workspace's schedule"),
         prefect_api(workspace, "schedule"),
@@ -25,18 +26,19 @@ def main(cron: str, timezone: str, name: str | None, from_champion: bool) -> Non
         # Prefect reads its address when it is imported.
         from prefect.schedules import Cron
 
-        from trimtab_flows.flow_runs import close_crashed_run
-        from trimtab_flows.schedule import tick
-        from trimtab_flows.status import settle_tracking
+        from trimtab_flows.pipeline import close_crashed_run
+        from trimtab_flows.schedule import SCHEDULE_PID, tick
+        from trimtab_flows.status import flush_tracking
 
         try:
             schedule = Cron(cron, timezone=timezone)
         except ValueError as error:
             raise SettingsError(f"--cron takes five fields, like '0 2 * * *'. {error}") from error
-        with suppress(BusyError), own(workspace):
+        with suppress(BusyError), lock_workspace(workspace):
             close_crashed_run(workspace)
-            settle_tracking(workspace)
+            flush_tracking(workspace)
         print(f"Serving {tick.name}/{name} at '{cron}' ({timezone}). Ctrl-C stops it.", flush=True)
+        os.environ[SCHEDULE_PID] = str(os.getpid())
         tick.serve(
             name,
             schedule=schedule,

@@ -15,8 +15,8 @@ from trimtab.tracking.settings import (
     RetentionSettings,
     is_movable_version,
 )
+from trimtab.utils.processes import interrupt_on_signals
 from trimtab.workspace import Workspace
-from trimtab_flows.processes import stop_on_signals
 
 
 def main(
@@ -40,7 +40,7 @@ def main(
         prune_downloads(here, retention)
         return folder
 
-    stop_on_signals()
+    interrupt_on_signals()
     service = Service(server_command(sampler), rest, name, host, port, sampler.timeout, _say)
     try:
         service.run(locate, follow)

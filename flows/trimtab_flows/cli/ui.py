@@ -9,17 +9,16 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from trimtab.errors import TrimtabError, redact_passwords
 from trimtab.tracking.store import open_store
-from trimtab.utils.processes import ManagedProcess
+from trimtab.utils.processes import ManagedProcess, interrupt_on_signals
 from trimtab.workspace import Workspace
 from trimtab_flows.prefect_server import embedded_server, listen
-from trimtab_flows.processes import stop_on_signals
 
 _START_SECONDS = 200
 
 
 def main(mlflow_port: int, prefect_port: int, browser: bool) -> None:
     workspace = Workspace.current()
-    stop_on_signals()
+    interrupt_on_signals()
     with suppress(KeyboardInterrupt), ExitStack() as servers:
         tracking, api = os.environ.get("MLFLOW_TRACKING_URI", ""), os.environ.get("PREFECT_API_URL")
         pages = {
@@ -49,7 +48,7 @@ def _mlflow(workspace: Workspace, port: int) -> Iterator[str]:
     command = [sys.executable, "-m", "mlflow", "server", "--workers=1", "--no-serve-artifacts"]
     command += ["--host=127.0.0.1", f"--port={port}"]
     command += [f"--default-artifact-root={workspace.state / 'artifacts'}"]
-    # Not as a flag, which other users of the machine could read.
+    # The address may hold a password, and other users of the machine can read flags.
     variables = {
         "MLFLOW_BACKEND_STORE_URI": database,
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",

@@ -1,4 +1,4 @@
-"""Each run of an arena is a process of its own, with its share of the cores or its GPU."""
+"""Runs each trial of an arena in its own process. Those processes do not import Prefect."""
 
 import gc
 import multiprocessing
@@ -10,39 +10,41 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from queue import SimpleQueue
 
-from trimtab.arena.plan import Entry
+from trimtab.arena.plan import RunSpec
 from trimtab.arena.runs import Trial
 from trimtab.errors import TrimtabError
 from trimtab.progress import ProgressCallback
 from trimtab.stages.context import Context
 from trimtab.utils.locks import hold_lock
+from trimtab.utils.processes import die_with
 from trimtab.workspace import Workspace
-from trimtab_flows.processes import die_with_owner
 
 
-class Launcher:
-    """Runs `jobs` trials at once, for as many threads."""
+class TrialPool:
+    """Runs up to `jobs` trials at once, each with its share of the cores or its GPU."""
 
     def __init__(self, jobs: int) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // jobs)))
-        # PyTorch and transformers are then imported once, and not for each run.
-        self._forks = multiprocessing.get_context("forkserver")
-        self._forks.set_forkserver_preload(["trimtab.arena.training", __name__])
+        # PyTorch and transformers are then imported once, and not for each trial.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["trimtab.arena.training", __name__])
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        self._free: SimpleQueue[str] = SimpleQueue()
+        self._free_gpus: SimpleQueue[str] = SimpleQueue()
         for job in range(jobs):
-            self._free.put(gpus[job % len(gpus)])
+            self._free_gpus.put(gpus[job % len(gpus)])
         self._lock, self._is_closed = threading.Lock(), False
         self._running: set[BaseProcess] = set()
 
     def run(self, trial: Trial) -> None:
-        gpu, log = self._free.get(), trial.folder / "output.log"
-        order = trial.entry, trial.workspace, trial.fresh_tasks, trial.parent_run, trial.key
+        """Runs a trial and waits for it. Call it from one thread for each job."""
+        gpu, log = self._free_gpus.get(), trial.folder / "output.log"
+        fields = trial.spec, trial.workspace, trial.fresh_tasks, trial.parent_run, trial.key
         try:
             trial.folder.mkdir(parents=True, exist_ok=True)
-            code = self._complete(self._forks.Process(target=_work, args=(*order, gpu, log)))
+            process = self._context.Process(target=_worker, args=(*fields, gpu, log, os.getpid()))
+            code = self._run_process(process)
         finally:
-            self._free.put(gpu)
+            self._free_gpus.put(gpu)
         if code < 0:
             raise TrimtabError(f"It was killed, perhaps for want of memory. See {log}.")
         if code:
@@ -50,12 +52,13 @@ class Launcher:
             raise TrimtabError(f"{reason.rstrip('.')}. See {log}.")
 
     def close(self) -> None:
+        """Kills the running trials, and refuses new ones."""
         with self._lock:
             self._is_closed = True
             for process in self._running:
                 process.kill()
 
-    def _complete(self, process: BaseProcess) -> int:
+    def _run_process(self, process: BaseProcess) -> int:
         with self._lock:
             if self._is_closed:
                 raise TrimtabError("The arena was stopped.")
@@ -68,13 +71,20 @@ class Launcher:
         return process.exitcode or 0
 
 
-def _work(
-    entry: Entry, workspace: Workspace, tasks: Path, parent: str, key: str, gpu: str, log: Path
+def _worker(
+    spec: RunSpec,
+    workspace: Workspace,
+    fresh_tasks: Path,
+    parent_run: str,
+    key: str,
+    gpu: str,
+    log: Path,
+    arena_pid: int,
 ) -> None:
-    from trimtab.arena.training import play
+    from trimtab.arena.training import train_and_score
 
-    os.setsid()  # Ctrl-C is for the arena, which then ends its runs.
-    die_with_owner()
+    os.setsid()  # Ctrl-C goes to the arena, which then stops its trials.
+    die_with(arena_pid)
     gc.freeze()
     with log.open("a") as output:
         for stream in (1, 2):
@@ -82,10 +92,10 @@ def _work(
     if gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     try:
-        trial = Trial(entry, Context("rl", workspace, entry.settings), tasks, parent)
+        trial = Trial(spec, Context("rl", workspace, spec.settings), fresh_tasks, parent_run)
         if trial.key != key:
             raise TrimtabError("The code or the data changed while the arena ran. Start it again.")
         with hold_lock(trial.folder / "run.lock", "This run"), ProgressCallback() as callback:
-            play(trial, callback)
+            train_and_score(trial, callback)
     except (TrimtabError, OSError) as error:
         sys.exit(str(error).replace("\n", " "))

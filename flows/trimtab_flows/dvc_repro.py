@@ -1,0 +1,66 @@
+"""The process in which DVC runs one stage. It is started for every stage, so it imports little.
+
+DVC needs the workspace as its working directory and gives a stage its own standard output. A
+separate process lets the caller choose both without changing its own.
+"""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from dvc.exceptions import DvcException
+from dvc.repo import Repo
+from dvc.stage.exceptions import StageCmdFailedError
+
+from trimtab.errors import TrimtabError
+from trimtab.utils.processes import die_with
+from trimtab.workspace import Workspace
+from trimtab_flows.locking import OWNER_PID
+
+
+@contextmanager
+def open_repo(workspace: Workspace) -> Iterator[Repo]:
+    """Opens the workspace's DVC repository, and turns DVC's errors into a `TrimtabError`."""
+    logging.getLogger("dvc").setLevel(logging.ERROR)
+    # DVC rewrites this file in place, and refuses to start if a kill has left it empty.
+    locks = workspace.root / ".dvc/tmp/rwlock"
+    if locks.exists() and not locks.stat().st_size:
+        locks.unlink()
+    try:
+        with Repo(str(workspace.root)) as repo:
+            yield repo
+    except DvcException as error:
+        cause = f": {error.__cause__}" if error.__cause__ else ""
+        raise TrimtabError(f"DVC: {error}{cause}") from error
+
+
+def _reproduce(stage: str) -> bool:
+    with open_repo(Workspace(Path.cwd())) as repo:
+        try:
+            return bool(repo.reproduce(stage, single_item=True))
+        except DvcException as error:
+            if isinstance(error.__cause__, StageCmdFailedError):
+                raise ChildProcessError(str(error.__cause__)) from None
+            raise
+
+
+def _main(stage: str, conn: Connection) -> None:
+    """Sends back whether the stage was out of date, or the exception that stopped it."""
+    die_with(int(os.environ[OWNER_PID]))
+    outcome: bool | BaseException
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # The parent blocked it.
+        outcome = _reproduce(stage)
+    except (TrimtabError, OSError, KeyboardInterrupt) as error:
+        outcome = error
+    with suppress(BrokenPipeError):
+        conn.send(outcome)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1], Connection(int(sys.argv[2]), readable=False))
