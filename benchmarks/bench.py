@@ -1,6 +1,6 @@
-"""`make bench`: Trimtab beside TRL, and against the machine. It writes reports/bench.json.
+"""Compares Trimtab's speed with TRL's and with the machine's peak, into reports/bench.json.
 
-Name parts to run only those. Nothing else should be running.
+`make bench` runs it. Name parts to run only those. Nothing else should be running.
 """
 
 import argparse
@@ -21,14 +21,14 @@ from trimtab.utils.files import write_json
 ROOT = Path(__file__).resolve().parents[1]
 TRL_PYTHON = ROOT / ".venv/trl/bin/python"
 ITERATIONS = 6
-"""Of which the first only warms up. `multiturn`, at minutes each in TRL, has 4."""
+"""The first is a warm-up. `multiturn` runs only 4, since each takes TRL minutes."""
 TRL_ROWS_PER_PASS = 8
-"""Its default. The whole batch at once is no faster, and takes twice the memory."""
+"""This is TRL's default. The whole batch at once is no faster, and takes twice the memory."""
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-"""What Trimtab sets for itself. TRL gains by it too."""
+"""Trimtab uses these allocator settings, so TRL gets them too."""
 SMALL = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
 SMALL |= {"num_attention_heads": 3, "vocab_size": 1000, "max_position_embeddings": 8192}
-"""Small, so that the cost of packing and masks would show."""
+"""The model is small so that the cost of packing and masks shows."""
 
 Result = dict[str, Any]
 
@@ -81,7 +81,7 @@ def beside_trl(name: str) -> tuple[Result, str]:
 
 def sampo_shape() -> tuple[Result, str]:
     work = replace(WORKLOADS["multiturn"], history=False)
-    # The plain path takes minutes, beside which warming up is nothing.
+    # The padded path takes minutes, so its warm-up is negligible.
     tree, plain = ours(work), ours(work, 1, compute={"prefix_tree": False})
     ratio = typical(plain) / typical(tree)
     text = f"{ratio:.2f}x  plain {typical(plain):.1f} s, tree {typical(tree):.1f} s"

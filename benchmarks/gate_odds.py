@@ -1,4 +1,4 @@
-"""How often the gate, with its default settings, promotes a challenger of a known true gain.
+"""Simulates how often the default promotion gate passes a challenger with a known true gain.
 
 Each task is one that only the challenger wins, one that only the champion wins, or a tie.
 """
@@ -16,7 +16,7 @@ DISAGREEMENTS = (0.1, 0.25, 0.5)
 
 
 def chance(tasks: int, gain: float, disagreement: float, trials: int = 20_000) -> float:
-    """`disagreement` is the share of tasks that exactly one of the two wins."""
+    """Returns the chance of promotion. `disagreement` is the share of tasks that only one wins."""
     shares = [(disagreement + gain) / 2, (disagreement - gain) / 2, 1 - disagreement]
     drawn = Counter(
         map(tuple, np.random.default_rng(0).multinomial(tasks, shares, trials).tolist())

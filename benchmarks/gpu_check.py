@@ -1,6 +1,7 @@
 """Checks bf16 training, the prefix tree, a short run that learns, and throughput, on all GPUs.
 
-It downloads nothing, and needs only torch, transformers, pydantic and DeepSpeed:
+It downloads nothing and needs no MLOps library: only torch, transformers, DeepSpeed, pydantic,
+httpx, tenacity, diskcache and ruamel.yaml.
 
     PYTHONPATH=components python benchmarks/gpu_check.py
 
@@ -18,8 +19,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from lake_run import PROMPT, LakeRun, validations
-from trimtab.envs.frozenlake import FrozenLake
+from lake_run import LakeRun, first_and_last_success
+from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Row
 from trimtab.inference.base import SamplingRequest
 from trimtab.inference.local import local_sampler
@@ -34,10 +35,11 @@ from trimtab.training.sft import accumulate_gradients
 from trimtab.utils.distributed import Ranks
 
 HAS_GPU = torch.cuda.is_available()
-# Qwen3-0.6B's shape, and a toy's.
+# On a GPU the model has Qwen3-0.6B's shape, and on a CPU it is tiny.
 WIDTH, LAYERS, HEADS, VOCABULARY = (1024, 28, 16, 151936) if HAS_GPU else (64, 2, 2, 1024)
 GROUPS, PROMPT_TOKENS, REPLY_TOKENS = (4, 1024, 128) if HAS_GPU else (2, 64, 8)
-Verdict = tuple[bool, str]
+CheckResult = tuple[bool, str]
+"""Whether a check passed, and what it measured."""
 
 
 def make_qwen(compute: ComputeSettings, ranks: Ranks) -> Policy:
@@ -54,7 +56,7 @@ def make_qwen(compute: ComputeSettings, ranks: Ranks) -> Policy:
     torch.manual_seed(0)
     with choose_device(compute):
         model = AutoModelForCausalLM.from_config(config)
-    policy = Policy.of(model, scratch.build_tokenizer(""), PROMPT, compute)
+    policy = Policy.of(model, scratch.build_tokenizer(""), PromptSettings(), compute)
     policy.logprob_model.ranks = ranks
     return policy
 
@@ -69,32 +71,30 @@ def make_rows(groups: int, size: int = 8) -> list[Row]:
     return [Row.of_turn(prompt, tokens(REPLY_TOKENS)) for prompt in prompts for _ in range(size)]
 
 
-def tree_against_plain(ranks: Ranks, _: Path) -> Verdict:
+def tree_against_plain(ranks: Ranks, _: Path) -> CheckResult:
     passed, notes = True, []
     for precision, limit in (("fp32", 1e-3), ("bf16", 0.2)):
         policy, found = make_qwen(ComputeSettings(precision=precision), ranks), []
         for use_tree in (True, False):
             logp = LogprobModel(policy.model, use_tree, 0)(make_rows(1, 4)).logp
-            slopes = torch.autograd.grad(logp.mean(), list(policy.model.parameters()))
-            found.append((logp.detach(), torch.cat([each.flatten().float() for each in slopes])))
-        (tree, tree_slope), (plain, plain_slope) = found
+            grads = torch.autograd.grad(logp.mean(), list(policy.model.parameters()))
+            found.append((logp.detach(), torch.cat([each.flatten().float() for each in grads])))
+        (tree, tree_grad), (plain, plain_grad) = found
         gap = (tree - plain).abs().max().item()
-        error = ((tree_slope - plain_slope).norm() / plain_slope.norm()).item()
+        error = ((tree_grad - plain_grad).norm() / plain_grad.norm()).item()
         passed &= policy.logprob_model.use_tree and max(gap, error) < limit
         notes.append(f"{precision} log-probs within {gap:.1e} and gradients within {error:.1e}")
     return passed, "; ".join(notes)
 
 
-def bf16_training(ranks: Ranks, _: Path) -> Verdict:
+def bf16_training(ranks: Ranks, _: Path) -> CheckResult:
     passed, notes, rows = True, [], make_rows(1)
     for zero, offload in ((1, "none"), (2, "optimizer"), (3, "none")):
         compute = ComputeSettings(
             precision="bf16", zero=zero, offload=offload, activation_checkpointing=True
         )
-        engine, losses = (
-            make_engine(make_qwen(compute, ranks).logprob_model, SFTSettings(), compute),
-            [],
-        )
+        engine = make_engine(make_qwen(compute, ranks).logprob_model, SFTSettings(), compute)
+        losses = []
         for _ in range(4):
             losses.append(accumulate_gradients(engine, rows))
             engine.step(1e-4, 1.0)
@@ -104,14 +104,14 @@ def bf16_training(ranks: Ranks, _: Path) -> Verdict:
     return passed, "; ".join(notes)
 
 
-def short_run(ranks: Ranks, folder: Path) -> Verdict:
+def short_run(ranks: Ranks, folder: Path) -> CheckResult:
     run = LakeRun(folder, ComputeSettings(precision="bf16" if HAS_GPU else "fp32", zero=2), ranks)
-    run.clone()
-    before, after = validations(run.reinforce(0, FrozenLake, iterations=60))
+    run.train_sft()
+    before, after = first_and_last_success(run.train_rl(0, iterations=60))
     return after > before + 0.05, f"success on unseen tasks went from {before:.1%} to {after:.1%}"
 
 
-def throughput(ranks: Ranks, _: Path) -> Verdict:
+def throughput(ranks: Ranks, _: Path) -> CheckResult:
     rows, rates = make_rows(GROUPS * ranks.size), {}
     for name, prefix_tree in (("tree", True), ("plain", False)):
         compute = ComputeSettings(precision="bf16", prefix_tree=prefix_tree, tokens_per_pass=8192)
@@ -121,11 +121,9 @@ def throughput(ranks: Ranks, _: Path) -> Verdict:
 
 
 def _reply_tokens_a_second(policy: Policy, rows: list[Row]) -> tuple[float, float]:
-    engine, ranks = (
-        make_engine(policy.logprob_model, SFTSettings(), policy.compute),
-        policy.logprob_model.ranks,
-    )
-    own = rows[: len(rows) // ranks.size]
+    engine = make_engine(policy.logprob_model, SFTSettings(), policy.compute)
+    ranks = policy.logprob_model.ranks
+    local_rows = rows[: len(rows) // ranks.size]
 
     def train() -> int:
         accumulate_gradients(engine, rows)
@@ -133,7 +131,9 @@ def _reply_tokens_a_second(policy: Policy, rows: list[Row]) -> tuple[float, floa
         return len(rows) * REPLY_TOKENS
 
     def sample() -> int:
-        requests = [SamplingRequest(row.ids[:PROMPT_TOKENS], seed) for seed, row in enumerate(own)]
+        requests = [
+            SamplingRequest(row.ids[:PROMPT_TOKENS], seed) for seed, row in enumerate(local_rows)
+        ]
         samples = local_sampler(policy).sample(requests, 1.0, REPLY_TOKENS)
         return sum(ranks.gather(sum(len(each.ids) for each in samples)))
 

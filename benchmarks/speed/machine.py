@@ -1,4 +1,4 @@
-"""The rate of fp32 products of large matrices: by `torch.mm`, and by the kernel that we pick."""
+"""Measures the fp32 rate of large matrix products, by `torch.mm` and by Trimtab's kernel."""
 
 import time
 from collections.abc import Callable

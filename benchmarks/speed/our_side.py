@@ -8,25 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
 from speed.workloads import CLIP, KL, LEARNING_RATE, MODEL, WEIGHT_DECAY, Workload, reward, words
 from trimtab import Environment, EnvSettings, Observation, Step, Task
-from trimtab.chat.settings import PromptSettings
+from trimtab.build import Builder
 from trimtab.chat.tokenization import ChatTokenizer
-from trimtab.episodes import Ids, Message, Row, episodes_of, turns_of
-from trimtab.inference.local import local_sampler
+from trimtab.episodes import Group, Ids, Message, Row, episodes_of, turns_of
 from trimtab.models.policy import Policy
 from trimtab.models.prefix_tree import PrefixTree
-from trimtab.models.settings import ComputeSettings
-from trimtab.rollout.scheduler import Rollouts
-from trimtab.rollout.settings import RolloutSettings
-from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.engines.base import make_engine
-from trimtab.training.learner import Learner
-from trimtab.training.rl import RLTrainer
-from trimtab.training.settings import CheckpointSettings, RLSettings
-from trimtab.training.state import RLState
+from trimtab.rollout.source import Actor, EpisodeSource
+from trimtab.settings import Settings
 from trimtab.utils.runtime import keep_freed_memory
 
 
@@ -35,7 +27,7 @@ def spell(ids: Sequence[int]) -> str:
 
 
 class IdTokenizer(ChatTokenizer):
-    """Text is ids in digits, with no template and no end token, so every length is exact."""
+    """Writes token ids as digits, with no template or end token, so every length is exact."""
 
     def encode(self, text: str) -> Ids:
         return tuple(int(word) for word in text.split() if word.isdigit())
@@ -47,13 +39,20 @@ class IdTokenizer(ChatTokenizer):
         return f"<action> {spell(ids)} </action>"
 
 
+class GameSettings(EnvSettings):
+    work: Workload
+
+
 class Game(Environment):
+    """Gives observations of a fixed length, and a reward that is a hash of the last reply."""
+
+    Settings = GameSettings
     instructions = ""
     in_process = True
 
-    def __init__(self, work: Workload) -> None:
-        super().__init__(EnvSettings(name="game"))
-        self._work, self._turns = work, 0
+    def __init__(self, settings: GameSettings) -> None:
+        super().__init__(settings)
+        self._work, self._turns = settings.work, 0
 
     def reset(self, task: Task, seed: int) -> Observation:
         return Observation(spell(self._work.opening(int(task.id))))
@@ -65,14 +64,22 @@ class Game(Environment):
         return Step(seen, reward(reply) * is_over, done=is_over)
 
 
-class CountingLearner(Learner):
-    def update(self, batch: Any, *others: Any, **options: Any) -> Any:
-        tokens = [turn.tokens for turn in turns_of(episodes_of(batch.kept))]
-        LAST_ROWS[:] = [Row.of_turn(each.prompt, each.reply) for each in tokens]
-        return super().update(batch, *others, **options)
+class RecordingSource(EpisodeSource):
+    """Keeps the latest groups, so that their tokens can be counted outside the timed step."""
 
+    def __init__(self, source: EpisodeSource) -> None:
+        self._source = source
+        self._groups: list[Group] = []
 
-LAST_ROWS: list[Row] = []
+    def rollout(
+        self, actor: Actor, tasks: Sequence[Task], group_size: int, seed: int
+    ) -> list[Group]:
+        self._groups = self._source.rollout(actor, tasks, group_size, seed)
+        return self._groups
+
+    def last_rows(self) -> list[Row]:
+        tokens = [turn.tokens for turn in turns_of(episodes_of(self._groups))]
+        return [Row.of_turn(each.prompt, each.reply) for each in tokens]
 
 
 def measure(
@@ -81,39 +88,33 @@ def measure(
     compute: dict[str, Any] | None = None,
     architecture: dict[str, int] | None = None,
 ) -> dict[str, Any]:
+    """Returns the time and the operation counts of each iteration.
+
+    Args:
+        shape: The fields of a `Workload`.
+        iterations: How many iterations to run.
+        compute: Overrides keys of the `compute` section.
+        architecture: The config of a random Llama to use in place of `MODEL`.
+    """
     keep_freed_memory()  # As every stage does.
     work = Workload(**shape)
-    prompt = PromptSettings(
-        thinking=False, history="all" if work.history else 0, system=spell(work.system())
-    )
-    load = partial(_load, prompt, ComputeSettings(device="cpu", **compute or {}), architecture)
-    policy, settings, state = load(), _settings(work), RLState(iteration=1)
-    limits = RolloutSettings(
-        max_turns=work.turns, max_prompt_tokens=8000, max_reply_tokens=work.reply
-    )
+    tasks = [Task(str(task), {}) for task in range(work.groups * iterations)]
     with tempfile.TemporaryDirectory() as folder:
-        loop = RLTrainer(
-            settings=settings,
-            seed=0,
-            limits=limits,
-            state=state,
-            source=Rollouts(partial(Game, work), prompt, limits),
-            train_tasks=[Task(str(task), {}) for task in range(work.groups * iterations)],
-            validation_tasks=[],
-            chat_tokenizer=policy.chat_tokenizer,
-            sampler=local_sampler(policy),
-            learner=CountingLearner(
-                make_engine(policy.logprob_model, settings), load().logprob_model
-            ),
-            checkpoints=Checkpoints(Path(folder), CheckpointSettings()),
-            export=lambda _: None,
+        build = Builder(_settings(work, compute or {}), Path(folder))
+        source = RecordingSource(build.episode_source())
+        load, checkpoints = (
+            partial(_load, build, architecture),
+            build.checkpoints("rl", build.state),
         )
-        seconds, costs = [], []
-        for _ in range(iterations):
-            started = time.perf_counter()
-            loop.step()
-            seconds.append(time.perf_counter() - started)
-            costs.append(needed(policy, LAST_ROWS))
+        with build.rl_trainer(load, tasks, [], checkpoints, source=source) as trainer:
+            state, model = trainer.state, trainer.learner.engine.logprob_model.model
+            state.iteration = 1  # Iteration 0 would validate the initial policy.
+            seconds, costs = [], []
+            for _ in range(iterations):
+                started = time.perf_counter()
+                trainer.step()
+                seconds.append(time.perf_counter() - started)
+                costs.append(forward_costs(model, source.last_rows()))
     (sampled,), (trained,) = ({each[key] for each in state.records} for key in _COUNTS)
     assert all(record["optimizer_steps"] == 1 for record in state.records)
     return {
@@ -121,7 +122,7 @@ def measure(
         **{key: [each[key] for each in state.records] for key in _PHASES},
         **{key: [each[key] for each in costs] for key in costs[0]},
         **dict(zip(_COUNTS, (sampled, trained), strict=True)),
-        "parameters": policy.model.num_parameters(),
+        "parameters": model.num_parameters(),
     }
 
 
@@ -129,48 +130,59 @@ _COUNTS = ("tokens_sampled", "tokens_trained")
 _PHASES = ("seconds_rollout", "seconds_scoring", "seconds_update")
 
 
-def needed(policy: Policy, rows: Sequence[Row]) -> dict[str, int]:
-    """The distinct tokens, and the operations of one forward pass over them."""
-    tree, predictors, config = PrefixTree(), set[int](), policy.model.config
+def forward_costs(model: PreTrainedModel, rows: Sequence[Row]) -> dict[str, int]:
+    """Counts the distinct tokens, and the operations of one forward pass over them."""
+    tree, predictors, config = PrefixTree(), set[int](), model.config
     for row in rows:
         path = tree.add(row.ids[:-1])
         predictors.update(path[at - 1] for at in row.trained_positions)
     seen = sum(sum(range(each.start + 1, len(each.path) + 1)) for each in tree.take_new())
-    body = sum(each.numel() for each in policy.model.model.layers.parameters() if each.dim() == 2)
+    body = sum(each.numel() for each in model.model.layers.parameters() if each.dim() == 2)
     head = config.vocab_size * config.hidden_size
     attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     operations = 2 * (body * len(tree) + head * len(predictors) + attention * seen)
     return {"tokens_distinct": len(tree), "keys_seen": seen, "forward_operations": operations}
 
 
-def _load(
-    prompt: PromptSettings, compute: ComputeSettings, architecture: dict[str, int] | None
-) -> Policy:
+def _load(build: Builder, architecture: dict[str, int] | None) -> Policy:
+    prompt, compute = build.settings.prompt, build.settings.compute
     if architecture:
         model = LlamaForCausalLM(LlamaConfig(tie_word_embeddings=True, **architecture))
         policy = Policy.of(model, AutoTokenizer.from_pretrained(MODEL), prompt, compute)
     else:
-        policy = Policy.load(MODEL, prompt, compute)
+        policy = build.policy_from(MODEL)
     chat_tokenizer = IdTokenizer(policy.chat_tokenizer.tokenizer, prompt)
     chat_tokenizer.stop_ids = frozenset()
     return replace(policy, chat_tokenizer=chat_tokenizer)
 
 
-def _settings(work: Workload) -> RLSettings:
-    """With history, TRL's GRPO. Without, SAMPO."""
+def _settings(work: Workload, compute: dict[str, Any]) -> Settings:
+    """A workload with history runs GRPO as TRL does, and one without runs SAMPO."""
     grpo = {
         "algorithm": "grpo",
         "unit": "trajectory",
         "loss": {"clip_low": CLIP, "clip_high": CLIP},
     }
-    return RLSettings(
-        **grpo if work.history else {"algorithm": "sampo"},
-        filter={"name": "none"},
-        kl={"coef": KL},
-        entropy_coef=0,
-        groups=work.groups,
-        group_size=work.group_size,
-        minibatch_rows=work.groups * work.group_size * work.turns,
-        learning_rate=LEARNING_RATE,
-        weight_decay=WEIGHT_DECAY,
+    rl = (grpo if work.history else {"algorithm": "sampo"}) | {
+        "filter": {"name": "none"},
+        "kl": {"coef": KL},
+        "entropy_coef": 0,
+        "groups": work.groups,
+        "group_size": work.group_size,
+        "minibatch_rows": work.groups * work.group_size * work.turns,
+        "learning_rate": LEARNING_RATE,
+        "weight_decay": WEIGHT_DECAY,
+    }
+    history = "all" if work.history else 0
+    return Settings(
+        model={"name": MODEL},
+        env={"name": f"{__name__}:Game", "work": work},
+        prompt={"thinking": False, "history": history, "system": spell(work.system())},
+        rollout={
+            "max_turns": work.turns,
+            "max_prompt_tokens": 8000,
+            "max_reply_tokens": work.reply,
+        },
+        rl=rl,
+        compute={"device": "cpu", **compute},
     )

@@ -1,4 +1,4 @@
-"""How much of a `quickstart` run is not the work itself, and what an idle run costs."""
+"""Measures the pipeline's overhead in a `quickstart` run, and the time of an idle run."""
 
 import json
 import os

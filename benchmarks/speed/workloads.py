@@ -1,4 +1,4 @@
-"""The work that both sides are given. It imports nothing of either."""
+"""Defines the workloads that Trimtab and TRL both run. It imports neither library."""
 
 import random
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ _WORDS = range(300, 1000)
 
 
 def words(count: int, *seed: object) -> list[int]:
-    """Random text, after which the model is unsure, so that replies part at once."""
+    """Returns random token ids. The model's entropy after them is high, so replies differ early."""
     return random.Random(repr(seed)).choices(_WORDS, k=count)
 
 
