@@ -25,7 +25,7 @@ def main(until: str | None, from_champion: bool) -> None:
         status = describe_version(workspace, settings.registry.name, version)
         show_run(workspace, settings, version, status)
     else:
-        print(f"Stopped after {until}. `trimtab run` goes on from there.")
+        print(f"Stopped after {until}. `trimtab run` continues from there.")
 
 
 def _run(workspace: Workspace, until: str | None, from_champion: bool) -> str | None:
