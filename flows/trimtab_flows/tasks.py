@@ -210,10 +210,10 @@ def gate(
             step.callback.on_message(summary)
             earlier = Decision(is_champion(workspace, name, version), summary)
             return Completed(name="UpToDate", message=summary, data=earlier)
-        challenge = import_quickly("trimtab.registry.challenge").challenge
+        run_gate = import_quickly("trimtab.registry.gate").run_gate
         with open_store(workspace.state) as store:
             context = Context("evaluate", workspace, settings, step.callback)
-            decision = challenge(context, store, version, unattended=True)
+            decision = run_gate(context, store, version, unattended=True)
         step.callback.on_message(str(decision))
     create_markdown_artifact(str(decision).replace("\n", "\n\n", 1), key="trimtab-gate")
     state_name = "Promoted" if decision.promoted else "Refused"

@@ -11,7 +11,7 @@ from servers import completion, serving
 from trimtab.datasets.tasks import extra_held_out_tasks, split_tasks
 from trimtab.errors import DataError
 from trimtab.models.card import ModelCard
-from trimtab.registry.challenge import challenge
+from trimtab.registry.gate import run_gate
 from trimtab.registry.pruning import prune_folders, prune_versions
 from trimtab.registry.versions import register
 from trimtab.settings import load_settings
@@ -101,7 +101,7 @@ def test_the_child_of_a_rolled_back_model_is_not_promoted_unattended(copy, trimt
     with open_store(copy / ".trimtab") as store:
         child = register(store, NAME, model, {"warm_start": f"models:/{NAME}/1"})
         trimtab("rollback")
-        (reason,) = challenge(context, store, child, unattended=True).reasons
+        (reason,) = run_gate(context, store, child, unattended=True).reasons
     assert "which was rolled back" in reason
     assert "in place of version 2" in trimtab("promote", child)
 

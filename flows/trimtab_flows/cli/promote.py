@@ -22,12 +22,12 @@ def main(version: str, force: bool, reason: str | None) -> None:
         if force and reason:
             decision = promotion.force(store, name, str(found.version), reason)
         else:
-            from trimtab.registry.challenge import challenge
+            from trimtab.registry.gate import run_gate
 
             with ProgressCallback() as callback:
                 # A run may be using the GPUs that servers would take.
                 context = Context("evaluate", workspace, settings.with_local_sampler(), callback)
-                decision = challenge(context, store, str(found.version))
+                decision = run_gate(context, store, str(found.version))
     if not decision.promoted:
         raise TrimtabError(str(decision))
     print(decision)

@@ -39,7 +39,7 @@ def _run(workspace: Workspace, until: str | None, from_champion: bool) -> str | 
         print("Nothing to do: every stage is up to date.")
         return version
     is_gated = not until and load_settings(workspace.params).promotion.automatic
-    preload = ["trimtab.registry.challenge"] if is_gated else []
+    preload = ["trimtab.registry.gate"] if is_gated else []
     with prefect_api(workspace, preload=preload):
         # Prefect reads its address when it is imported.
         from trimtab_flows.pipeline import flow_result, pipeline

@@ -24,7 +24,7 @@ from trimtab.tracking.store import Store
 from trimtab.utils.hashing import digest
 
 
-def challenge(context: Context, store: Store, version: str, unattended: bool = False) -> Decision:
+def run_gate(context: Context, store: Store, version: str, unattended: bool = False) -> Decision:
     """Judges a version. If the champion changes meanwhile, it is judged against the new one."""
     name = context.settings.registry.name
     if (promotion_log := PromotionLog.read(store, name)).champion != version:
