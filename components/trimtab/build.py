@@ -101,6 +101,17 @@ class Builder:
             self.make_env, prompt, limits, settings.workers, settings.rewards, judges, self.ranks
         )
 
+    def versions(self) -> dict[str, Any]:
+        """Returns the versions of the environment and the judges, which go with every score."""
+        return {
+            "env": {"name": self.settings.env.name, "version": self.make_env().version},
+            "judges": {
+                name: {"model": reward.judge.model, "prompt": digest(reward.judge.prompt)}
+                for name, reward in self.settings.rewards.items()
+                if reward.judge
+            },
+        }
+
     def chat(self, endpoint: str, model: str) -> ChatClient:
         """Connects to a chat model. An endpoint has one client, so `max_calls` counts all calls."""
         if endpoint not in self._clients:

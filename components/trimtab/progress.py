@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 class ProgressCallback(Callback):
-    """Progress bars on a terminal. In a log file, a line now and then."""
+    """Shows progress bars on a terminal, and otherwise a line every few seconds."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)

@@ -39,6 +39,7 @@ from trimtab.tracking.settings import (
     is_movable_version,
 )
 from trimtab.training.settings import CheckpointSettings, LaunchSettings, RLSettings, SFTSettings
+from trimtab.utils.callables import to_reference
 from trimtab.utils.files import read_text
 from trimtab.utils.settings import Endpoint, Section, suggest
 
@@ -46,8 +47,10 @@ AnySection = TypeVar("AnySection", bound=Section)
 
 
 class Settings(Section):
+    """All settings of a run. Its fields are the sections of `params.yaml`."""
+
     seed: NonNegativeInt = 0
-    """Seeds every draw but the task lists, which never change with it."""
+    """The seed of every random draw. The task lists do not depend on it."""
     model: ModelSettings
     env: SerializeAsAny[EnvSettings]
     prompt: PromptSettings = Field(default=PromptSettings(), validate_default=True)
@@ -73,7 +76,7 @@ class Settings(Section):
 
     @property
     def cloning(self) -> CollectSettings:
-        """`collect`, unless a given warm start makes demonstrations needless."""
+        """Returns the `collect` section, turned off if `model.warm_start` skips SFT."""
         return CollectSettings(source="none") if self.model.warm_start else self.collect
 
     def with_local_sampler(self) -> Self:
@@ -90,7 +93,9 @@ class Settings(Section):
     def _use_the_environments_own_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return read_env_settings(given) if given.get("name") else {}  # Which asks for the name.
+        if not given.get("name"):
+            return {}  # Validating this reports the missing name.
+        return read_env_settings(given | {"name": to_reference(given["name"])})
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -102,26 +107,26 @@ class Settings(Section):
         name = info.data["env"].name
         needed = find_environment(name).reply_format
         if given.get("format", needed) != needed:
-            raise ValueError(f"{name} is played in the {needed} format. Leave 'format' out")
+            raise ValueError(f"{name} needs the {needed} format. Leave 'format' out")
         return given | {"format": needed}
 
     @field_validator("rewards", "endpoints", mode="before")
     @classmethod
-    def _allow_a_bare_heading(cls, given: Any) -> Any:
+    def _allow_an_empty_section(cls, given: Any) -> Any:
         return {} if given is None else given
 
     @model_validator(mode="after")
-    def _every_reward_has_one_payer(self) -> Self:
-        paid = find_environment(self.env.name).reward_names
+    def _every_reward_has_one_source(self) -> Self:
+        from_env = find_environment(self.env.name).reward_names
         for name, reward in self.rewards.items():
-            if name in paid and (reward.function or reward.judge):
-                raise ValueError(f"rewards.{name}: the environment pays that. Take another name.")
-            if name not in paid and not (reward.function or reward.judge):
+            if name in from_env and (reward.function or reward.judge):
+                raise ValueError(f"rewards.{name}: the environment has a reward of that name.")
+            if name not in from_env and not (reward.function or reward.judge):
                 raise ValueError(
                     f"rewards.{name} has no function or judge, and is not among the environment's "
-                    f"reward_names. {suggest(name, [*paid])}"
+                    f"reward_names. {suggest(name, [*from_env])}"
                 )
-        known = [*dict.fromkeys([*paid, *self.rewards])]
+        known = [*dict.fromkeys([*from_env, *self.rewards])]
         for name in self.promotion.min_rewards:
             if name not in known:
                 raise ValueError(
@@ -170,11 +175,12 @@ class Settings(Section):
 
 
 def load_settings(path: Path) -> Settings:
+    """Reads and validates a `params.yaml` file."""
     return check_settings(parse_yaml(read_text(path), path.name), path.name)
 
 
 def parse_yaml(text: str, where: str, kind: str = "safe") -> Any:
-    """YAML 1.2, as DVC reads it: `1e-5` is a number, and a repeated key is an error."""
+    """Parses YAML 1.2, as DVC does: `1e-5` is a number, and a repeated key is an error."""
     try:
         return YAML(typ=kind).load(text)
     except YAMLError as error:
@@ -189,7 +195,7 @@ def parse_yaml(text: str, where: str, kind: str = "safe") -> Any:
 
 
 def dump_yaml(document: Any) -> str:
-    """With its comments, if it was parsed as `rt`."""
+    """Writes a document as YAML, with its comments if it was parsed with the kind `rt`."""
     yaml, text = YAML(), io.StringIO()
     yaml.width = 1000
     yaml.dump(document, text)
@@ -197,10 +203,12 @@ def dump_yaml(document: Any) -> str:
 
 
 def check_settings(given: Any, where: str) -> Settings:
+    """Validates a mapping of settings. Error messages start with `where`."""
     return check_section(Settings, given, where)
 
 
 def check_section(kind: type[AnySection], given: Any, where: str) -> AnySection:
+    """Validates one section, and raises a SettingsError that lists every problem."""
     try:
         return kind.model_validate(given)
     except ValidationError as error:

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from trimtab.utils.callables import Reference
 from trimtab.utils.settings import Section, Share, suggest
 
 Aggregation = Literal[
@@ -70,7 +71,7 @@ class OpenChoice(Choice):
 class LossSettings(OpenChoice):
     """Configures the policy loss. A custom loss receives this as its second argument."""
 
-    name: str = "ppo"
+    name: Reference = "ppo"
     """The policy loss: `ppo`, `gspo`, `cispo`, `sapo`, or your `file.py:function`."""
     clip_low: Share = 0.2
     """The ratio's lower bound is 1 minus this."""
@@ -101,7 +102,7 @@ class LossSettings(OpenChoice):
 class AdvantageSettings(OpenChoice):
     """Configures the advantages. A custom estimator receives this as its second argument."""
 
-    name: str = "grpo"
+    name: Reference = "grpo"
     """The estimator: `grpo`, `gigpo`, `empg`, `gae`, `bilevel_gae`, or your `file.py:function`."""
     stats_over: Literal["turn", "episode"] = "turn"
     """Whether a group's baseline counts each turn or each episode once."""

@@ -1,4 +1,4 @@
-"""Downloads that resume, and archives that cannot write outside their folder."""
+"""Downloads the benchmarks' data from where their makers publish it."""
 
 import re
 import shutil
@@ -11,6 +11,7 @@ import httpx
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from trimtab.callbacks import NO_CALLBACK, Callback
+from trimtab.envs import sql as geoquery
 from trimtab.errors import DataError, SettingsError, TransientError
 from trimtab.utils.files import atomic_write, remove
 from trimtab.utils.hashing import digest
@@ -28,7 +29,7 @@ _KILOBYTE = 1024
     reraise=True,
 )
 def download(url: str, target: Path, callback: Callback = NO_CALLBACK) -> None:
-    """`target` appears only when it is whole. Until then its bytes lie beside it."""
+    """Downloads a file, resuming an earlier attempt. `target` appears only when it is whole."""
     if target.exists():
         return
     part, stamp = (target.with_name(f"{target.name}.{suffix}") for suffix in ("part", "stamp"))
@@ -55,7 +56,7 @@ def _check(answer: httpx.Response, url: str, part: Path) -> None:
     )
     if status == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE or is_misplaced:
         part.unlink(missing_ok=True)
-        raise TransientError(f"{url} cannot go on from where it was. Run it again.")
+        raise TransientError(f"{url} cannot resume this download. Run it again.")
     if not answer.is_success:
         is_busy = status == httpx.codes.TOO_MANY_REQUESTS or answer.is_server_error
         raise (TransientError if is_busy else DataError)(f"{url} answered {status}.")
@@ -80,6 +81,7 @@ def _append(answer: httpx.Response, part: Path, label: str, callback: Callback) 
 
 
 def unpack(archive: Path, folder: Path) -> None:
+    """Extracts a zip archive, and refuses one that would write outside the folder."""
     try:
         with zipfile.ZipFile(archive) as zipped:
             for member in zipped.infolist():
@@ -105,6 +107,7 @@ _DRIVE = "https://drive.usercontent.google.com/download?export=download&confirm=
 _WEBSHOP = f"{_GITHUB}/princeton-nlp/WebShop/64fa2a5c15c7"
 _GSM8K = f"{_GITHUB}/openai/grade-school-math/3101c7d50724/grade_school_math/data"
 _MATH = f"{_GITHUB}/WillDreamer/ARL-Arena/a25a2a229c85/recipe/math_agent/dataset/simplelr_math_35"
+_GEOQUERY = f"{_GITHUB}/jkkummerfeld/text2sql-data/5050bad2309a/data"
 _BOTH_SHOPS = {
     "items_human_ins.json": f"{_DRIVE}14Kb5SPBk_jfdLZ_CDBNitW98QLDlKR5O",
     "normalize.py": f"{_WEBSHOP}/web_agent_site/engine/normalize.py",
@@ -126,6 +129,10 @@ DATASETS = {
         "items_ins_v2.json": f"{_DRIVE}1s2j6NgHljiZzQNL3veZaAiyW_qDEgBNi",
         **_BOTH_SHOPS,
     },
+    "geoquery": {
+        geoquery.DATABASE: f"{_GEOQUERY}/{geoquery.DATABASE}",
+        **{name: f"{_GEOQUERY}/original/{name}" for name in geoquery.QUESTIONS.values()},
+    },
     "gsm8k": {name: f"{_GSM8K}/{name}" for name in ("train.jsonl", "test.jsonl")},
     "math": {
         name: f"{_MATH}/{name}" for name in ("train_new.parquet", "aime.parquet", "aime25.parquet")
@@ -134,9 +141,19 @@ DATASETS = {
 
 
 def files_of(name: str) -> dict[str, str]:
+    """Returns the address of each file of a dataset."""
     if name not in DATASETS:
         raise SettingsError(f"There is no dataset '{name}'. {suggest(name, [*DATASETS])}")
     return DATASETS[name]
+
+
+def missing_files(name: str, folder: Path) -> list[str]:
+    """Returns the files of a dataset that must be downloaded to fill `folder`."""
+    files = list(files_of(name))
+    if name == "geoquery":
+        return [file for file in files if not (folder / file).is_file()]
+    # The others may be unpacked or compressed, so the user's own copy has other file names.
+    return [] if folder.exists() and any(folder.iterdir()) else files
 
 
 def fetch(
@@ -146,18 +163,31 @@ def fetch(
     mirror: str | None = None,
     callback: Callback = NO_CALLBACK,
 ) -> None:
-    """`folder` appears only when it is whole. What has arrived so far lies under `scratch`."""
+    """Downloads the files that a dataset's folder lacks. They appear only once all have arrived.
+
+    Args:
+        name: A key of `DATASETS`.
+        folder: Where the dataset belongs.
+        scratch: Where unfinished downloads are kept, so that they can resume.
+        mirror: A server that has the same files in one folder.
+        callback: Receives the progress.
+    """
     urls = {
-        file: f"{mirror.rstrip('/')}/{file}" if mirror else url
-        for file, url in files_of(name).items()
+        file: f"{mirror.rstrip('/')}/{file}" if mirror else files_of(name)[file]
+        for file in missing_files(name, folder)
     }
     arrived = scratch / f"{name}-{digest(urls)}"
     with hold_lock(scratch / f"{name}.lock", f"The download of {name}"):
         arrived.mkdir(exist_ok=True)
         for file, url in urls.items():
             download(url, arrived / file, callback)
-        with atomic_write(folder) as draft:
-            draft.mkdir()
+        if folder.exists() and any(folder.iterdir()):
             for file in urls:
-                (unpack if file.endswith(".zip") else shutil.copy)(arrived / file, draft)
+                with atomic_write(folder / file) as draft:
+                    shutil.copy(arrived / file, draft)
+        else:
+            with atomic_write(folder) as draft:
+                draft.mkdir()
+                for file in urls:
+                    (unpack if file.endswith(".zip") else shutil.copy)(arrived / file, draft)
         remove(arrived)

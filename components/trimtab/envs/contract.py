@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from trimtab.episodes import Message, Split, Task, ToolCall
 from trimtab.errors import SettingsError
+from trimtab.utils.callables import Reference
 from trimtab.utils.settings import Endpoint, Section, find_endpoint
 
 
@@ -18,7 +19,7 @@ class EnvSettings(Section):
     To add keys, subclass it with typed fields and set the subclass as `Environment.Settings`.
     """
 
-    name: str
+    name: Reference
     """A built-in environment, `my_env.py:MyEnv`, `package.module:MyEnv` or an entry point."""
     tasks: Path | dict[Split, Path] | None = None
     """A task file to use in place of the environment's own tasks, or one file each under `train`,

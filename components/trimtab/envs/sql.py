@@ -3,6 +3,7 @@
 import re
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -130,23 +131,17 @@ class Sql(Environment):
         )
 
     def tasks(self) -> list[Task]:
-        usable = (task for task, problem, _ in self._questions if not problem)
-        # The files group similar questions, and the first training tasks are the cloned ones.
-        return sorted(usable, key=lambda task: task.id)
+        usable, _ = self._questions
+        # The files group similar questions, and SFT clones the first training tasks.
+        return sorted(usable.values(), key=lambda task: task.id)
 
-    def notes_on_tasks(self) -> Iterator[str]:
-        for split, name in QUESTIONS.items():
-            for problem in ("fails", "gives no rows"):
-                lines = [
-                    str(line)
-                    for task, own_problem, line in self._questions
-                    if (task.split, own_problem) == (split, problem)
-                ]
-                if lines:
-                    yield (
-                        f"Left out {len(lines)} of the questions in {name}, because the "
-                        f"reference query {problem}: line {', '.join(lines)}."
-                    )
+    def notes_on_tasks(self) -> list[str]:
+        _, left_out = self._questions
+        return [
+            f"Left out {len(lines)} of the questions in {name}, because {reason}: "
+            f"line {', '.join(map(str, lines))}."
+            for (name, reason), lines in left_out.items()
+        ]
 
     def reset(self, task: Task, seed: int) -> Observation:
         self._reference: str = task.data["sql"]
@@ -179,19 +174,25 @@ class Sql(Environment):
         return rows is not None and set(rows) == self._expected
 
     @cached_property
-    def _questions(self) -> list[tuple[Task, str | None, int]]:
-        """Each question, what is wrong with its reference query, and its line in the file."""
-        return [
-            (task, self._problem_of(task.data["sql"]), line)
-            for split, name in QUESTIONS.items()
-            for line, task in _read_questions(self._folder / name, split)
-        ]
+    def _questions(self) -> tuple[dict[str, Task], dict[tuple[str, str], list[int]]]:
+        """Returns the usable tasks by id, and the line numbers of the rest by file and reason."""
+        usable: dict[str, Task] = {}
+        left_out = defaultdict[tuple[str, str], list[int]](list)
+        # Test questions come first, so that one which is in two files stays held out.
+        for split, name in reversed(QUESTIONS.items()):
+            for line, task in _read_questions(self._folder / name, split):
+                if reason := "they repeat another" if task.id in usable else self._flaw(task):
+                    left_out[name, reason].append(line)
+                else:
+                    usable[task.id] = task
+        return usable, left_out
 
-    def _problem_of(self, reference: str) -> str | None:
+    def _flaw(self, task: Task) -> str | None:
         try:
-            return None if self._database.query(reference) else "gives no rows"
+            rows = self._database.query(task.data["sql"])
         except QueryError:
-            return "fails"
+            return "their reference query fails"
+        return None if rows else "their reference query gives no rows"
 
 
 def _read_questions(path: Path, split: Split) -> Iterator[tuple[int, Task]]:

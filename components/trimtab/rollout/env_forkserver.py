@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from trimtab.errors import SettingsError
 from trimtab.rollout.env_runner import EnvRunnerFactory, EnvWorker
+from trimtab.utils import callables
 from trimtab.utils.plugins import describe
 from trimtab.utils.processes import die_with
 
@@ -27,7 +28,7 @@ _PR_SET_PDEATHSIG = 1
 def main(owner: Connection) -> None:
     """Serves the `WorkerPool`, which sends None to fork a worker, or a pid to kill one."""
     sys.path[:] = owner.recv()
-    factory: EnvRunnerFactory = owner.recv()
+    factory: EnvRunnerFactory = callables.loads(owner.recv())
     if not _prepare(factory, owner):
         return
     gc.freeze()  # A worker's garbage collector would otherwise copy every shared page.

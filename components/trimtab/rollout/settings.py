@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from trimtab.utils.callables import Reference
 from trimtab.utils.settings import Section, Share
 
 
@@ -108,7 +109,7 @@ class JudgeSettings(Section):
 class RewardSettings(Section):
     weight: float = 1.0
     """The factor that the reward is multiplied by. With 0 it is only logged."""
-    function: str | None = None
+    function: Reference | None = None
     """`file.py:name` or `package.module:name`, called with the task and the turn or episode."""
     judge: JudgeSettings | None = None
     per: Literal["episode", "turn"] = "episode"

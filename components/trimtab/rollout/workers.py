@@ -21,6 +21,7 @@ from typing import Any
 from trimtab.errors import EpisodeError, TransientError
 from trimtab.rollout.env_runner import EnvCall, EnvRunnerFactory
 from trimtab.rollout.settings import WorkerSettings
+from trimtab.utils import callables
 
 _POLL_SECONDS = 0.05
 _STDERR = 2
@@ -55,7 +56,7 @@ class _EnvForkServer:
             )
         weakref.finalize(self, _stop, self._conn, self._process)
         self._conn.send(sys.path)
-        if error := self._request(factory):
+        if error := self._request(callables.dumps(factory)):
             raise error
 
     def fork(self) -> _Worker:

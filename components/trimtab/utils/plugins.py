@@ -1,4 +1,4 @@
-"""Loads what settings name as `file.py:Name` or `package.module:Name`, and reports its errors."""
+"""Loads the user's code that settings name, and reports its errors."""
 
 import sys
 import sysconfig
@@ -11,16 +11,20 @@ from types import ModuleType
 from typing import Any
 
 from trimtab.errors import SettingsError, TrimtabError
+from trimtab.utils.callables import IN_MEMORY, find_callable
 from trimtab.utils.hashing import digest
 from trimtab.utils.settings import suggest
 
-_LIBRARIES = (str(Path(__file__).parent), "<", *map(sysconfig.get_path, ("stdlib", "purelib")))
+_LIBRARIES = (str(Path(__file__).parents[1]), "<", *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 
 def load(reference: str) -> Any:
+    """Returns the object for `file.py:Name`, `package.module:Name` or a callable's reference."""
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise SettingsError(f"'{reference}' should be file.py:Name or package.module:Name.")
+    if source == IN_MEMORY:
+        return find_callable(reference)
     module = load_module(source)
     if not hasattr(module, name):
         public = [each for each in vars(module) if not each.startswith("_")]
@@ -39,7 +43,7 @@ def _run_file(given: Path) -> ModuleType:
     if name not in sys.modules:
         if not path.is_file():
             raise SettingsError(f"There is no file {given}.")
-        sys.path.append(str(path.parent))  # For the modules beside it.
+        sys.path.append(str(path.parent))  # It may import the modules beside it.
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         try:
@@ -51,7 +55,7 @@ def _run_file(given: Path) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    """One line with the error and, if the user's code raised it, where."""
+    """Describes an error in one line, with its place if the user's code raised it."""
     if isinstance(error, TrimtabError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
@@ -62,6 +66,7 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def wrap_errors(what: str) -> Iterator[None]:
+    """Turns an error of the user's code into a SettingsError whose message starts with `what`."""
     try:
         yield
     except TrimtabError:

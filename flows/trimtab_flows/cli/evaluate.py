@@ -19,7 +19,6 @@ def main(model: str, as_json: bool, endpoint: str | None, options: list[str]) ->
     if options and not endpoint:
         raise SettingsError("--option is for a model at an --endpoint.")
     fields = dict(map(_read_option, options))
-    from trimtab.stages.evaluate import versions
 
     with ProgressCallback() as callback:
         # A run may be using the vLLM servers, and MODEL may have another architecture.
@@ -30,7 +29,7 @@ def main(model: str, as_json: bool, endpoint: str | None, options: list[str]) ->
         else:
             results = build.evaluate(build.policy(model), tasks, model)
     if as_json:
-        print(json.dumps(results.summary() | versions(build), indent=2))
+        print(json.dumps(results.summary() | build.versions(), indent=2))
     else:
         show_results({model: results.summary()})
 

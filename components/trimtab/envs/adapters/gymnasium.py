@@ -2,7 +2,6 @@
 
 import re
 from contextlib import closing
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
@@ -13,12 +12,13 @@ from trimtab.envs.extras import library_version, require_extra
 from trimtab.episodes import Task
 from trimtab.errors import SettingsError
 from trimtab.utils import plugins
+from trimtab.utils.callables import IN_MEMORY, Reference
 
 _HIGHLIGHT = re.compile(r"(?:\x1b\[[\d;]*m)+([^\x1b]*)(?:\x1b\[0m)+")
 
 
 class GymnasiumSettings(SeededSettings):
-    id: str
+    id: Reference
     """An id for `gymnasium.make`, or `file.py:Class`."""
     kwargs: dict[str, Any] = Field(default={})
     """Keyword arguments for creating the environment."""
@@ -81,10 +81,17 @@ class GymnasiumAdapter(SeededEnvironment):
         name, rendering = self.settings.id, self.settings.view == "render"
         kwargs: dict[str, Any] = {"render_mode": "ansi"} if rendering else {}
         kwargs |= self.settings.kwargs
-        is_file = Path(name.rpartition(":")[0]).suffix == ".py"
-        return plugins.load(name)(**kwargs) if is_file else gymnasium.make(name, **kwargs)
+        # Gymnasium has its own `module:id` form, which registers the id on import.
+        is_id = ":" not in name or not _names_a_callable(name)
+        return gymnasium.make(name, **kwargs) if is_id else plugins.load(name)(**kwargs)
 
     def _observe(self, observation: Any) -> Observation:
         if self.settings.view == "render":
             return Observation(_HIGHLIGHT.sub(r"[\1]", self._env.render()).strip("\n"))
         return Observation(str(observation))
+
+
+def _names_a_callable(reference: str) -> bool:
+    source, _, name = reference.rpartition(":")
+    is_own = source == IN_MEMORY or source.endswith(".py")
+    return is_own or callable(getattr(plugins.load_module(source), name, None))
