@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from contextlib import chdir
@@ -14,7 +13,7 @@ import trimtab
 from helpers import ROOT
 from trimtab.settings import dump_yaml
 from trimtab.utils.callables import to_reference
-from workspaces import outputs, read, run_stages
+from workspaces import STAGES, outputs, read, run_stages
 
 BEFORE = """
 import json, os, signal, sys
@@ -27,10 +26,10 @@ AFTER = """
 assert (handlers(), os.getcwd()) == state_before
 assert not {"git", "dvc", "prefect", "mlflow"} & set(sys.modules)
 del settings["rewards"]
-again = trimtab.evaluate(result.model, settings, env=Guess)
+again = trimtab.evaluate(result.model, settings, env=LastDigit)
 assert result.evaluation["rl"].items() <= again.items()
-settings["rl"]["loss"]["name"] = "loss.py:reinforce"
-json.dump(settings | {"env": {"name": "guess.py:Guess"}}, open("settings.json", "w"))
+settings["rl"]["loss"]["name"] = "own.py:reinforce"
+json.dump(settings | {"env": {"name": "own.py:LastDigit"}}, open("settings.json", "w"))
 """
 SMALL = {
     "model": {"name": "scratch", "scratch": {"layers": 1, "width": 32}},
@@ -48,7 +47,6 @@ SMALL = {
 
 def test_the_examples_run_without_the_mlops_tools_and_give_the_pipelines_weights(tmp_path):
     examples = re.findall("```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
-    shutil.copy(ROOT / "examples/guess.py", tmp_path)
     (tmp_path / "script.py").write_text("".join([BEFORE, *examples, AFTER]))
     done = subprocess.run(
         [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
@@ -56,12 +54,10 @@ def test_the_examples_run_without_the_mlops_tools_and_give_the_pipelines_weights
     assert done.returncode == 0, done.stderr
     assert "rl.learning_rate" in done.stderr
 
-    loss = "def reinforce(inputs, settings):\n    return -inputs.advantages * inputs.logp\n"
-    (tmp_path / "loss.py").write_text(loss)
+    (tmp_path / "own.py").write_text(examples[0].partition("settings = {")[0])
     (tmp_path / "params.yaml").write_text(dump_yaml(read(tmp_path / "settings.json")))
-    stages = ("tasks", "collect", "validate_demos", "sft", "validate_rollouts", "rl")
-    run_stages(tmp_path, *stages)
-    script, pipeline = tmp_path / "runs/guess", tmp_path
+    script, pipeline = tmp_path / "runs/digit", tmp_path
+    run_stages(pipeline, *STAGES[: STAGES.index("evaluate")])
     weights = "models/rl/model.safetensors"
     assert (script / weights).read_bytes() == (pipeline / weights).read_bytes()
     assert (script / weights).read_bytes() != (script / "models/sft/model.safetensors").read_bytes()

@@ -176,6 +176,7 @@ class Sql(Environment):
     @cached_property
     def _questions(self) -> tuple[dict[str, Task], dict[tuple[str, str], list[int]]]:
         """Returns the usable tasks by id, and the line numbers of the rest by file and reason."""
+        self._database.schema()  # A damaged database is an error, not a flaw of every question.
         usable: dict[str, Task] = {}
         left_out = defaultdict[tuple[str, str], list[int]](list)
         # Test questions come first, so that one which is in two files stays held out.
