@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from trimtab.models.lora import adapted_layers
 from trimtab.models.policy import Policy
 from trimtab.utils.files import atomic_write
+from trimtab.utils.runtime import skip_optional_import
 
 Tensors = Iterator[tuple[str, Tensor]]
 _UNTIED = {"tie_word_embeddings": False}
@@ -80,7 +81,8 @@ def export(
     def write(tensors: Tensors) -> None:
         state = {name: tensor.to("cpu", copy=True) for name, tensor in tensors}
         with atomic_write(folder) as draft:
-            policy.model.save_pretrained(draft, is_main_process=True, state_dict=state)
+            with skip_optional_import("mlflow"):  # This imports DeepSpeed, which imports MLflow.
+                policy.model.save_pretrained(draft, is_main_process=True, state_dict=state)
             policy.chat_tokenizer.tokenizer.save_pretrained(draft)
             if untie:
                 config = json.loads((draft / "config.json").read_text())

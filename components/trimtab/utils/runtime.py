@@ -1,8 +1,10 @@
-"""Process-wide tuning of the allocator and the garbage collector, for Trimtab's own commands."""
+"""Process-wide tuning of the allocator, the garbage collector and imports."""
 
 import ctypes
 import gc
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import ModuleType
 
@@ -25,3 +27,16 @@ def import_quickly(name: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def skip_optional_import(name: str) -> Iterator[None]:
+    """Makes a module that is not imported yet look uninstalled inside the block."""
+    if name in sys.modules:
+        yield
+        return
+    sys.modules[name] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[name]

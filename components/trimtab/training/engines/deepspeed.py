@@ -18,6 +18,7 @@ from trimtab.models.settings import ComputeSettings
 from trimtab.training.engines.base import make_optimizer, prepare_step
 from trimtab.training.engines.process_group import backend_for, init_single_process_group
 from trimtab.training.settings import OptimizerSettings
+from trimtab.utils.runtime import skip_optional_import
 
 _TAG = "deepspeed"
 _MAX_BUCKET = 200_000_000
@@ -133,7 +134,8 @@ def _start_deepspeed(device: torch.device) -> Any:
     init_single_process_group(device)
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ.setdefault("LOCAL_RANK", "0")
-    import deepspeed
+    with skip_optional_import("mlflow"):  # Only its autotuner uses MLflow.
+        import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed.*is deprecated", FutureWarning)
