@@ -212,6 +212,12 @@ def uncache(workspace: Workspace, unwanted: set[str], wanted: set[str]) -> None:
     """Deletes outputs from the local cache, unless the workspace, a branch or a tag has them."""
     with open_repo(workspace) as repo, repo.lock:
         cache = repo.cache.local
+        if not Path(cache.path).resolve().is_relative_to(workspace.root.resolve()):
+            print(
+                "DVC's cache lies outside this workspace and may be shared, so it is not pruned.",
+                file=sys.stderr,
+            )
+            return
         used = repo.used_objs(all_branches=True, all_tags=True).values()
         wanted = wanted | {each.value for hashes in used for each in hashes}
         unused = _with_contents(cache, unwanted) - _with_contents(cache, wanted)

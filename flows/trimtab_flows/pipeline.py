@@ -123,7 +123,7 @@ def track_flow_run(workspace: Workspace) -> Iterator[Cancellation]:
                 cancellation.is_requested = True
                 os.kill(os.getpid(), signal.SIGINT)
 
-    write_json(workspace.open_flow_run, {"id": str(run_id)})
+    write_json(workspace.open_flow_run, {"id": str(run_id), "root": str(workspace.root.resolve())})
     threading.Thread(target=poll, daemon=True).start()
     try:
         yield cancellation
@@ -146,7 +146,12 @@ def close_crashed_run(workspace: Workspace) -> None:
     """Marks a flow run that was left open as crashed. The caller must hold the workspace lock."""
     if not workspace.open_flow_run.exists():
         return
-    run_id = UUID(read_json(workspace.open_flow_run)["id"])
+    note = read_json(workspace.open_flow_run)
+    original = Workspace(Path(note.get("root", workspace.root))).open_flow_run
+    if original.exists() and not original.samefile(workspace.open_flow_run):
+        workspace.open_flow_run.unlink()  # It was copied from a workspace whose run may be alive.
+        return
+    run_id = UUID(note["id"])
     reason = "Its process ended unexpectedly. The next run resumes from the last checkpoint."
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         run = client.read_flow_run(run_id)

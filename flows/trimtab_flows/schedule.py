@@ -19,6 +19,8 @@ from trimtab_flows.status import prepare_run
 
 SCHEDULE_PID = "TRIMTAB_SCHEDULE_PID"
 """The variable in which `trimtab schedule` gives its process id. A work pool does not set it."""
+SCHEDULE_ROOT = "TRIMTAB_SCHEDULE_ROOT"
+"""The workspace whose embedded server runs the schedule. A shared server does not set it."""
 
 
 @flow(name="trimtab-scheduled")
@@ -31,6 +33,8 @@ def tick(root: Path, from_champion: bool = False) -> str | State[None] | None:
     """
     if SCHEDULE_PID in os.environ:
         die_with(int(os.environ[SCHEDULE_PID]))
+    # A moved or copied database may hold ticks that were scheduled for the old folder.
+    root = Path(os.environ.get(SCHEDULE_ROOT, root))
     with notify_on_failure(Workspace(root)), ExitStack() as stack:
         try:
             os.chdir(root)  # Paths in the settings are relative to the workspace.

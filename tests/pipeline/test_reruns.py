@@ -3,8 +3,6 @@
 import json
 import shutil
 
-import pytest
-
 from helpers import ROOT
 from workspaces import NAME, STAGES, call, edit, mlflow_of, outputs, read, refusal, runs_of
 
@@ -28,6 +26,8 @@ def test_a_new_rate_reruns_only_rl_and_evaluate_from_the_warm_start(copy):
     edit(copy, "rl", learning_rate=5e-4, iterations=1)
     output = call(copy, "dvc", "repro").output
     assert [stage for stage in STAGES if f"Running stage '{stage}'" in output] == ["rl", "evaluate"]
+    assert "rl.learning_rate: 0.001 -> 0.0005" in output
+    assert "models/rl, an output of rl, changed" in output
     assert outputs(copy)["models/sft/model.safetensors"] == before["models/sft/model.safetensors"]
     (again,) = read(copy / "reports/rl.jsonl")
     for same in ("validation_success", "success", "entropy"):
@@ -48,26 +48,12 @@ def test_how_and_where_it_runs_reruns_nothing(copy):
     assert stale(copy) == set()
 
 
-@pytest.mark.parametrize(
-    ("file", "expected"),
-    [
-        ("envs/sokoban/env.py", set()),
-        ("algorithms/losses.py", {"rl"}),
-        ("training/sft.py", {"sft"}),
-        ("training/__init__.py", {"sft", "rl"}),
-        ("datasets/demo_suite.py", {"validate_demos"}),
-        ("tracking/report.html", {"evaluate"}),
-        ("rollout/tree_sampler.py", {"collect", "validate_rollouts", "rl", "evaluate"}),
-        ("envs/frozenlake.py", set(STAGES) - {"validate_demos"}),
-    ],
-)
-def test_changed_code_reruns_the_stages_that_use_it_wherever_it_lies(
-    copy, tmp_path, file, expected
-):
+def test_a_change_to_trimtabs_own_source_reruns_nothing(copy, tmp_path):
     package = shutil.copytree(ROOT / "components/trimtab", tmp_path / "elsewhere/trimtab")
-    with (package / file).open("a") as source:
-        source.write("# changed\n")
-    assert stale(copy, PYTHONPATH=str(package.parent)) == expected
+    for file in package.rglob("*.py"):
+        with file.open("a") as source:
+            source.write("# changed\n")
+    assert stale(copy, PYTHONPATH=str(package.parent)) == set()
 
 
 def test_bad_settings_stop_dvc_before_it_deletes_an_output(copy):

@@ -12,7 +12,6 @@ from trimtab.models.card import ModelCard
 from trimtab.registry.versions import register
 from trimtab.settings import Settings
 from trimtab.stages.context import Context
-from trimtab.stages.tracked import code_tags
 from trimtab.tracking.provenance import git, locked_hashes
 from trimtab.tracking.runs import attach_evaluation, find_producing_run, flush_pending_runs
 from trimtab.tracking.store import open_store
@@ -47,7 +46,7 @@ def _tags(workspace: Workspace, settings: Settings) -> dict[str, str]:
         **{f"test.{key}": str(value) for key, value in tested.items()},
         **{f"env.{key}": str(value) for key, value in evaluation["env"].items()},
         **{f"dvc.{path}": md5 for path, md5 in locked_hashes(workspace.root).items()},
-        **code_tags(Context("rl", workspace, settings)),
+        **Context("rl", workspace, settings).version_tags(),
         "base_model": settings.model.name,
         WARM_START_TAG: settings.model.warm_start or f"sft {digest_path(workspace.model('sft'))}",
         "algorithm": settings.rl.algorithm,

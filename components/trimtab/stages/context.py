@@ -1,5 +1,6 @@
 """Defines the stage graph, and the context that gives a stage its settings, files and key."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from trimtab.models.card import ModelCard
 from trimtab.settings import Settings, parse_yaml
 from trimtab.stages.first_release import STAGE_HASHES, dump_for_hashing, hash_plugin
 from trimtab.stages.versions import VERSIONS
+from trimtab.tracking.provenance import locked_hashes, version_tags
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
 from trimtab.utils.files import read_json, write_json
@@ -110,14 +112,34 @@ class Context:
         attempt = self.ranks.run_on_rank0(lambda: Attempt.begin(self))
         checkpoints = self.build.checkpoints(stage, attempt.folder)
         if self.in_pipeline and self.ranks.is_main_process:
-            from trimtab.stages.tracked import mlflow_run
-
-            with mlflow_run(self, attempt.id) as tracker:
+            with self._mlflow_run(attempt.id) as tracker:
                 yield tracker, checkpoints
         else:
             yield NO_CALLBACK, checkpoints
         if self.ranks.is_main_process:
             attempt.finish()
+
+    @contextmanager
+    def _mlflow_run(self, attempt_id: str) -> Iterator[Callback]:
+        # `trimtab.train` must not import MLflow.
+        from trimtab.tracking.callback import MlflowCallback
+        from trimtab.tracking.runs import SETTINGS_FILE, flush_pending_runs, running
+        from trimtab.tracking.store import open_store
+
+        settings, locked = self.settings, locked_hashes(self.workspace.root)
+        hashes = {f"dvc.{path}": md5 for path, md5 in locked.items() if path in self.inputs}
+        with open_store(self.workspace.state) as store:
+            flush_pending_runs(store)
+            with running(store, settings.registry.name, self.stage, self.key, attempt_id) as run:
+                run.describe(self.own_settings, self.version_tags() | hashes)
+                run.tag("trimtab.processes", str(self.ranks.size))
+                run.log_text(SETTINGS_FILE, json.dumps(settings.model_dump(mode="json"), indent=2))
+                yield MlflowCallback(run, settings.tracking.episode_text)
+
+    def version_tags(self) -> dict[str, str]:
+        """Returns MLflow tags for the versions of the libraries, the environment and the code."""
+        env_version = self.build.make_env().version
+        return version_tags(self.workspace.root, self.fingerprint["code"], env_version)
 
     def tasks(self, split: Split) -> list[Task]:
         return read_tasks(self.workspace.tasks(split))

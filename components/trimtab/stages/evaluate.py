@@ -1,7 +1,9 @@
 """Plays the test tasks with the base, SFT and RL models, each reloaded from disk."""
 
 from trimtab.datasets.storage import read_episodes
+from trimtab.errors import TransientError
 from trimtab.evaluation.contamination import count_contamination, observation_hashes
+from trimtab.models.card import ModelCard
 from trimtab.stages.context import Context
 from trimtab.tracking.report import render_report
 from trimtab.utils.files import read_json, read_jsonl, write_json, write_text
@@ -29,6 +31,20 @@ def run(context: Context) -> None:
     page = render_report(title, measured, records, sft.episodes, shown)
     write_text(workspace.reports / "index.html", page)
     if context.in_pipeline:
-        from trimtab.stages.tracked import log_evaluation
+        _log_to_mlflow(context)
 
-        log_evaluation(context)
+
+def _log_to_mlflow(context: Context) -> None:
+    """Attaches the evaluation to the run that trained the RL model."""
+    # `trimtab.train` must not import MLflow.
+    from trimtab.tracking.runs import attach_evaluation, find_producing_run
+    from trimtab.tracking.store import open_store
+
+    workspace, name = context.workspace, context.settings.registry.name
+    try:
+        with open_store(workspace.state) as store:
+            card = ModelCard.read(workspace.model("rl"))
+            run_id = find_producing_run(store, name, card.stage, card.key)
+            attach_evaluation(store, run_id, workspace.reports)
+    except TransientError:
+        context.callback.on_message("MLflow is out of reach. It gets the results with the model.")

@@ -161,17 +161,19 @@ def _rebuild_from_lock(context: Context, entry: Mapping[str, Any]) -> StageRecor
     fingerprint = _locked_fingerprint(context, entry)
     settings, files = context.tracked_settings, context.file_hashes
     if fingerprint != context.fingerprint:
-        params, files = _locked_params(entry), {}
+        params, files, same_plugins = _locked_params(entry), {}, False
         try:
             merged = context.settings.model_dump(mode="json", exclude_unset=True) | params
             then = replace(context, settings=check_settings(merged, "dvc.lock"))
-            settings = then.tracked_settings
+            settings, same_plugins = then.tracked_settings, then.plugins == context.plugins
             if fingerprint:
                 files = dict(zip(map(str, then.data_files), fingerprint["files"], strict=False))
         except TrimtabError:  # For example, the environment's file has been renamed.
             settings = _overlay(settings, params)
         if fingerprint and fingerprint["code"] == context.fingerprint["code"]:
             files |= context.code_hashes
+        elif fingerprint and same_plugins and len(context.code_hashes) == 1:
+            files |= dict.fromkeys(context.code_hashes, "different")  # No other file can be why.
         if fingerprint and "tracking" in settings:
             settings = settings | {"tracking": {"episode_text": "episode_text" not in fingerprint}}
     return StageRecord(

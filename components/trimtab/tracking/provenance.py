@@ -5,6 +5,7 @@ import json
 import subprocess
 from collections.abc import Iterable, Mapping
 from functools import partial
+from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from trimtab.errors import DataError
 from trimtab.utils.files import read_text
 
 COMMIT_TAG = "mlflow.source.git.commit"
+_PACKAGES = ("trimtab", "torch", "transformers", "deepspeed")
 _md5 = partial(hashlib.md5, usedforsecurity=False)
 
 
@@ -22,6 +24,32 @@ def git(folder: Path, *arguments: str) -> str | None:
     """Runs git in a folder. Returns its output, or None if it failed."""
     done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=False)
     return None if done.returncode else done.stdout.decode(errors="surrogateescape")
+
+
+def version_tags(root: Path, code: str, env_version: str) -> dict[str, str]:
+    """Returns MLflow tags for the versions of the libraries and of the user's code.
+
+    Args:
+        root: The workspace, whose git commit is recorded.
+        code: The `code` hash of the stage's fingerprint.
+        env_version: The environment's `version`.
+    """
+    tags = {f"version.{package}": version(package) for package in _PACKAGES}
+    tags |= {"version.code": code, "version.env": env_version}
+    commits = {COMMIT_TAG: _head(root), "version.trimtab_commit": _trimtab_commit()}
+    return tags | {tag: commit for tag, commit in commits.items() if commit}
+
+
+def _head(folder: Path) -> str:
+    return (git(folder, "rev-parse", "--verify", "--quiet", "HEAD") or "").strip()
+
+
+def _trimtab_commit() -> str:
+    """Returns the commit of a checkout or of an install from git. A wheel has none."""
+    if git(Path(__file__).parent, "ls-files", "--error-unmatch", Path(__file__).name):
+        return _head(Path(__file__).parent)
+    origin = json.loads(distribution("trimtab").read_text("direct_url.json") or "{}")
+    return str(origin.get("vcs_info", {}).get("commit_id", ""))
 
 
 def locked_stages(folder: Path) -> dict[str, Any]:

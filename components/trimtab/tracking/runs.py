@@ -17,8 +17,8 @@ from trimtab.tracking.outbox import Outbox, Tell
 from trimtab.tracking.store import Store, unless_missing
 from trimtab.utils.files import read_json, read_text, remove
 
+SETTINGS_FILE = "settings.json"
 KEY_TAG = "trimtab.key"
-
 ATTEMPT_TAG = "trimtab.attempt"
 _PARENT_TAG = "mlflow.parentRunId"
 _LAST_STEP = "step"
@@ -121,7 +121,7 @@ def settings_of_attempt(store: Store, experiment: str, attempt: str) -> Any:
     if (run_id := _find(store, experiment, ATTEMPT_TAG, attempt)) is None:
         return None
     with TemporaryDirectory() as folder:
-        path = store.client.download_artifacts(run_id, "settings.json", folder)
+        path = store.client.download_artifacts(run_id, SETTINGS_FILE, folder)
         return json.loads(read_text(Path(path)))
 
 

@@ -19,6 +19,7 @@ def main(cron: str, timezone: str, name: str | None, from_champion: bool) -> Non
     if timezone not in available_timezones():
         raise SettingsError(f"--timezone should be a name like Europe/Paris, not '{timezone}'.")
     interrupt_on_signals()
+    is_embedded = not os.environ.get("PREFECT_API_URL")
     with (
         hold_lock(workspace.state / "schedule.lock", "This workspace's schedule"),
         prefect_api(workspace, "schedule"),
@@ -27,7 +28,7 @@ def main(cron: str, timezone: str, name: str | None, from_champion: bool) -> Non
         from prefect.schedules import Cron
 
         from trimtab_flows.pipeline import close_crashed_run
-        from trimtab_flows.schedule import SCHEDULE_PID, tick
+        from trimtab_flows.schedule import SCHEDULE_PID, SCHEDULE_ROOT, tick
         from trimtab_flows.status import flush_tracking
 
         try:
@@ -39,6 +40,8 @@ def main(cron: str, timezone: str, name: str | None, from_champion: bool) -> Non
             flush_tracking(workspace)
         print(f"Serving {tick.name}/{name} at '{cron}' ({timezone}). Ctrl-C stops it.", flush=True)
         os.environ[SCHEDULE_PID] = str(os.getpid())
+        if is_embedded:
+            os.environ[SCHEDULE_ROOT] = str(workspace.root)
         tick.serve(
             name,
             schedule=schedule,
