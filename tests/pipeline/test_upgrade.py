@@ -101,8 +101,8 @@ def test_a_finished_workspace_is_up_to_date_and_its_version_loads(finished, rele
 
 @pytest.mark.parametrize("command", ["trimtab run --until rl", "dvc repro rl"])
 def test_a_killed_run_resumes_from_its_checkpoint(killed, released, command):
-    before = outputs(killed)
-    before.pop("reports/rl.jsonl")
+    rewritten = (".gitignore", "reports/rl.jsonl")
+    before = {path: time for path, time in outputs(killed).items() if not path.endswith(rewritten)}
     output = call(killed, *command.split(), OMP_NUM_THREADS="1").output
     assert "Rerunning rl: its last run was interrupted or failed." in output
     assert "Resuming RL after iteration 2." in output
