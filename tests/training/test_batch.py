@@ -1,9 +1,20 @@
 """Whole trajectories, the critic, KL in the reward, and the user's own functions."""
 
+import re
+
 import pytest
 import torch
 
-from helpers import LIMITS, gradient_of, lake_task, lake_tasks, make_policy, make_rollouts, tagged
+from helpers import (
+    LIMITS,
+    ROOT,
+    gradient_of,
+    lake_task,
+    lake_tasks,
+    make_policy,
+    make_rollouts,
+    tagged,
+)
 from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Row, episodes_of
 from trimtab.errors import SettingsError
@@ -162,3 +173,18 @@ def test_a_custom_loss_can_use_the_reference_and_the_entropy(groups, warm_start,
     built_in = gradient("nothing", 0.3, 0.2)
     assert built_in.norm() > 0
     torch.testing.assert_close(gradient("kl_minus_entropy", 0, 0), built_in, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("loss", ["reinforce", "reinforce_with_kl"])
+def test_the_functions_in_the_docs_train(groups, warm_start, tmp_path, loss):
+    page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    (own := tmp_path / "mine.py").write_text("".join(re.findall("(?s)```python(.*?)```", page)))
+    method = {
+        "engine": "torch",
+        "loss": {"name": f"{own}:{loss}", "options": {"scale": 2}},
+        "advantage": {"name": f"{own}:returns"},
+    }
+    policy, settings = warm_start(), RLSettings(**method)
+    batch, engine = batch_of(groups, policy, **method), make_engine(policy.logprob_model, settings)
+    accumulate_gradients(engine, batch, [*range(len(batch.sequences))], settings, LIMITS)
+    assert 0 < gradient_of(policy.model).norm() < torch.inf
