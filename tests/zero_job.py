@@ -98,7 +98,7 @@ def run_case(folder, name, zero, ranks):
         return {"moved": flat(policy.model) - start, "records": [], "replays": []}
 
     records, replays = [], []
-    for step in ("first", "second"):  # Before the optimiser has a state, and after.
+    for step in ("first", "second"):  # Before the optimizer has a state, and after.
         with ranks.atomic_dir(saved / step) as draft:
             learner.save(draft)
         records.append(learn())

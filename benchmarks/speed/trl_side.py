@@ -1,7 +1,7 @@
 """Times TRL's GRPOTrainer. It runs in TRL's own environment.
 
 Prompts are handed over as ids, no reply ends early, and every reply counts as a call of the one
-tool, so that TRL's own loop plays exactly the workload's turns.
+tool, so that TRL's own loop runs exactly the workload's turns.
 """
 
 import tempfile
@@ -25,7 +25,7 @@ def act() -> str:
     return ""
 
 
-def pay(completion_ids: list[list[int]], **_: Any) -> list[float]:
+def compute_rewards(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return list(map(reward, completion_ids))
 
 
@@ -71,7 +71,7 @@ def measure(shape: dict[str, Any], iterations: int, rows_per_pass: int) -> dict[
     with tempfile.TemporaryDirectory() as folder:
         trainer = Trainer(
             AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-            reward_funcs=pay,
+            reward_funcs=compute_rewards,
             args=_settings(work, iterations, rows_per_pass, folder),
             train_dataset=Dataset.from_list(
                 [{"prompt": [{"role": "user", "content": str(task)}]} for task in tasks]

@@ -110,7 +110,7 @@ def test_resolved_settings_read_back_the_same(name):
     ("given", "reason"),
     [
         ({"algorithm": "starpo_s", "unit": "turn"}, "needs 'unit: trajectory'"),
-        ({"unit": "trajectory"}, "gigpo credits each turn"),
+        ({"unit": "trajectory"}, "gigpo works per turn"),
         ({"algorithm": "starpo_grpo", "advantage": {"stats_over": "turn"}}, "one score"),
         ({"algorithm": "starpo_ppo", "advantage": {"name": "bilevel_gae"}}, "no KL in the reward"),
         ({"algorithm": "starpo_s", "advantage": {"norm": "mean"}}, "no effect on gae"),

@@ -17,7 +17,7 @@ TASKS = lake_tasks(48, size=3)
 
 
 class Sabotage(Callback):
-    """Calls `fault` in place of each optimiser step of these iterations."""
+    """Calls `fault` in place of each optimizer step of these iterations."""
 
     def __init__(self, loop, iterations, fault):
         self.engine, self.messages, self.weights = loop.learner.engine, [], {}

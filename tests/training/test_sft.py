@@ -20,7 +20,7 @@ class Records(Callback):
         self.seen[step] = values
 
 
-def clone(rows, folder, callback, compute=None, **changes):
+def run_sft(rows, folder, callback, compute=None, **changes):
     policy = make_policy(**compute or {})
     settings = SFTSettings(**{"engine": "torch", "learning_rate": 1e-3} | changes)
     checkpoints = Checkpoints(folder, CheckpointSettings(time_share=1))
@@ -33,17 +33,17 @@ def test_the_loss_is_transformers_cross_entropy_on_the_reply_tokens(tmp_path, to
     rows = [Row.of_turn((1, 2, 3), (4, 5)), Row.of_turn((1,), (6, 7, 8, 9))]
     ids = torch.tensor([row.ids for row in rows])
     labels = ids.masked_fill(~torch.tensor([row.mask for row in rows]), -100)
-    clone(rows, tmp_path, records := Records(), {"tokens_per_pass": tokens_per_pass})
+    run_sft(rows, tmp_path, records := Records(), {"tokens_per_pass": tokens_per_pass})
     expected = make_policy().model(ids, labels=labels).loss.item()
     assert records.seen[1]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("engine", ["torch", "deepspeed"])
 def test_an_interrupted_run_equals_an_unbroken_one(demo_rows, tmp_path, engine):
-    expected = clone(demo_rows, tmp_path / "unbroken", unbroken := Records(), engine=engine)
+    expected = run_sft(demo_rows, tmp_path / "unbroken", unbroken := Records(), engine=engine)
     with pytest.raises(KeyboardInterrupt):
-        clone(demo_rows, tmp_path / "broken", Records(crash_at=4), engine=engine)
-    found = clone(demo_rows, tmp_path / "broken", resumed := Records(), engine=engine)
+        run_sft(demo_rows, tmp_path / "broken", Records(crash_at=4), engine=engine)
+    found = run_sft(demo_rows, tmp_path / "broken", resumed := Records(), engine=engine)
     assert torch.equal(found, expected)
     assert resumed.seen == {step: seen for step, seen in unbroken.seen.items() if step >= 4}
 

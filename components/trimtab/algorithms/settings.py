@@ -257,7 +257,7 @@ class MethodSettings(Section):
         if self.has_critic and not is_trajectory:
             raise ValueError(f"{estimator} follows a whole episode, so it needs 'unit: trajectory'")
         if is_trajectory and estimator in (*NEEDS_TURNS, OWN):
-            raise ValueError(f"{self.advantage.name} credits each turn, so it needs 'unit: turn'")
+            raise ValueError(f"{self.advantage.name} works per turn, so it needs 'unit: turn'")
         if is_trajectory and estimator == "grpo" and self.advantage.stats_over != "episode":
             raise ValueError("a trajectory has one score, so it needs 'stats_over: episode'")
         if self.kl.placement == "reward" and self.kl.coef and estimator in ("bilevel_gae", OWN):

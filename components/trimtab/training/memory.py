@@ -84,7 +84,7 @@ def estimate(
     trained, tokens = trained_models * shape.trained, pass_limit(compute.tokens_per_pass, longest)
     weights = trained_models * shape.parameters * size / (processes if stage == 3 else 1)
     # Under ZeRO the optimizer has its own fp32 weights, and a flat copy of its gradients.
-    optimiser = trained * _FP32 * (4 if stage else 2) / processes
+    optimizer = trained * _FP32 * (4 if stage else 2) / processes
     whole_gradient = _FP32 if size == _FP32 else _FP32 + size  # bf16 ones are summed in fp32.
     kept = shape.layers * shape.activations
     if compute.activation_checkpointing:
@@ -92,12 +92,12 @@ def estimate(
     parts = {
         "weights": weights,
         "gradients": trained * (_FP32 / processes if stage >= 2 else whole_gradient),
-        "optimiser": optimiser,
+        "optimizer": optimizer,
         "frozen copies": frozen_models * shape.parameters * size,
         "activations": tokens * kept * size,
         "sampler's cache": samples_meanwhile * _cache_bytes(shape, compute, size),
     }
-    moved = {"optimiser", *(["gradients"] if stage >= 2 else [])}
+    moved = {"optimizer", *(["gradients"] if stage >= 2 else [])}
     moved = {"none": set(), "optimizer": moved, "all": {*moved, "weights"}}[compute.offload]
     return Estimate(
         {name: each for name, each in parts.items() if each and name not in moved},

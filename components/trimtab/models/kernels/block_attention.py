@@ -71,7 +71,7 @@ class BlockAttention:
             attn_mask=self._repeated_masks[repeats],
             scale=options.get("scaling"),
         )
-        by_node = output.unflatten(2, (size, repeats)).permute(0, 2, 1, 3, 4)
+        by_node: Tensor = output.unflatten(2, (size, repeats)).permute(0, 2, 1, 3, 4)
         return by_node.reshape(blocks * size, heads, -1)[:nodes]
 
 
