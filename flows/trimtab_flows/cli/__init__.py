@@ -1,6 +1,8 @@
 """The `trimtab` command. Each command imports what it needs, so that `--help` answers at once."""
 
 import argparse
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -168,6 +170,8 @@ def _add_arena(arena: argparse.ArgumentParser) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     """Runs the command in `argv`, by default this process's, and returns its exit code."""
+    if argv is None:  # Python's last garbage collections take most of a second after PyTorch.
+        atexit.register(gc.freeze)
     words = sys.argv[1:] if argv is None else argv
     cut = words.index("--") if words[:1] == ["serve"] and "--" in words else len(words)
     arguments = vars(build_parser().parse_args(words[:cut]))
