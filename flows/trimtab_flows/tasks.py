@@ -326,7 +326,8 @@ def _run_stage(root: Path | str, name: str) -> State[Outputs]:
         # A user's own stage may be meant to run every time, and is then never up to date.
         ancestors = _ancestors(graph, name)
         step.require_up_to_date([each for each in stage_names() if each in ancestors], name)
-        has_run = step.reproduce(name)
+        # Asking first saves starting DVC's process for a stage that is up to date.
+        has_run = bool(dvc.stale_stages(step.workspace, [name])) and step.reproduce(name)
         if not has_run:
             step.callback.on_message("Up to date.")
         if name == "evaluate":
