@@ -6,6 +6,7 @@ separate process lets the caller choose both without changing its own.
 
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import psutil
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
 from dvc.stage.exceptions import StageCmdFailedError
@@ -27,16 +29,32 @@ from trimtab_flows.locking import OWNER_PID
 def open_repo(workspace: Workspace) -> Iterator[Repo]:
     """Opens the workspace's DVC repository, and turns DVC's errors into a `TrimtabError`."""
     logging.getLogger("dvc").setLevel(logging.ERROR)
-    # DVC rewrites this file in place, and refuses to start if a kill has left it empty.
-    locks = workspace.root / ".dvc/tmp/rwlock"
-    if locks.exists() and not locks.stat().st_size:
-        locks.unlink()
+    _remove_dead_locks(workspace.root / ".dvc/tmp/rwlock")
     try:
         with Repo(str(workspace.root)) as repo:
             yield repo
     except DvcException as error:
         cause = f": {error.__cause__}" if error.__cause__ else ""
         raise TrimtabError(f"DVC: {error}{cause}") from error
+
+
+def _remove_dead_locks(path: Path) -> None:
+    """Removes DVC's lock file if a kill has left it in a state that DVC refuses to start on.
+
+    The file may be empty, since DVC rewrites it in place. Or it may name a killed process that
+    init has not reaped yet, which DVC takes for a live one.
+    """
+    with suppress(FileNotFoundError):
+        text = path.read_text(encoding="utf-8")
+        holders = [int(pid) for pid in re.findall(r'"pid": (\d+)', text)]
+        if not text or (holders and all(map(_is_dead, holders))):
+            path.unlink()
+
+
+def _is_dead(pid: int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    return True
 
 
 def _reproduce(stage: str) -> bool:

@@ -8,6 +8,10 @@ import psutil
 import pytest
 
 from helpers import is_gone
+from trimtab.utils.files import write_json
+from trimtab.workspace import Workspace
+from trimtab_flows.dvc import reproduce
+from trimtab_flows.locking import lock_workspace
 from workspaces import (
     NAME,
     SMALL,
@@ -88,7 +92,8 @@ def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(request, tmp_path, ev
         start_and_kill_during(folder, "validate_rollouts")
     with started(folder, "trimtab", "run") as run:
         wait_for_more_rl(run, folder)
-        kill_all([run, *run.children(recursive=True)])
+        kill_all(family := [run, *run.children(recursive=True)])
+    psutil.wait_procs(family, timeout=20)  # Plain DVC honours a lock until its holder is reaped.
     with started(folder, "dvc", "repro", SHELL="/bin/sh") as run:
         wait_for_more_rl(run, folder)
         kill_alone(run)
@@ -128,6 +133,15 @@ def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(request, tmp_path, ev
     assert sorted(steps) == list(range(1, SMALL["rl"]["iterations"] + 1))
     assert len(client.search_model_versions(f"name = '{NAME}'")) == 1
     assert champion_of(client) == 1
+
+
+def test_a_killed_dvc_process_that_is_not_reaped_yet_holds_no_lock(tmp_path):
+    workspace = Workspace(make_workspace(tmp_path / "killed"))
+    with subprocess.Popen(["true"]) as zombie, lock_workspace(workspace):
+        wait_for(lambda: is_gone(zombie.pid))
+        locks = {"write": {".trimtab/fingerprints": {"pid": zombie.pid, "cmd": "dvc repro"}}}
+        write_json(workspace.root / ".dvc/tmp/rwlock", locks)
+        assert reproduce(workspace, "fingerprint")
 
 
 def test_a_checkpoint_of_other_settings_or_inputs_is_never_resumed_and_not_lost(copy):
