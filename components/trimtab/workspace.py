@@ -1,4 +1,4 @@
-"""Where a run keeps its files."""
+"""Names the files and folders of a workspace."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +10,13 @@ from trimtab.errors import SettingsError
 
 @dataclass(frozen=True)
 class Workspace:
+    """The folder in which a run keeps its settings, outputs and state."""
+
     root: Path
 
     @classmethod
     def current(cls) -> Self:
+        """Returns the workspace in the working directory, or raises a SettingsError."""
         workspace = cls(Path.cwd())
         if not workspace.params.is_file():
             raise SettingsError(
@@ -28,12 +31,12 @@ class Workspace:
 
     @property
     def state(self) -> Path:
-        """All that DVC does not version: checkpoints, locks and the embedded services."""
+        """The folder for what DVC does not version: checkpoints, locks and embedded services."""
         return self.root / ".trimtab"
 
     @property
     def open_flow_run(self) -> Path:
-        """Names the Prefect run that is at work here, or that died here."""
+        """The file that names the Prefect run that is running here, or that crashed here."""
         return self.state / "open_flow_run.json"
 
     @property

@@ -133,5 +133,5 @@ def test_an_alias_that_was_moved_in_mlflow_is_respected(connect):
 
 def test_a_deleted_ledger_is_begun_again_from_the_alias(connect):
     promote(store := connect(), 5)
-    store.client.delete_run(PromotionLog.read(store, "agent").ledger)
+    store.client.delete_run(PromotionLog.read(store, "agent").run_id)
     assert PromotionLog.read(store, "agent").champion == "5"

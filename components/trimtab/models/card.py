@@ -1,4 +1,4 @@
-"""The one file that Trimtab adds to a Hugging Face folder: its prompt format and its provenance."""
+"""Defines `trimtab.json`, which holds a model folder's prompt format and provenance."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ CARD_NAME = "trimtab.json"
 
 
 class ModelCard(BaseModel):
-    """It holds no time and no run id, so that equal runs write equal folders."""
+    """Describes a trained model. It has no time or run id, so equal runs write equal folders."""
 
     prompt: PromptSettings
     system: str = ""
@@ -21,7 +21,7 @@ class ModelCard(BaseModel):
     """The system message and the tools' schemas, as its prompts had them."""
     stage: str
     key: str
-    """A hash of the stage's code, settings and inputs. Its MLflow run is tagged with it."""
+    """A hash of the stage's settings, inputs and user's files. It tags the MLflow run."""
     settings: dict[str, Any]
     inputs: dict[str, str]
     """A hash of each file that the stage read."""

@@ -1,1 +1,1 @@
-"""The model registry: versions, promotion, lineage, pruning and serving."""
+"""Registers, promotes, prunes and serves model versions."""

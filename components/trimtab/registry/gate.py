@@ -1,4 +1,4 @@
-"""Puts a version before the gate: it and the champion play the same fresh tasks."""
+"""Runs the promotion gate, which evaluates a version and the champion on the same new tasks."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -9,9 +9,9 @@ from trimtab.envs.contract import temporary_env
 from trimtab.episodes import Task
 from trimtab.evaluation.gate import Check, Scorecard, check_promotion
 from trimtab.registry.lineage import WARM_START_TAG
-from trimtab.registry.promotion import Decision, notify, promotion_decision, spare_from_pruning
+from trimtab.registry.promotion import Decision, notify, promotion_decision, protect_from_pruning
 from trimtab.registry.promotion_log import (
-    LONGEST_REASON,
+    MAX_REASON_LENGTH,
     REASONS_TAG,
     REFUSED,
     VERDICT_TAG,
@@ -19,31 +19,42 @@ from trimtab.registry.promotion_log import (
 )
 from trimtab.registry.versions import download, uri_of
 from trimtab.stages.context import Context
-from trimtab.tracking.runs import legal
+from trimtab.tracking.runs import sanitize_key
 from trimtab.tracking.store import Store
 from trimtab.utils.hashing import digest
 
 
 def run_gate(context: Context, store: Store, version: str, unattended: bool = False) -> Decision:
-    """Judges a version. If the champion changes meanwhile, it is judged against the new one."""
+    """Promotes or refuses a version. If the champion changes meanwhile, it compares again.
+
+    Args:
+        context: Gives the settings, and builds the environment and the samplers.
+        store: The connection to MLflow.
+        version: The number of the version.
+        unattended: Whether to refuse a version that was trained from a rolled-back one.
+    """
     name = context.settings.registry.name
     if (promotion_log := PromotionLog.read(store, name)).champion != version:
-        spare_from_pruning(store, name, version)
-    draw = cache(partial(_draw_tasks, context, int(version)))
-    play = cache(lambda number: _play(context, store, draw(), number))
+        protect_from_pruning(store, name, version)
+    tasks = cache(partial(_gate_tasks, context, int(version)))
+    evaluate = cache(lambda number: _evaluate(context, store, tasks(), number))
     while (champion := promotion_log.champion) != version:
         verdict = check_promotion(
-            play(version), play(champion) if champion else None, context.settings.promotion
+            evaluate(version), evaluate(champion) if champion else None, context.settings.promotion
         )
         if unattended and (start := _rolled_back_start(promotion_log, version)):
-            tainted = f"It was trained from {start}, which was rolled back. Promote it by hand."
-            verdict = replace(verdict, checks=[Check(False, tainted), *verdict.checks])
-        drawn = {"against": champion or "none", "tasks_hash": digest([task.id for task in draw()])}
-        for key, value in (verdict.measured | drawn).items():
-            store.client.set_model_version_tag(name, version, legal(f"gate.{key}"), str(value))
+            problem = f"It was trained from {start}, which was rolled back. Promote it by hand."
+            verdict = replace(verdict, checks=[Check(False, problem), *verdict.checks])
+        setup = {"against": champion or "none", "tasks_hash": digest([task.id for task in tasks()])}
+        for key, value in (verdict.measured | setup).items():
+            store.client.set_model_version_tag(
+                name, version, sanitize_key(f"gate.{key}"), str(value)
+            )
         reasons = " ".join(verdict.reasons)
         if not verdict.passed:
-            store.client.set_model_version_tag(name, version, REASONS_TAG, reasons[:LONGEST_REASON])
+            store.client.set_model_version_tag(
+                name, version, REASONS_TAG, reasons[:MAX_REASON_LENGTH]
+            )
             store.client.set_model_version_tag(name, version, VERDICT_TAG, REFUSED)
             stays = f"Version {champion} stays champion." if champion else "There is no champion."
             refusal = Decision(False, f"Version {version} is refused. {stays}", verdict.reasons)
@@ -61,7 +72,7 @@ def run_gate(context: Context, store: Store, version: str, unattended: bool = Fa
 
 
 def _rolled_back_start(promotion_log: PromotionLog, version: str) -> str | None:
-    """The gate may well be blind to whatever made somebody roll that model back."""
+    """Returns the version's warm start if it was rolled back, for a fault the gate may miss."""
     name = promotion_log.name
     start = promotion_log.store.client.get_model_version(name, version).tags.get(WARM_START_TAG)
     changes = PromotionLog.read(promotion_log.store, name).changes
@@ -70,7 +81,7 @@ def _rolled_back_start(promotion_log: PromotionLog, version: str) -> str | None:
     return start if start in {uri_of(name, each) for each in undone if each} else None
 
 
-def _draw_tasks(context: Context, version: int) -> list[Task]:
+def _gate_tasks(context: Context, version: int) -> list[Task]:
     settings, demos = context.settings, context.workspace.demos
     count = settings.promotion.tasks or settings.tasks.test
     with temporary_env(context.build.make_env) as env:
@@ -80,10 +91,10 @@ def _draw_tasks(context: Context, version: int) -> list[Task]:
     return [task for task in tasks if task.id not in cloned]
 
 
-def _play(context: Context, store: Store, tasks: list[Task], version: str) -> Scorecard:
+def _evaluate(context: Context, store: Store, tasks: list[Task], version: str) -> Scorecard:
     folder = download(store, uri_of(context.settings.registry.name, version))
     # Servers that a user runs hold one architecture, which may not be this version's.
-    is_own = context.settings.sampler.starts_servers
-    settings = context.settings if is_own else context.settings.with_local_sampler()
+    starts_servers = context.settings.sampler.starts_servers
+    settings = context.settings if starts_servers else context.settings.with_local_sampler()
     with replace(context.build, settings=settings) as build:
         return Scorecard.of(build.evaluate(build.policy(folder), tasks, f"version {version}"))

@@ -1,4 +1,4 @@
-"""Registers a workspace's RL model, with all that it takes to tell where it came from."""
+"""Registers a workspace's RL model, with the settings, data hashes and code versions behind it."""
 
 import shutil
 from pathlib import Path
@@ -26,7 +26,7 @@ _DEFINITION = ("params.yaml", "dvc.yaml", "dvc.lock")
 
 
 def publish(workspace: Workspace, settings: Settings) -> str:
-    """Gives the version's number."""
+    """Registers `models/rl` unless it is registered already, and returns its version number."""
     name, folder = settings.registry.name, workspace.model("rl")
     with open_store(workspace.state) as store, TemporaryDirectory() as extras:
         flush_pending_runs(store)
@@ -35,7 +35,7 @@ def publish(workspace: Workspace, settings: Settings) -> str:
         if "test.rl.success" not in store.client.get_run(run_id).data.metrics:
             attach_evaluation(store, run_id, workspace.reports)
         _copy_definition(workspace.root, Path(extras, LINEAGE))
-        _write_flavour(Path(extras))
+        _write_pyfunc_flavor(Path(extras))
         return register(store, name, folder, _tags(workspace, settings), Path(extras))
 
 
@@ -54,7 +54,7 @@ def _tags(workspace: Workspace, settings: Settings) -> dict[str, str]:
 
 
 def _copy_definition(root: Path, target: Path) -> None:
-    """With the `.dvc` files, which pin the data that is tracked outside the stages."""
+    """Copies the pipeline's files, and the `.dvc` files that pin data outside the stages."""
     listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.dvc")
     for name in (*_DEFINITION, *(listed or "").split("\0")):
         if (root / name).is_file():
@@ -62,7 +62,7 @@ def _copy_definition(root: Path, target: Path) -> None:
             shutil.copyfile(root / name, target / name)
 
 
-def _write_flavour(folder: Path) -> None:
+def _write_pyfunc_flavor(folder: Path) -> None:
     params = ParamSchema([ParamSpec("temperature", "double", 0.0), ParamSpec("seed", "long", 0)])
     model = Model(signature=ModelSignature(params=params))
     pyfunc.add_to_model(model, loader_module="trimtab.pyfunc")

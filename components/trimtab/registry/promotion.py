@@ -1,4 +1,4 @@
-"""Moves `champion` without the gate: by force, or back."""
+"""Changes the champion without the gate, by a forced promotion or a rollback."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from trimtab.tracking.webhook import Topic, announce
 
 @dataclass(frozen=True)
 class Decision:
+    """The outcome of a promotion, a refusal or a rollback, with its reasons."""
+
     promoted: bool
     text: str
     reasons: Sequence[str] = ()
@@ -21,17 +23,19 @@ class Decision:
 
 
 def force(store: Store, name: str, version: str, reason: str) -> Decision:
+    """Makes a version of the model `name` the champion, without evaluating it."""
     if (promotion_log := PromotionLog.read(store, name)).champion == version:
         return Decision(True, f"Version {version} is champion already.")
-    spare_from_pruning(store, name, version)
+    protect_from_pruning(store, name, version)
     require_files(store, store.client.get_model_version(name, version))
     if not promotion_log.commit("forced", version, reason):
-        raise _overtaken(store, name)
+        raise _conflict_error(store, name)
     decision = promotion_decision(version, promotion_log.champion, [f"Forced: {reason}"])
     return notify("promotion", name, decision, version, promotion_log.champion)
 
 
 def roll_back(store: Store, name: str, reason: str) -> Decision:
+    """Makes the previous champion of the model `name` the champion again."""
     require_model(store, name)
     promotion_log = PromotionLog.read(store, name)
     if (done := promotion_log.take_over_unfinished("rolled_back")) and done.champion:
@@ -49,12 +53,13 @@ def roll_back(store: Store, name: str, reason: str) -> Decision:
         raise TrimtabError(f"There is no earlier champion of {name} to go back to. {now}.")
     require_files(store, store.client.get_model_version(name, version))
     if not promotion_log.commit("rolled_back", version, reason):
-        raise _overtaken(store, name)
+        raise _conflict_error(store, name)
     decision = promotion_decision(version, promotion_log.champion, [reason])
     return notify("rollback", name, decision, version, promotion_log.champion)
 
 
-def spare_from_pruning(store: Store, name: str, version: str) -> None:
+def protect_from_pruning(store: Store, name: str, version: str) -> None:
+    """Removes a version's refusal, so that it is not pruned while it is being promoted."""
     if store.client.get_model_version(name, version).tags.get(VERDICT_TAG) == REFUSED:
         store.client.delete_model_version_tag(name, version, VERDICT_TAG)
 
@@ -65,16 +70,20 @@ def _exists(store: Store, name: str, version: str) -> bool:
     return False
 
 
-def _overtaken(store: Store, name: str) -> TrimtabError:
+def _conflict_error(store: Store, name: str) -> TrimtabError:
     champion = PromotionLog.read(store, name).champion
     return TrimtabError(f"Nothing was done: version {champion} became champion a moment ago.")
 
 
 def promotion_decision(version: str, previous: str | None, reasons: Sequence[str]) -> Decision:
+    """Describes a change of champion."""
     place = f"champion, in place of version {previous}" if previous else "the first champion"
     return Decision(True, f"Version {version} is {place}.", reasons)
 
 
-def notify(topic: Topic, name: str, decision: Decision, version: str, was: str | None) -> Decision:
-    announce(topic, name, str(decision), version=version, previous_champion=was)
+def notify(
+    topic: Topic, name: str, decision: Decision, version: str, previous: str | None
+) -> Decision:
+    """Posts a decision to the webhook, and returns it."""
+    announce(topic, name, str(decision), version=version, previous_champion=previous)
     return decision

@@ -1,9 +1,10 @@
-"""Who is champion, and who was.
+"""Records every change of champion, and keeps MLflow's alias in step with that log.
 
-MLflow cannot move an alias only if it still points where it did. But a run's parameter can be
-written only once, so each change first claims the next number in a ledger, and of two rivals one
-loses. The alias then follows the ledger. A `moving.*` tag on the ledger says that somebody is, or
-died while, doing that. Without one, an alias that differs was moved by hand, and is respected.
+MLflow has no compare-and-swap for aliases, but a run's parameter can be written only once. Each
+change therefore first writes the next numbered parameter of one run, and of two concurrent writers
+only one succeeds. The alias is then set from the log. While that happens the run has a `moving.*`
+tag, which stays after a crash. If the alias differs and there is no such tag, a user moved it by
+hand, and that is logged as a change.
 """
 
 import time
@@ -18,27 +19,26 @@ from mlflow.exceptions import MlflowException
 from pydantic import BaseModel
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
-from trimtab.tracking.runs import ended_run
+from trimtab.tracking.runs import create_finished_run
 from trimtab.tracking.store import Store, unless_missing
 from trimtab.utils.files import FORMAT_VERSION, check_version
 
 CHAMPION = "champion"
-
 VERDICT_TAG = "gate.verdict"
-
 REASONS_TAG = "gate.reasons"
-
 REFUSED = "refused"
-_LEDGER_TAG = "trimtab.ledger"
-_MOVING = "moving."
-_DEAD_AFTER_SECONDS = 900  # Longer than any request to MLflow may take.
+_LOG_RUN_TAG = "trimtab.ledger"
+_WRITER_TAG_PREFIX = "moving."
+_WRITER_TIMEOUT_SECONDS = 900  # Longer than any request to MLflow may take.
 
-LONGEST_REASON = 2000
+MAX_REASON_LENGTH = 2000
 
 Kind = Literal["promoted", "forced", "rolled_back", "moved_by_hand"]
 
 
 class Change(BaseModel):
+    """One entry of the promotion log."""
+
     format_version: int = FORMAT_VERSION
     kind: Kind
     champion: str | None
@@ -48,11 +48,11 @@ class Change(BaseModel):
 
 
 def create_model(store: Store, name: str) -> None:
-    """Makes the registered model and its ledger in one step, unless it exists."""
+    """Creates the registered model together with its promotion log, unless it exists."""
     if not store.client.search_registered_models(f"name = '{name}'"):
-        ledger = ended_run(store, name, "promotions", {})
+        run_id = create_finished_run(store, name, "promotions", {})
         try:
-            store.client.create_registered_model(name, {_LEDGER_TAG: ledger})
+            store.client.create_registered_model(name, {_LOG_RUN_TAG: run_id})
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
@@ -60,22 +60,23 @@ def create_model(store: Store, name: str) -> None:
 
 @dataclass(frozen=True)
 class PromotionLog:
-    """The ledger as it was at one moment."""
+    """A snapshot of a registered model's promotion log."""
 
     store: Store
     name: str
-    ledger: str
+    run_id: str
     changes: list[Change]
-    movers: dict[str, float]
+    writers: dict[str, float]
+    """The tag of each change in progress, with the time at which it began."""
 
     @classmethod
     def read(cls, store: Store, name: str) -> Self:
-        """Also finishes what a crash left half done."""
+        """Reads the log of the model `name`, and finishes a change that a crash interrupted."""
         while True:
             found = cls._snapshot(store, name)
-            if found.movers:
-                with found._moving(time.time()):
-                    return found._align()
+            if found.writers:
+                with found._writing(time.time()):
+                    return found._sync_alias()
             alias = store.client.get_registered_model(name).aliases.get(CHAMPION)
             if (alias := alias and str(alias)) == found.champion:
                 return found
@@ -87,75 +88,79 @@ class PromotionLog:
 
     @property
     def predecessors(self) -> list[str]:
-        """Those that a rollback can return to, the latest last."""
-        line: list[str | None] = []
+        """Returns the earlier champions that a rollback can return to, the latest last."""
+        history: list[str | None] = []
         for change in self.changes:
-            line = [each for each in line if each != change.champion]
+            history = [each for each in history if each != change.champion]
             if change.kind == "rolled_back":
-                line = [each for each in line if each != change.previous]
-            line.append(change.champion)
-        return [each for each in line[:-1] if each]
+                history = [each for each in history if each != change.previous]
+            history.append(change.champion)
+        return [each for each in history[:-1] if each]
 
     def take_over_unfinished(self, kind: Kind) -> Change | None:
-        """The last change, if it is of this kind and its maker never got to report it."""
+        """Returns the last change if it is of this kind and its process died halfway."""
         last = self.changes[-1] if self.changes else None
         if last is None or last.kind != kind:
             return None
-        tags = [tag for tag, since in self.movers.items() if since == last.time.timestamp()]
-        self._forget(tags)
+        tags = [tag for tag, since in self.writers.items() if since == last.time.timestamp()]
+        self._delete_tags(tags)
         return last if tags else None
 
     def commit(self, kind: Kind, champion: str | None, reason: str) -> bool:
-        """Says False, and changes nothing, if the ledger has grown since it was read."""
+        """Appends a change. Returns False and changes nothing if the log grew since it was read."""
         change = Change(
             kind=kind,
             champion=champion,
             previous=self.champion,
-            reason=reason[:LONGEST_REASON],
+            reason=reason[:MAX_REASON_LENGTH],
             time=datetime.now(UTC),
         )
-        with self._moving(change.time.timestamp()):
+        with self._writing(change.time.timestamp()):
             try:
                 number = f"{len(self.changes) + 1:06d}"
-                self.store.client.log_param(self.ledger, number, change.model_dump_json())
+                self.store.client.log_param(self.run_id, number, change.model_dump_json())
             except MlflowException:
                 if len(self._snapshot(self.store, self.name).changes) == len(self.changes):
                     raise
-            return self._align().changes[len(self.changes)] == change
+            return self._sync_alias().changes[len(self.changes)] == change
 
     @classmethod
     def _snapshot(cls, store: Store, name: str) -> Self:
-        ledger = store.client.get_registered_model(name).tags.get(_LEDGER_TAG)
+        run_id = store.client.get_registered_model(name).tags.get(_LOG_RUN_TAG)
         data = None
         with unless_missing():
-            run = store.client.get_run(ledger) if ledger else None
+            run = store.client.get_run(run_id) if run_id else None
             data = run.data if run and run.info.lifecycle_stage == "active" else None
-        if not ledger or data is None:  # The model was made, or its ledger deleted, by hand.
-            ledger = ended_run(store, name, "promotions", {})
-            store.client.set_registered_model_tag(name, _LEDGER_TAG, ledger)
+        if not run_id or data is None:  # The model was made, or its log deleted, by hand.
+            run_id = create_finished_run(store, name, "promotions", {})
+            store.client.set_registered_model_tag(name, _LOG_RUN_TAG, run_id)
             return cls._snapshot(store, name)
         changes = [Change.model_validate_json(data.params[key]) for key in sorted(data.params)]
         for change in changes:
-            check_version(change.format_version, f"The ledger of {name}")
-        movers = {key: float(at) for key, at in data.tags.items() if key.startswith(_MOVING)}
-        return cls(store, name, ledger, changes, movers)
+            check_version(change.format_version, f"The promotion log of {name}")
+        writers = {
+            key: float(at) for key, at in data.tags.items() if key.startswith(_WRITER_TAG_PREFIX)
+        }
+        return cls(store, name, run_id, changes, writers)
 
     @contextmanager
-    def _moving(self, now: float) -> Iterator[None]:
-        """After an error the tag stays, since the work may be half done."""
-        own = _MOVING + uuid4().hex
-        self.store.client.set_tag(self.ledger, own, now)
+    def _writing(self, now: float) -> Iterator[None]:
+        """Tags a change as in progress. After an error the tag stays, as it may be half done."""
+        own = _WRITER_TAG_PREFIX + uuid4().hex
+        self.store.client.set_tag(self.run_id, own, now)
         yield
-        dead = [tag for tag, since in self.movers.items() if now - since > _DEAD_AFTER_SECONDS]
-        self._forget([*dead, own])
+        expired = [
+            tag for tag, since in self.writers.items() if now - since > _WRITER_TIMEOUT_SECONDS
+        ]
+        self._delete_tags([*expired, own])
 
-    def _forget(self, tags: list[str]) -> None:
+    def _delete_tags(self, tags: list[str]) -> None:
         for tag in tags:
             with unless_missing():
-                self.store.client.delete_tag(self.ledger, tag)
+                self.store.client.delete_tag(self.run_id, tag)
 
-    def _align(self) -> Self:
-        """Applies the last change, and again if it was overtaken while it did so."""
+    def _sync_alias(self) -> Self:
+        """Applies the last change, and repeats that if another was appended meanwhile."""
         applied, now = 0, self._snapshot(self.store, self.name)
         while applied < len(now.changes):
             with unless_missing():
@@ -163,7 +168,7 @@ class PromotionLog:
             applied, now = len(now.changes), self._snapshot(self.store, self.name)
         return now
 
-    # Two who write one new tag or alias at once both insert it, and one of them fails.
+    # If two processes create the same tag or alias at once, one of them fails.
     @retry(retry=retry_if_exception_type(MlflowException), stop=stop_after_attempt(4), reraise=True)
     def _apply(self, change: Change) -> None:
         client, name = self.store.client, self.name

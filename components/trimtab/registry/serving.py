@@ -1,4 +1,4 @@
-"""Keeps a model behind vLLM's OpenAI API, and follows the alias that names it."""
+"""Serves a model through vLLM's OpenAI API, and restarts when its alias moves."""
 
 import os
 import socket
@@ -24,34 +24,42 @@ _POLL_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Service:
+    """A vLLM server that follows a registry alias."""
+
     command: Sequence[str]
     flags: Sequence[str]
-    """The user's, which take the place of ours."""
+    """The user's flags for vLLM, which override Trimtab's."""
     name: str
     host: str
     port: int
     timeout: float
-    tell: Callable[[str], object]
+    log: Callable[[str], object]
 
     def run(self, locate: Callable[[], Path], every: float | None) -> NoReturn:
-        """With `every`, asks that often which folder to serve, and restarts on a new one."""
+        """Serves until the process is stopped.
+
+        Args:
+            locate: Returns the folder to serve, and downloads it if necessary.
+            every: The seconds between checks for a new folder, or None for no checks.
+        """
         folder, previous, broken = locate(), None, set[Path]()
         while True:
             is_up = False
             try:
                 with self._serving(folder) as server:
                     is_up = True
-                    self.tell(f"Serving '{self.name}' at http://{self.host}:{self.port}/v1")
-                    previous, folder = folder, self._wait(server, locate, every, folder, broken)
-                    self.tell("The alias has moved. Restarting.")
+                    self.log(f"Serving '{self.name}' at http://{self.host}:{self.port}/v1")
+                    newer = self._wait_for_new_version(server, locate, every, folder, broken)
+                    previous, folder = folder, newer
+                    self.log("The alias has moved. Restarting.")
             except TrimtabError as error:
                 if is_up or previous is None:
                     raise
-                self.tell(f"{error} Going back to the version before.")
+                self.log(f"{error} Going back to the version before.")
                 broken.add(folder)
                 folder, previous = previous, None
 
-    def _wait(
+    def _wait_for_new_version(
         self,
         server: ManagedProcess,
         locate: Callable[[], Path],
@@ -59,19 +67,19 @@ class Service:
         served: Path,
         broken: set[Path],
     ) -> Path:
-        """Gives the next folder, which is downloaded while the server still answers."""
-        asked = time.monotonic()
+        """Returns the next folder, which is downloaded while the server still answers."""
+        last_check = time.monotonic()
         while server.exit_code is None:
             time.sleep(_POLL_SECONDS)
-            if every and time.monotonic() - asked > every:
+            if every and time.monotonic() - last_check > every:
                 try:
                     with suppress(FileNotFoundError):
                         os.utime(served)  # So that it is not pruned: it may be needed again.
                     if (folder := locate()) not in (served, *broken):
                         return folder
                 except (TrimtabError, OSError) as error:
-                    self.tell(f"Cannot check for a new version. {error}")
-                asked = time.monotonic()
+                    self.log(f"Cannot check for a new version. {error}")
+                last_check = time.monotonic()
         raise TrimtabError(f"vLLM ended, with exit code {server.exit_code}. Its log is above.")
 
     @contextmanager
@@ -81,13 +89,13 @@ class Service:
         except (OSError, OverflowError) as error:
             raise SettingsError(f"Cannot listen on {self.host}:{self.port}: {error}.") from error
         with TemporaryDirectory() as scratch:
-            ours = [
+            flags = [
                 f"--served-model-name={self.name}",
                 f"--host={self.host}",
                 f"--port={self.port}",
             ]
-            ours += ["--generation-config=vllm", *_prompt_flags(folder, Path(scratch))]
-            command = [*self.command, str(folder), *ours, *self.flags]
+            flags += ["--generation-config=vllm", *_prompt_flags(folder, Path(scratch))]
+            command = [*self.command, str(folder), *flags, *self.flags]
             with closing(ManagedProcess(command, server_environment())) as server:
                 host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
                 if not server.wait_until_healthy(f"http://{host}:{self.port}/health", self.timeout):

@@ -1,4 +1,4 @@
-"""Finds the model that a name stands for: in a folder, the registry or the Hugging Face Hub."""
+"""Resolves a model's name to a folder, a registered version or a Hugging Face Hub model."""
 
 from pathlib import Path
 
@@ -10,11 +10,17 @@ from trimtab.models.card import CARD_NAME
 from trimtab.tracking.settings import REGISTRY_SCHEME
 
 _CONFIG = "config.json"
-_REFUSALS = (401, 403, 404)
+_NOT_FOUND_STATUSES = (401, 403, 404)
 
 
 def locate_model(name: str, state: Path, revision: str | None = None) -> Path | str:
-    """A folder, or a name that the Hub is known to have."""
+    """Returns a local folder, or the name itself if the Hub has that model.
+
+    Args:
+        name: A folder, a Hub name, `models:/NAME/VERSION` or `models:/NAME@ALIAS`.
+        state: The workspace's `.trimtab` folder, into which registered versions are downloaded.
+        revision: A Hub revision.
+    """
     if name.startswith(REGISTRY_SCHEME):
         # MLflow takes seconds to import, and most names need none of it.
         from trimtab.registry.versions import download
@@ -32,7 +38,7 @@ def locate_model(name: str, state: Path, revision: str | None = None) -> Path | 
 
 
 def locate_trained(name: str, state: Path) -> Path:
-    """A folder that Trimtab wrote."""
+    """Returns the folder of a model that Trimtab trained, as `locate_model` finds it."""
     folder = locate_model(name, state)
     if not isinstance(folder, Path) or not (folder / CARD_NAME).exists():
         raise DataError(f"{name} has no {CARD_NAME}: Trimtab did not train it.")
@@ -46,7 +52,10 @@ def _check_hub(name: str, revision: str | None) -> None:
             hf_hub_download(name, _CONFIG, revision=revision)
     except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if isinstance(error, HFValidationError) or getattr(response, "status_code", 0) in _REFUSALS:
+        if (
+            isinstance(error, HFValidationError)
+            or getattr(response, "status_code", 0) in _NOT_FOUND_STATUSES
+        ):
             raise SettingsError(
                 f"Unknown model {wanted}: it is not a folder, and the Hugging Face Hub does not "
                 "have it or needs a token for it (HF_TOKEN)."

@@ -1,4 +1,4 @@
-"""The MLflow model registry. A model folder is registered once, however often it is offered."""
+"""Registers, finds and downloads model versions. Equal folders share one version."""
 
 import os
 import re
@@ -26,6 +26,7 @@ _DOWNLOAD_SECONDS = 3600
 
 
 def registered_version(store: Store, name: str, folder: Path) -> str | None:
+    """Returns the number of the version that holds this folder, if it is fully registered."""
     version = _find(store, name, digest_path(folder))
     return str(version.version) if version and _COMPLETE_TAG in version.tags else None
 
@@ -33,21 +34,26 @@ def registered_version(store: Store, name: str, folder: Path) -> str | None:
 def register(
     store: Store, name: str, folder: Path, tags: Mapping[str, str], extras: Path | None = None
 ) -> str:
-    """Gives the folder's version number. Each step is safe to repeat after a crash.
+    """Registers a folder, and returns its version number. It is safe to repeat after a crash.
 
-    The files in `extras` are stored beside the model's.
+    Args:
+        store: The connection to MLflow.
+        name: The registered model's name.
+        folder: A model folder with its card.
+        tags: The new version's tags.
+        extras: A folder whose files are stored beside the model's.
     """
     client, content = store.client, digest_path(folder)
     version = _find(store, name, content)
     if version is None:
         card = ModelCard.read(folder)
         run_id = find_producing_run(store, name, card.stage, card.key)
-        # By content, so that a second model of one run cannot overwrite the first.
-        place = f"model/{content}"
+        # The hash keeps a second model of the same run from overwriting the first.
+        artifact_path = f"model/{content}"
         for part in filter(None, (folder, extras)):
-            client.log_artifacts(run_id, str(part), place)
+            client.log_artifacts(run_id, str(part), artifact_path)
         create_model(store, name)
-        source = f"{client.get_run(run_id).info.artifact_uri}/{place}"
+        source = f"{client.get_run(run_id).info.artifact_uri}/{artifact_path}"
         version = client.create_model_version(name, source, run_id, {**tags, _HASH_TAG: content})
     if _COMPLETE_TAG not in version.tags:
         client.set_registered_model_alias(name, NEWEST_ALIAS, version.version)
@@ -56,13 +62,14 @@ def register(
 
 
 def uri_of(name: str, given: str) -> str:
-    """Users may name a version of the workspace's model by its number or its alias alone."""
+    """Expands a version number or an alias of the model `name` to a `models:/` address."""
     if given.startswith(REGISTRY_SCHEME):
         return given
     return f"{REGISTRY_SCHEME}{name}{'/' if given.isdecimal() else '@'}{given.removeprefix('@')}"
 
 
 def require_model(store: Store, name: str) -> RegisteredModel:
+    """Returns the registered model, or raises a SettingsError."""
     if not (models := store.client.search_registered_models(f"name = '{name}'")):
         raise SettingsError(f"No model '{name}' is registered at {store}. `trimtab run` does that.")
     model: RegisteredModel = models[0]
@@ -70,6 +77,7 @@ def require_model(store: Store, name: str) -> RegisteredModel:
 
 
 def find_version(store: Store, uri: str) -> ModelVersion:
+    """Returns the version at `models:/NAME/VERSION` or `models:/NAME@ALIAS`."""
     parts = re.fullmatch(r"models:/([\w.-]+)(?:/([0-9]{1,9})|@([\w-]+))", uri)
     if parts is None:
         raise SettingsError(f"'{uri}' is neither models:/NAME/VERSION nor models:/NAME@ALIAS.")
@@ -83,18 +91,19 @@ def find_version(store: Store, uri: str) -> ModelVersion:
 
 
 def files_of(store: Store, version: ModelVersion) -> ArtifactRepository:
+    """Returns the artifact repository that holds a version's files."""
     source = store.client.get_model_version_download_uri(version.name, version.version)
     return get_artifact_repository(source, tracking_uri=store.client.tracking_uri)
 
 
 def require_files(store: Store, version: ModelVersion) -> None:
-    """MLflow downloads a folder that is not there without a word."""
+    """Raises if a version's files are gone, which MLflow's download would not report."""
     if not any(not each.is_dir for each in files_of(store, version).list_artifacts("")):
         raise DataError(f"Version {version.version} of {version.name} has lost its files.")
 
 
 def download(store: Store, uri: str) -> Path:
-    """The folder of `models:/NAME/VERSION` or `models:/NAME@ALIAS`, kept for the next time."""
+    """Downloads the version at a `models:/` address unless it is cached, and returns its folder."""
     files = files_of(store, version := find_version(store, uri))
     folder = store.state / "downloads" / digest(files.artifact_uri)
     with hold_lock(store.state / "downloads.lock", "The downloads folder", _DOWNLOAD_SECONDS):
@@ -103,7 +112,7 @@ def download(store: Store, uri: str) -> Path:
             with atomic_write(folder) as draft:
                 draft.mkdir()
                 files.download_artifacts("", str(draft))
-        os.utime(folder)  # Those used longest ago are pruned.
+        os.utime(folder)  # Pruning deletes the folders that were used longest ago.
     return folder
 
 

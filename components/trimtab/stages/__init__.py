@@ -1,1 +1,1 @@
-"""One thin module per DVC stage: read inputs, call the library, write outputs."""
+"""The pipeline's stages. Each reads its inputs, calls the library and writes its outputs."""

@@ -1,4 +1,4 @@
-"""Gathers the episodes that are worth cloning: by playing training tasks, or from logs."""
+"""Collects demonstrations for SFT, from rollouts on the training tasks or from logs."""
 
 from dataclasses import asdict, replace
 
@@ -18,7 +18,7 @@ from trimtab.utils.files import write_json, write_jsonl
 
 
 def run(context: Context) -> None:
-    found, rejections = _gather(context)
+    found, rejections = _collect(context)
     if not context.settings.tracking.episode_text:
         rejections = [replace(each, details="") for each in rejections]
     write_episodes(context.workspace.demos, found.kept)
@@ -33,7 +33,7 @@ def run(context: Context) -> None:
     )
 
 
-def _gather(context: Context) -> tuple[Demonstrations, list[Rejection]]:
+def _collect(context: Context) -> tuple[Demonstrations, list[Rejection]]:
     settings = context.settings.cloning
     if settings.source == "none":
         return Demonstrations(), []
@@ -42,7 +42,7 @@ def _gather(context: Context) -> tuple[Demonstrations, list[Rejection]]:
         collector = LogCollector(settings, rollouts.limits, rollouts.prompts, policy.chat_tokenizer)
         return collector.collect(settings.logs.expanduser())
     actor, tasks = _actor(context, policy, rollouts), context.tasks("train")
-    # Kept answers are not enough: an environment may go another way when it is played again.
+    # Caching the teacher's answers is not enough to resume: an environment may be random.
     attempt = Attempt.begin(context) if settings.teacher else None
     episode_cache = Index(str(attempt.folder)) if attempt else None
     found = collect_demonstrations(

@@ -1,4 +1,4 @@
-"""Plays the test tasks with the base, SFT and RL models, each reloaded from disk."""
+"""Evaluates the base, SFT and RL models on the test tasks, each reloaded from disk."""
 
 from trimtab.datasets.storage import read_episodes
 from trimtab.errors import TransientError

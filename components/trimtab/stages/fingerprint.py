@@ -1,4 +1,4 @@
-"""Checks the settings before DVC deletes any output, and writes what each stage depends on."""
+"""Checks the settings before DVC deletes any output, and writes each stage's fingerprint."""
 
 from dataclasses import replace
 from typing import Any
@@ -47,7 +47,7 @@ def _keep_record(context: Context, lock: dict[str, Any]) -> None:
 
 
 def check_data(context: Context) -> dict[str, dict[str, Any]]:
-    """Reads all the user's code and files, and gives each stage's fingerprint."""
+    """Loads the user's code and files to check them, and returns each stage's fingerprint."""
     with temporary_env(context.build.make_env) as env:
         next(iter(load_tasks(env)), None)
     for reference in context.settings.rl.code():
@@ -59,6 +59,7 @@ def check_data(context: Context) -> dict[str, dict[str, Any]]:
 
 
 def check_that_dvc_can_read(context: Context) -> None:
+    """Raises unless `params.yaml` is UTF-8 and has every section that DVC tracks."""
     try:
         given = parse_yaml(context.workspace.params.read_text(encoding="utf-8"), "params.yaml")
     except UnicodeDecodeError as error:

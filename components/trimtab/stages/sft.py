@@ -1,4 +1,4 @@
-"""Clones the demonstrations. With none, `model.warm_start` or the base model passes through."""
+"""Fine-tunes on the demonstrations. With none, it exports the starting model unchanged."""
 
 from contextlib import ExitStack
 

@@ -1,4 +1,4 @@
-"""Fixes the three task lists."""
+"""Writes the training, validation and test task lists."""
 
 from trimtab.datasets.tasks import split_tasks, write_tasks
 from trimtab.stages.context import Context

@@ -1,4 +1,4 @@
-"""Stops the pipeline before SFT if the demonstrations are not fit to clone."""
+"""Stops the pipeline before SFT if the demonstrations fail their checks."""
 
 from trimtab.chat.formats import FORMATS
 from trimtab.datasets.validation import DemoSuite

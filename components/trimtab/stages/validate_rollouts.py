@@ -1,4 +1,4 @@
-"""Stops the pipeline before RL if the warm start gives it nothing to work with."""
+"""Stops the pipeline before RL if the warm start's rollouts would give no learning signal."""
 
 from trimtab.datasets.validation import check_rollouts
 from trimtab.datasets.verdicts import write_verdict
@@ -9,9 +9,9 @@ from trimtab.utils.hashing import derive_seed
 def run(context: Context) -> None:
     settings, workspace = context.settings, context.workspace
     thresholds = settings.validate_rollouts
-    # Errors are for the suite to judge, so that they show in its report.
+    # Errors must not stop the rollouts, so that the validation's report shows them.
     limits = settings.rollout.model_copy(update={"max_error_share": 1.0})
-    # The last tasks, since the first were cloned.
+    # It takes the last tasks, since SFT trained on the first.
     tasks = context.tasks("train")[-thresholds.groups :]
     actor = context.build.actor(context.build.policy(workspace.model("sft")), limits.temperature)
     groups = context.build.episode_source(limits=limits).rollout(

@@ -1,1 +1,1 @@
-"""MLflow runs, the model registry and the HTML report."""
+"""Records runs in MLflow, and reports on them in HTML and through a webhook."""

@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a run."""
+"""Renders a run's curves as CSV files and as one self-contained HTML page."""
 
 import csv
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ Point = tuple[int, dict[str, float]]
 
 
 def points(record: Mapping[str, Any]) -> list[Point]:
-    """A record's values by step. The first record's validation is the warm start's: step 0."""
+    """Splits an iteration's record into steps. The warm start's validation becomes step 0."""
     values = dict(record)
     step = values.pop("iteration")
     values |= {f"guard/{event['kind']}": 1 for event in values.pop(EVENTS, ())}
@@ -44,12 +44,13 @@ def points(record: Mapping[str, Any]) -> list[Point]:
 def curve(
     records: Sequence[Mapping[str, Any]], name: str, over: str = "iteration"
 ) -> list[tuple[float, float]]:
+    """Returns the values of the metric `name`, each paired with that of the metric `over`."""
     steps = (point for record in records for point in points(record))
     return [(values.get(over, step), values[name]) for step, values in steps if name in values]
 
 
 def write_plots(folder: Path, records: Sequence[Mapping[str, Any]]) -> None:
-    """One CSV file a curve, for `dvc plots`."""
+    """Writes one CSV file for each curve, for `dvc plots`."""
     with atomic_write(folder) as draft:
         draft.mkdir()
         for name in _PLOTTED:
@@ -62,6 +63,8 @@ Line = Sequence[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart that the templates draw as SVG."""
+
     title: str
     line: Line
     is_share: bool = False
@@ -73,9 +76,9 @@ class Chart:
 
     @cached_property
     def bounds(self) -> tuple[float, float, float]:
-        """The right, bottom and top."""
-        dots = [dot for line in (self.line, self.band, *self.others) for dot in line]
-        right, heights = max(x for x, _ in dots) or 1, [0, *(y for _, y in dots)]
+        """Returns the largest x, the smallest y and the largest y."""
+        all_points = [point for line in (self.line, self.band, *self.others) for point in line]
+        right, heights = max(x for x, _ in all_points) or 1, [0, *(y for _, y in all_points)]
         return right, min(heights), 1.0 if self.is_share else max(heights) or 1.0
 
     def x(self, value: float) -> float:
@@ -87,6 +90,7 @@ class Chart:
 
 
 def render(template: str, **values: Any) -> str:
+    """Renders a Jinja template, given by its path in the package."""
     loader = PackageLoader("trimtab", "")
     pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     return pages.get_template(template).render(values)
@@ -114,7 +118,15 @@ def render_report(
     before: Sequence[Episode],
     after: Sequence[Episode],
 ) -> str:
-    """`before` and `after` are the warm start's and the RL model's episodes on the test tasks."""
+    """Renders the page of a finished run.
+
+    Args:
+        title: The page's heading.
+        evaluation: The contents of `evaluation.json`.
+        records: The contents of `rl.jsonl`.
+        before: The warm start's episodes on the test tasks.
+        after: The RL model's episodes on the same tasks.
+    """
     earlier = {episode.task_id: episode for episode in before}
     pairs = [(earlier[each.task_id], each) for each in after if each.task_id in earlier]
     events = events_of(records)

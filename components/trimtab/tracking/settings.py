@@ -1,3 +1,5 @@
+"""Settings for tracking, the registry and pruning."""
+
 import re
 
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -27,5 +29,5 @@ class RetentionSettings(Section):
 
 
 def is_movable_version(name: str) -> bool:
-    """Whether a name points into the registry at something other than a version number."""
+    """Says whether a name refers to the registry by an alias and not by a version number."""
     return name.startswith(REGISTRY_SCHEME) and not re.fullmatch(r"models:/[^/@]+/\d+", name)

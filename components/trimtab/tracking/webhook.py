@@ -1,4 +1,4 @@
-"""Tells a team what happened. The address is often a secret, so it is in no file or message."""
+"""Posts events to a webhook. Its address is often a secret, so no file or message holds it."""
 
 import os
 import sys
@@ -21,7 +21,14 @@ Topic = Literal["failure", "guard", "promotion", "refusal", "rollback"]
 
 
 def announce(topic: Topic, model: str, text: str, **details: object) -> None:
-    """A webhook that fails is mentioned, and stops nothing."""
+    """Posts an event, if a webhook is set. A failure is printed and stops nothing.
+
+    Args:
+        topic: The kind of event.
+        model: The registered model's name.
+        text: The message for people.
+        **details: Further fields of the JSON body.
+    """
     if not (url := os.environ.get(VARIABLE, "").strip()):
         return
     body = {"format_version": FORMAT_VERSION, "event": topic, "model": model, **details}
