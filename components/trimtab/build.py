@@ -314,6 +314,8 @@ class Builder:
             body = self.with_lora(load_policy(), settings.lora).logprob_model
             critic = make_engine(Critic(body), settings, compute)
         engine = make_engine(policy.logprob_model, settings, compute)
+        if not settings.diagnostics.kl_reference:
+            return Learner(engine, None, critic)
         if settings.lora:
             return Learner(engine, AdaptersDisabled(policy.logprob_model), critic)
         return Learner(engine, load_policy().logprob_model, critic)

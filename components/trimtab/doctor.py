@@ -167,6 +167,6 @@ class Doctor:
             training.processes,
             longest,
             trained_models=1 + rl.has_critic,
-            frozen_models=(not rl.lora) + has_copy,
+            frozen_models=(rl.diagnostics.kl_reference and not rl.lora) + has_copy,
             samples_meanwhile=is_local and rl.max_staleness > 0,
         )

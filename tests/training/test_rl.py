@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 from collections import Counter
@@ -6,7 +7,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from helpers import lake_task, lake_tasks, make_rollouts, weights_of
+from helpers import LIMITS, lake_task, lake_tasks, make_rollouts, weights_of
 from loops import Crash, exported_weights, finish, untimed
 from trimtab.algorithms.presets import PRESETS
 from trimtab.envs.frozenlake import FrozenLake
@@ -208,3 +209,34 @@ def test_the_core_imports_without_the_mlops_libraries():
         "import trimtab.training.rl, trimtab.inference.local, trimtab.envs.registry\n"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_certain_turns_are_skipped_and_counted(make_loop):
+    loop = make_loop(iterations=1, max_reply_prob=0.2, filter={"name": "none"})
+    update, batches = loop.learner.update, []
+    object.__setattr__(
+        loop.learner, "update", lambda *all_: batches.append(all_[0]) or update(*all_)
+    )
+    (record,) = finish(loop).records
+    turns = [turn for group in batches[0].kept for each in group.episodes for turn in each.turns]
+    assert [turn.train for turn in turns] == [
+        math.exp(sum(turn.tokens.logprobs)) <= 0.2 for turn in turns
+    ]
+    assert 0 < record["tokens_dropped_certain"] < record["tokens_sampled"]
+    assert record["tokens_dropped_certain"] + record["tokens_trained"] == record["tokens_sampled"]
+
+
+def test_shuffling_by_groups_keeps_a_groups_rows_in_one_mini_batch(make_loop):
+    rollouts = make_rollouts(limits=LIMITS.model_copy(update={"max_turns": 1}))
+    sizes = {"iterations": 1, "groups": 6, "group_size": 4, "minibatch_rows": 4, "passes": 2}
+    loop = make_loop(rollouts=rollouts, algorithm="grpo", shuffle="groups", **sizes)
+    forward, prompts = loop.learner.engine.forward, []
+
+    def spy(rows, temperature):
+        prompts.append({row.ids[: row.trained_positions[0]] for row in rows})
+        return forward(rows, temperature)
+
+    loop.learner.engine.forward = spy
+    finish(loop)
+    assert list(map(len, prompts)) == [1] * 12
+    assert prompts[:6] != prompts[6:]

@@ -97,9 +97,45 @@ def test_leaving_the_old_policys_pass_to_the_update_changes_nothing(warm_start, 
 
     (lazy, measured, gradient), (_, expected, plain) = learn(True), learn(False)
     needs_it_first = algorithm in ("empg", "starpo_ppo", "starpo_grpo")
-    assert lazy.is_old_pending == (not changes and not needs_it_first)
+    assert (lazy.old_source == "update") == (not changes and not needs_it_first)
     assert measured == pytest.approx(expected, abs=1e-5, rel=1e-4)
     assert (gradient - plain).norm() < 1e-4 * plain.norm()
+
+
+def test_an_update_without_the_old_and_reference_passes_gives_the_same_weights(warm_start):
+    groups = roll_out(warm_start(), 1.0)
+
+    def learn(reference, **changes):
+        common = {"engine": "torch", "kl": {"coef": 0}, "minibatch_rows": 8, "learning_rate": 1e-4}
+        settings, policy = RLSettings(algorithm="grpo", **common, **changes), warm_start()
+        batch = build_training_batch(groups, policy.logprob_model, reference, settings, 1.0)
+        metrics = update_policy(
+            make_engine(policy.logprob_model, settings), batch, settings, LIMITS, 0
+        )
+        return metrics | batch.metrics(), weights_of(policy.model)
+
+    expected, plain = learn(warm_start().logprob_model)
+    found, cheap = learn(None, recompute_logprobs=False, diagnostics={"kl_reference": False})
+    assert expected["optimizer_steps"] > 2
+    assert set(expected) - set(found) == {"kl_reference", "sampler_gap", "sampler_gap_mean"}
+    assert found["kl_old"] == pytest.approx(expected["kl_old"], abs=1e-5)
+    assert found["entropy"] == pytest.approx(expected["entropy"], rel=0.1)
+    assert (cheap - plain).norm() < 0.01 * (plain - weights_of(warm_start().model)).norm()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"diagnostics": {"kl_reference": False}}, "needs 'kl.coef: 0'"),
+        ({"recompute_logprobs": False, "algorithm": "empg"}, "need the pass"),
+        ({"recompute_logprobs": False, "entropy_floor": {}}, "need the pass"),
+        ({"recompute_logprobs": False, "correction": {"name": "mask"}}, "has no effect"),
+        ({"max_reply_prob": 0.9, "algorithm": "starpo_s"}, "needs 'unit: turn'"),
+    ],
+)
+def test_a_saving_that_the_method_cannot_make_is_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        RLSettings(**changes)
 
 
 @pytest.mark.parametrize(("name", "factor"), [("none", 1), ("truncate", 2), ("mask", 0)])

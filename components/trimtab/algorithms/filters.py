@@ -1,14 +1,15 @@
 """Filters that keep the groups whose returns differ: DAPO's dynamic sampling, and RAGEN's."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from trimtab.algorithms.advantages import Values, episode_scores
 from trimtab.algorithms.settings import FLAT_TOLERANCE, AdvantageSettings, FilterSettings
-from trimtab.episodes import Group
+from trimtab.episodes import Group, Turn
 
 
 def is_flat(group: Group, tolerance: float = FLAT_TOLERANCE) -> bool:
@@ -90,3 +91,25 @@ def variance_filter(
     kept = select_by_variance(score_stds(groups, advantage), settings)
     dropped = [group for index, group in enumerate(groups) if index not in kept]
     return RolloutBatch([groups[index] for index in kept], dropped, rounds=1)
+
+
+def skip_certain_turns(batch: RolloutBatch, max_prob: float) -> tuple[RolloutBatch, int]:
+    """Takes the turns whose reply had a probability above `max_prob` out of the loss.
+
+    Their gradient is near zero, yet they cost as much compute as any other turn. They still count
+    in their group's advantages. Returns the new batch and the number of tokens that it skips.
+    """
+    skipped_tokens = 0
+
+    def mark(turn: Turn) -> Turn:
+        nonlocal skipped_tokens
+        if not (turn.train and turn.tokens and math.exp(sum(turn.tokens.logprobs)) > max_prob):
+            return turn
+        skipped_tokens += len(turn.tokens.reply)
+        return replace(turn, train=False)
+
+    def mark_all(group: Group) -> Group:
+        episodes = (replace(each, turns=tuple(map(mark, each.turns))) for each in group.episodes)
+        return replace(group, episodes=tuple(episodes))
+
+    return replace(batch, kept=list(map(mark_all, batch.kept))), skipped_tokens

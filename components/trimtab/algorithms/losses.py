@@ -76,8 +76,8 @@ class LossInputs:
         ref_logp: The reference model's log-probability of each token, without a gradient.
         entropy: The entropy of the policy's distribution at each token. It has a gradient.
 
-    The trainer always sets `ref_logp` and `entropy`. They are optional only so that a test can
-    build the inputs of a loss that does not read them.
+    The trainer always sets `entropy`. It sets `ref_logp` unless `rl.diagnostics.kl_reference` is
+    false. A test may leave out either, for a loss that does not read it.
     """
 
     logp: Tensor
@@ -241,13 +241,13 @@ def objective(
     """Computes the total loss: the policy loss, plus the KL term, minus the entropy bonus.
 
     Args:
-        inputs: One micro-batch, with `ref_logp` and `entropy` set.
+        inputs: One micro-batch, with `entropy` set. Without `ref_logp`, the KL term is 0.
         method: The loss, its aggregation and the coefficients.
         denominators: The counts of the whole mini-batch.
         weights: The `importance_weights`, which multiply the policy term only.
     """
-    ref_logp, entropy = inputs.ref_logp, inputs.entropy
-    assert ref_logp is not None
+    ref_logp = inputs.logp.detach() if inputs.ref_logp is None else inputs.ref_logp
+    entropy = inputs.entropy
     assert entropy is not None
     per_token = policy_loss(inputs, method.loss)
     weighted = per_token.values if weights is None else weights * per_token.values

@@ -7,6 +7,8 @@ turns are then concatenated. Where turns extend each other, the prefix tree comp
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Literal
 
 import numpy as np
 import torch
@@ -20,6 +22,9 @@ from trimtab.episodes import Group, Row, Turn, episodes_of, turns_of
 from trimtab.models.logprobs import LogprobModel, LogprobProvider, TokenLogprobs
 from trimtab.models.prefix_tree import partition_micro_batches, prefix_packer
 from trimtab.training.settings import RLSettings
+
+OldSource = Literal["trainer", "update", "sampler"]
+"""A forward pass of its own, the update's only forward pass, or what the sampler reported."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Sequences:
         result = forward(rows := self.rows, temperature)
         if len(rows) == len(self):
             return result
-        mask = self._mask(result.mask.device)
+        mask = self.mask(result.mask.device)
         logp, entropy = (
             each.new_zeros(mask.shape).masked_scatter(mask, each[result.mask])
             for each in result[:2]
@@ -55,7 +60,7 @@ class Sequences:
 
     def turn_ends(self) -> Tensor:
         """Returns a mask, [sequences, tokens], that is true on each turn's last trained token."""
-        ends = torch.zeros_like(self._mask(torch.device("cpu")))
+        ends = torch.zeros_like(self.mask(torch.device("cpu")))
         for index, unit in enumerate(self.turns):
             ends[index, torch.tensor([sum(row.mask) for row in unit]).cumsum(0) - 1] = True
         return ends
@@ -71,7 +76,8 @@ class Sequences:
         pack, ranks = prefix_packer(units, shares=logprob_model.use_tree), logprob_model.ranks
         return partition_micro_batches(pack, logprob_model.tokens_per_pass, ranks.size)[ranks.rank]
 
-    def _mask(self, device: torch.device) -> Tensor:
+    def mask(self, device: torch.device) -> Tensor:
+        """Returns a mask, [sequences, tokens], that is true on trained tokens, not on padding."""
         counts = torch.tensor(
             [sum(sum(row.mask) for row in unit) for unit in self.turns], device=device
         )
@@ -83,11 +89,13 @@ class TrainingBatch:
     """Holds all that stays fixed during one update. Every tensor is [sequences, tokens]."""
 
     sequences: Sequences
+    group_sizes: list[int]
+    """How many consecutive sequences each group has."""
     advantages: Tensor
     old: TokenLogprobs
     """The policy's log-probabilities and entropies before the update, and the padding mask."""
-    ref_logp: Tensor
-    """The reference model's log-probabilities."""
+    ref_logp: Tensor | None
+    """The reference model's log-probabilities, if the run has a reference model."""
     sampler_logp: Tensor
     """The log-probabilities that the sampler reported."""
     weights: Tensor | None = None
@@ -96,20 +104,20 @@ class TrainingBatch:
     """The critic's values before the update."""
     targets: Tensor | None = None
     """The returns that the critic is trained to predict."""
-    is_old_pending: bool = False
-    """Whether `old` is a placeholder, which the update's only forward pass will fill in."""
+    old_source: OldSource = "trainer"
+    """Where `old.logp` comes from. Unless it is `trainer`, the update fills in `old.entropy`."""
 
     def metrics(self) -> dict[str, float]:
         """Returns the entropy, the KL to the reference, and the gap to the sampler."""
         logp, entropy, mask = self.old
-        gaps = (logp - self.sampler_logp)[mask].abs()
-        metrics = {
-            "entropy": entropy[mask].mean().item(),
-            "kl_reference": kl_estimate(logp, self.ref_logp, mask, "k3")[mask].mean().item(),
-            "sampler_gap": gaps.max().item(),
-            "sampler_gap_mean": gaps.mean().item(),
-            "rows": len(self.sequences),
-        }
+        metrics = {"entropy": entropy[mask].mean().item()}
+        if self.ref_logp is not None:
+            divergence = kl_estimate(logp, self.ref_logp, mask, "k3")
+            metrics["kl_reference"] = divergence[mask].mean().item()
+        if self.old_source != "sampler":
+            gaps = (logp - self.sampler_logp)[mask].abs()
+            metrics |= {"sampler_gap": gaps.max().item(), "sampler_gap_mean": gaps.mean().item()}
+        metrics["rows"] = len(self.sequences)
         if self.weights is not None:
             is_bounded = self.weights != (logp - self.sampler_logp).exp()
             metrics["correction_bounded"] = is_bounded[mask].float().mean().item()
@@ -122,8 +130,8 @@ class TrainingBatch:
 
 def build_training_batch(
     groups: Sequence[Group],
-    policy: LogprobProvider,
-    reference: LogprobProvider,
+    policy: LogprobModel,
+    reference: LogprobProvider | None,
     settings: RLSettings,
     temperature: float,
     critic: LogprobProvider | None = None,
@@ -135,7 +143,7 @@ def build_training_batch(
     Args:
         groups: The groups that the filter kept.
         policy: The policy, before this iteration's update.
-        reference: The frozen model of the KL term.
+        reference: The frozen model of the KL term and of the metric `kl_reference`.
         settings: The method.
         temperature: The sampling temperature, which also scales the logits here.
         critic: The value model, for the GAE estimators.
@@ -146,35 +154,37 @@ def build_training_batch(
     Returns:
         The batch, or None if there is no turn to train on.
     """
-    by_episode = [list(filter(_is_trained, episode.turns)) for episode in episodes_of(groups)]
-    units = (
-        by_episode if settings.unit == "trajectory" else [[t] for unit in by_episode for t in unit]
-    )
-    if not (units := list(filter(None, units))):
+    by_group = [_units_of(group, settings.unit) for group in groups]
+    if not (units := list(chain.from_iterable(by_group))):
         return None
     tokens = [[turn.tokens for turn in unit if turn.tokens] for unit in units]
     sequences = Sequences(
         [[Row.of_turn(each.prompt, each.reply) for each in unit] for unit in tokens]
     )
-    ref_logp, _, mask = sequences.logprobs(reference.compute_logprobs, temperature)
-    reported = ref_logp.new_tensor([p for unit in tokens for each in unit for p in each.logprobs])
-    sampler_logp = torch.zeros_like(ref_logp).masked_scatter(mask, reported)
-    if is_old_pending := is_on_policy and _can_defer_old_logprobs(settings, len(sequences)):
-        old = TokenLogprobs(sampler_logp.clone(), torch.zeros_like(ref_logp), mask)
+    if reference is None:
+        ref_logp, mask = None, sequences.mask(policy.model.device)
     else:
+        ref_logp, _, mask = sequences.logprobs(reference.compute_logprobs, temperature)
+    zeros = torch.zeros_like(mask, dtype=torch.float32)
+    reported = zeros.new_tensor([p for unit in tokens for each in unit for p in each.logprobs])
+    sampler_logp = zeros.masked_scatter(mask, reported)
+    if (old_source := _old_source(settings, len(sequences), is_on_policy)) == "trainer":
         old = sequences.logprobs(policy.compute_logprobs, temperature)
+    else:
+        old = TokenLogprobs(sampler_logp.clone(), zeros, mask)
     batch = TrainingBatch(
         sequences=sequences,
+        group_sizes=list(map(len, by_group)),
         advantages=torch.zeros_like(old.logp),
         old=old,
-        is_old_pending=is_old_pending,
+        old_source=old_source,
         ref_logp=ref_logp,
         sampler_logp=sampler_logp,
         weights=importance_weights(old.logp - sampler_logp, settings.correction),
     )
-    kl = settings.kl
-    kl_penalties = kl_estimate(old.logp, batch.ref_logp, old.mask, kl.estimator).double().cpu()
-    kl_penalties *= kl.coef if kl.placement == "reward" else 0.0
+    kl, kl_penalties = settings.kl, torch.zeros(mask.shape, dtype=torch.float64)
+    if ref_logp is not None and kl.placement == "reward":
+        kl_penalties = kl_estimate(old.logp, ref_logp, mask, kl.estimator).double().cpu() * kl.coef
     if critic:
         values = sequences.logprobs(critic.compute_logprobs, 1.0).logp
         batch = _add_gae_advantages(
@@ -186,11 +196,21 @@ def build_training_batch(
     return replace(batch, advantages=batch.advantages.clamp(*bounds)) if bounds else batch
 
 
-def _can_defer_old_logprobs(settings: RLSettings, sequences: int) -> bool:
-    """With one optimizer step, the update's forward pass also gives the old log-probabilities."""
+def _old_source(settings: RLSettings, sequences: int, is_on_policy: bool) -> OldSource:
+    if not settings.recompute_logprobs:
+        return "sampler"
+    # With one optimizer step, the update's forward pass also gives the old log-probabilities.
     is_one_step = settings.passes == 1 and sequences <= settings.minibatch_rows
-    needs_entropy = settings.entropy_floor or settings.advantage.name == "empg"
-    return is_one_step and not needs_entropy and settings.kl.placement != "reward"
+    is_needed_first = settings.needs_old_entropy or settings.kl.placement == "reward"
+    return "update" if is_on_policy and is_one_step and not is_needed_first else "trainer"
+
+
+def _units_of(group: Group, unit: str) -> list[list[Turn]]:
+    """Returns the turns of each of a group's sequences, without those that are not trained."""
+    by_episode = [list(filter(_is_trained, episode.turns)) for episode in group.episodes]
+    if unit == "trajectory":
+        return list(filter(None, by_episode))
+    return [[turn] for turns in by_episode for turn in turns]
 
 
 def _is_trained(turn: Turn) -> bool:

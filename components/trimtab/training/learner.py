@@ -19,7 +19,7 @@ from trimtab.training.batch import TrainingBatch, build_training_batch
 from trimtab.training.engines.base import Engine, dummy_forward_backward
 from trimtab.training.metrics import RatioStats, timed
 from trimtab.training.settings import RLSettings
-from trimtab.training.shuffling import shuffled_batches
+from trimtab.training.shuffling import shuffled_group_batches
 from trimtab.training.state import Record
 from trimtab.utils.distributed import Ranks
 from trimtab.utils.hashing import derive_seed
@@ -27,10 +27,10 @@ from trimtab.utils.hashing import derive_seed
 
 @dataclass(frozen=True)
 class Learner:
-    """Holds the models of the update: the policy's engine, the reference model and any critic."""
+    """Holds the models of the update: the policy's engine, and any reference model and critic."""
 
     engine: Engine
-    reference: LogprobProvider
+    reference: LogprobProvider | None
     critic: Engine | None = None
 
     def update(
@@ -166,8 +166,9 @@ def accumulate_gradients(
     denominators = _denominators(batch, minibatch, settings, limits)
     stats, filled_rows = MinibatchStats(denominators.rows, denominators.tokens), list[int]()
     for index, output in _forward_micro_batches(engine, batch, minibatch, limits.temperature):
-        if batch.is_old_pending:
+        if batch.old_source == "update":
             batch.old.logp[index] = output.logp.detach()
+        if batch.old_source != "trainer":
             batch.old.entropy[index] = output.entropy.detach()
             filled_rows += index[0]
         inputs = LossInputs(
@@ -175,7 +176,7 @@ def accumulate_gradients(
             old_logp=batch.old.logp[index],
             advantages=batch.advantages[index],
             mask=output.mask,
-            ref_logp=batch.ref_logp[index],
+            ref_logp=None if batch.ref_logp is None else batch.ref_logp[index],
             entropy=output.entropy,
         )
         weights = None if batch.weights is None else batch.weights[index]
@@ -185,7 +186,7 @@ def accumulate_gradients(
         stats.kl_old -= inputs.log_ratio.sum().item()
         stats.clipped += int(terms.clipped.sum())
         stats.ratios += RatioStats.of(inputs, settings.diagnostics.high_entropy)
-    if batch.is_old_pending:
+    if batch.old_source != "trainer":
         _all_gather_old(batch.old, filled_rows, engine.logprob_model.ranks)
     return reduce(add, engine.logprob_model.ranks.gather(stats))
 
@@ -211,9 +212,10 @@ def update_critic(
 
 
 def _minibatches(batch: TrainingBatch, settings: RLSettings, seed: int) -> Iterator[list[int]]:
+    together = batch.group_sizes if settings.shuffle == "groups" else [1] * len(batch.sequences)
     for epoch in range(settings.passes):
         epoch_seed = derive_seed(seed, epoch) if epoch else seed
-        yield from shuffled_batches(len(batch.sequences), settings.minibatch_rows, epoch_seed)
+        yield from shuffled_group_batches(together, settings.minibatch_rows, epoch_seed)
 
 
 def _denominators(

@@ -157,7 +157,6 @@ class RatioStats:
     def of(cls, inputs: LossInputs, high_entropy: float) -> Self:
         """Measures a micro-batch. A row is `unsure` if its mean entropy exceeds `high_entropy`."""
         ref_logp, entropy = inputs.ref_logp, inputs.entropy
-        assert ref_logp is not None
         assert entropy is not None
         mask, ratio, advantages = inputs.mask, inputs.ratio, inputs.advantages
         bucket = (
@@ -165,13 +164,15 @@ class RatioStats:
             + 2 * (row_means(inputs.log_ratio, mask) > 0)
             + (row_means(entropy, mask) > high_entropy)
         )
-        kl = row_means(kl_estimate(inputs.logp, ref_logp, mask, "k3"), mask)
-        sums = np.bincount(bucket.flatten().tolist(), kl.flatten().tolist(), len(_BUCKETS))
+        sums = np.zeros(len(_BUCKETS))
+        if ref_logp is not None:
+            kl = row_means(kl_estimate(inputs.logp, ref_logp, mask, "k3"), mask)
+            sums += np.bincount(bucket.flatten().tolist(), kl.flatten().tolist(), len(_BUCKETS))
         return cls(
             tokens=int(mask.sum()),
             too_low=int((mask & (advantages < 0) & (ratio < _LOW_RATIO)).sum()),
             too_high=int((mask & (advantages > 0) & (ratio > _HIGH_RATIO)).sum()),
-            kl_by_bucket=sums.astype(np.float64),
+            kl_by_bucket=sums,
         )
 
     def __add__(self, other: "RatioStats") -> "RatioStats":

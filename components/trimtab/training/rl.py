@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from trimtab.algorithms.filters import RolloutBatch
+from trimtab.algorithms.filters import RolloutBatch, skip_certain_turns
 from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import Task, episodes_of, turns_of
@@ -153,6 +153,9 @@ class RLTrainer:
     def _update_models(self, batch: RolloutBatch, settings: RLSettings, record: Record) -> None:
         state = self.state
         seed = derive_seed(self.seed, "minibatches", state.iteration)
+        if settings.max_reply_prob:
+            batch, skipped = skip_certain_turns(batch, settings.max_reply_prob)
+            record["tokens_dropped_certain"] = skipped
         is_on_policy = self.sampler.is_exact and not settings.max_staleness
         record |= self.learner.update(
             batch, settings, self.limits, state.schedules, state.iteration, seed, is_on_policy

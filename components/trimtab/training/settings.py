@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from trimtab.algorithms.presets import apply_preset
-from trimtab.algorithms.settings import MethodSettings
+from trimtab.algorithms.settings import CorrectionSettings, MethodSettings
 from trimtab.evaluation.settings import EvaluationSettings
 from trimtab.models.settings import LoraSettings
 from trimtab.utils.settings import Command, Section, Share
@@ -22,6 +22,8 @@ from trimtab.utils.settings import Command, Section, Share
 class DiagnosticSettings(Section):
     high_entropy: NonNegativeFloat = 0.45
     """The mean entropy above which a row counts as `unsure` in the `kl_share` metrics."""
+    kl_reference: bool = True
+    """With `kl.coef: 0`, false saves loading and running the reference model for this metric."""
     reasoning_every: NonNegativeInt = 5
     """Iterations between measurements of the reasoning's mutual information. 0 turns them off."""
     reasoning_prompts: int = Field(default=8, ge=2)
@@ -104,6 +106,12 @@ class RLSettings(OptimizerSettings, MethodSettings):
     """RAGEN's Online-k: collect this many times `groups` at once, and use each row once."""
     passes: PositiveInt = 1
     """Passes over each batch."""
+    shuffle: Literal["rows", "groups"] = "rows"
+    """`groups` keeps a group's rows together in the mini-batches, where they share a prefix."""
+    max_reply_prob: float | None = Field(default=None, gt=0, lt=1)
+    """Skip turns whose whole reply the sampler gave a higher probability, such as 0.98."""
+    recompute_logprobs: bool = True
+    """False takes the sampler's log-probabilities as the old policy's, and saves a forward pass."""
     max_staleness: NonNegativeInt = 0
     """The most policy versions by which rollouts may lag. Above 0, they run asynchronously."""
     critic: CriticSettings = CriticSettings()
@@ -112,6 +120,11 @@ class RLSettings(OptimizerSettings, MethodSettings):
     stall_iterations: PositiveInt = 10
     """Iterations over which a run counts as solved or stalled. If every group is flat, it ends."""
     validation: ValidationSettings = ValidationSettings()
+
+    @property
+    def needs_old_entropy(self) -> bool:
+        """Whether the method reads the policy's entropy before the update."""
+        return bool(self.entropy_floor) or self.advantage.name == "empg"
 
     def is_budget_spent(self, iterations: int, env_steps: int) -> bool:
         return iterations >= self.iterations or env_steps >= (self.env_steps or math.inf)
@@ -128,6 +141,14 @@ class RLSettings(OptimizerSettings, MethodSettings):
     def _every_key_has_an_effect(self) -> Self:
         if self.critic != CriticSettings() and not self.has_critic:
             raise ValueError(f"'critic' has no effect, since {self.advantage.name} has none")
+        if self.max_reply_prob and self.unit != "turn":
+            raise ValueError("'max_reply_prob' skips single turns, so it needs 'unit: turn'")
+        if self.kl.coef and not self.diagnostics.kl_reference:
+            raise ValueError("'diagnostics.kl_reference: false' needs 'kl.coef: 0'")
+        if self.needs_old_entropy and not self.recompute_logprobs:
+            raise ValueError("empg and 'entropy_floor' need the pass of 'recompute_logprobs'")
+        if self.correction != CorrectionSettings() and not self.recompute_logprobs:
+            raise ValueError("'correction' has no effect with 'recompute_logprobs: false'")
         if self.growing_clip and self.growing_clip.start >= self.max_grad_norm:
             raise ValueError("'growing_clip.start' should be below 'max_grad_norm'")
         if self.growing_clip and self.env_steps and not self.growing_clip.iterations:
