@@ -1,4 +1,4 @@
-"""Each GPU recipe, shrunk by settings alone."""
+"""Each recipe for a benchmark, shrunk by settings alone."""
 
 import json
 
@@ -43,6 +43,7 @@ OWN = {
     "alfworld": lambda: {"env.data": str(alfworld_folder("games"))},
     "webshop": lambda: {"env": webshop_settings(), "rollout.max_reply_tokens": 150},
     "math": maths,
+    "sql": lambda: {"env.data": str(shared_data("geoquery"))},
     **dict.fromkeys(["sokoban", "ragen-sokoban", "ragen-frozenlake", "ragen-bandit"], dict),
 }
 
