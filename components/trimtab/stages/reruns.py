@@ -221,7 +221,7 @@ def _changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[s
 def _setting_changes(before: Any, after: Any, key: str = "") -> list[str]:
     if before == after:
         return []
-    sections = [{} if each is _UNSET or each is None else each for each in (before, after)]
+    sections: list[Any] = [{} if each in (_UNSET, None) else each for each in (before, after)]
     if not (all(isinstance(each, Mapping) for each in sections) and any(sections)):
         return [f"{key}: {_show(key, before)} -> {_show(key, after)}"]
     old, new = sections
