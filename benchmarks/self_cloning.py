@@ -2,7 +2,7 @@
 
 Run it in a finished workspace. It starts from the same warm start, with the same tasks, checker and
 compute as the RL stage, and selects its checkpoint on the same validation tasks. Each round samples
-a group for some tasks, and clones one successful episode of each (expert iteration).
+a group for some tasks, and clones one successful episode of each hard one (expert iteration).
 """
 
 import argparse
@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from trimtab import Episode, Group, Turn
-from trimtab.episodes import turns_of
+from trimtab.episodes import mean, turns_of
 from trimtab.models.weights import export
 from trimtab.progress import ProgressCallback
 from trimtab.settings import load_settings
@@ -31,6 +31,10 @@ from trimtab.workspace import Workspace
 
 def logprob(turn: Turn) -> float:
     return sum(turn.tokens.logprobs)
+
+
+def success_rate(group: Group) -> float:
+    return mean(episode.success for episode in group.episodes)
 
 
 def best_success(group: Group) -> Episode | None:
@@ -57,17 +61,16 @@ def self_clone(context: Context, options: argparse.Namespace, scratch: Path) -> 
         actor = build.actor(policy, settings.rollout.temperature)
         groups = source.rollout(actor, chosen, settings.rl.group_size, seed)
         del actor  # The update needs the memory of its cache.
-        wins = list(filter(None, map(best_success, groups)))
+        hard = [group for group in groups if success_rate(group) <= options.max_success]
+        wins = list(filter(None, map(best_success, hard)))
         # Like RL, it spends no compute on replies that the policy is already sure of.
         limit = math.log(settings.rl.max_reply_prob or 1)
         turns = [turn for turn in turns_of(wins) if logprob(turn) <= limit]
         if rows := list(map(policy.chat_tokenizer.row, turns)):
             train_sft(engine, rows, sft, seed, build.checkpoints("sft", scratch / "checkpoints"))
             remove(scratch / "checkpoints")
-        score, spent = (
-            build.evaluate(policy, validation, f"round {number}").success,
-            time.process_time() - started,
-        )
+        score = build.evaluate(policy, validation, f"round {number}").success
+        spent = time.process_time() - started
         print(f"Round {number}: {len(wins)} wins, validation {score:.1%}, {spent:.0f} CPU s.")
         if score >= best_score:
             best_score = score
@@ -88,7 +91,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu-seconds", type=float, help="by default, those of the RL stage")
     parser.add_argument("--tasks", type=int, default=96, help="how many a round samples")
-    parser.add_argument("--epochs", type=int, default=2, help="of SFT in each round")
+    parser.add_argument("--epochs", type=int, default=3, help="of SFT in each round")
+    parser.add_argument(
+        "--max-success", type=float, default=0.5, help="easier tasks are not cloned"
+    )
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--tune", action="store_true", help="leave the test tasks alone")
     options, workspace = parser.parse_args(), Workspace.current()
