@@ -19,6 +19,7 @@ from trimtab.stages.context import Context
 from trimtab.tracking.settings import RetentionSettings
 from trimtab.tracking.store import open_store
 from trimtab.utils.hashing import digest_path
+from trimtab.tracking.relocation import repoint_artifacts
 from trimtab.workspace import Workspace
 from trimtab_flows.cli import main
 from workspaces import NAME, champion_of, edit, mlflow_of, read, run_stages
@@ -145,7 +146,7 @@ def test_one_command_restores_a_versions_data_and_settings(copy, trimtab, traine
 
 def test_draws_are_fresh_stay_on_their_side_and_wrap_round(trained):
     settings = load_settings(trained / "params.yaml")
-    env = Context("tasks", Workspace(trained), settings).make_env()
+    env = Context("tasks", Workspace(trained), settings).build.make_env()
     sizes = settings.tasks.model_copy(update={"train": 50, "validation": 5, "test": 10})
     first, second = (split_tasks(env, sizes.model_copy(update={"draw": n})) for n in (0, 1))
     gates = [extra_held_out_tasks(env, sizes, "test", draw, 20) for draw in (0, 1)]
@@ -177,6 +178,7 @@ def test_a_switch_keeps_episode_text_out_of_mlflow_and_the_reports(copy, trimtab
         return {file.name for file in others if any(each in file.read_bytes() for each in said)}
 
     assert {"index.html", "demonstrations.txt"} <= quoting()
+    repoint_artifacts(copy / ".trimtab/mlflow.db")  # Or the original's files would be fetched.
     for name in ("artifacts", "downloads"):
         shutil.rmtree(copy / ".trimtab" / name)
     edit(copy, "registry", name="private")

@@ -119,7 +119,7 @@ def test_a_score_is_read_only_where_it_is_plain(text, score):
     ("rewards", "message"),
     [
         ({"evn": {"weight": 2}}, "Did you mean 'env'"),
-        ({"env": {"function": "mine.py:plans"}}, "the environment pays that"),
+        ({"env": {"function": "mine.py:plans"}}, "has a reward of that name"),
         ({"a": {"judge": JUDGE}}, "endpoints.judge.url"),
         ({"a": {"function": "mine.py:plan"}}, "Did you mean 'plans'"),
     ],

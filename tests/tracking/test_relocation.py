@@ -38,11 +38,12 @@ def test_a_copy_writes_and_deletes_only_its_own_files(original, tmp_path, monkey
     assert len(list(copy.glob("artifacts/**/trimtab.json"))) == 1
 
 
-def test_files_that_the_first_release_left_in_the_original_are_fetched(original, tmp_path):
+def test_files_that_the_first_release_left_in_the_original_are_fetched(original, tmp_path, capsys):
     shutil.copy(original / "mlflow.db", tmp_path)
     with open_store(tmp_path) as store:
         assert ModelCard.read(download(store, "models:/agent/1")).key == "first"
     assert list(tmp_path.glob("artifacts/**/trimtab.json"))
+    assert f"MLflow files from {original / 'artifacts'}" in capsys.readouterr().err
 
 
 def test_a_copy_is_refused_if_a_shared_database_points_at_the_original(

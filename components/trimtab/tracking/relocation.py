@@ -5,6 +5,7 @@ MLflow stores the absolute address of every artifact, and has no call that chang
 
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -44,8 +45,12 @@ def repoint_artifacts(database: Path) -> None:
                 each for each in folders if each and each.name == ARTIFACTS and each != here
             ]
             for folder in previous:
-                for (run_id,) in connection.execute("select run_uuid from runs").fetchall():
-                    _copy_missing(folder / run_id, here / run_id)
+                runs = connection.execute("select run_uuid from runs").fetchall()
+                if count := sum(_copy_missing(folder / run, here / run) for (run,) in runs):
+                    print(
+                        f"Copied {count} of this workspace's MLflow files from {folder}.",
+                        file=sys.stderr,
+                    )
             for folder in previous:
                 _replace_prefix(connection, folder.as_uri(), here.as_uri())
                 _replace_prefix(connection, str(folder), str(here))  # As MLflow's UI writes them.
@@ -55,12 +60,18 @@ def repoint_artifacts(database: Path) -> None:
         ) from error
 
 
-def _copy_missing(source: Path, target: Path) -> None:
-    """Under the first release, a run in a moved or copied workspace wrote to the old folder."""
+def _copy_missing(source: Path, target: Path) -> int:
+    """Copies the files that `target` lacks, and returns their number.
+
+    Under the first release, a run in a moved or copied workspace wrote to the old folder.
+    """
+    count = 0
     for file in filter(Path.is_file, source.rglob("*")):
         if not (copy := target / file.relative_to(source)).exists():
             with atomic_write(copy) as draft:
                 shutil.copyfile(file, draft)
+            count += 1
+    return count
 
 
 def _replace_prefix(connection: sqlite3.Connection, old: str, new: str) -> None:
