@@ -89,6 +89,8 @@ def embedded_server(
                 variables = {
                     "PREFECT_HOME": str(home),
                     "PREFECT_UI_ENABLED": str(purpose == "ui"),
+                    # Registering takes seconds, and only the UI lists the block types.
+                    "PREFECT_API_BLOCKS_REGISTER_ON_START": str(purpose == "ui"),
                     "PREFECT_UI_API_URL": "/api",
                     "PREFECT_UI_STATIC_DIRECTORY": str(cache_folder("prefect-ui")),
                 }

@@ -69,7 +69,8 @@ def test_training_goes_on_without_mlflow_and_the_metrics_arrive_later(copy, trai
 
 
 def test_settings_that_change_during_a_run_are_carried_out_before_it_registers(copy, tmp_path):
-    edit(copy, "rl", iterations=8)
+    edit(copy, "rl", iterations=5)
+    edit(copy, "promotion", automatic=False)
     with started(copy, "trimtab", "run") as run:
         wait_for_checkpoint(run, copy, "rl", 1)
         edit(copy, "rl", iterations=1)

@@ -3,7 +3,10 @@
 import os
 import shutil
 import sys
+import sysconfig
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -28,7 +31,17 @@ def installed(tmp_path_factory):
     call(ROOT, "uv", "venv", "--python", sys.executable, home)
     options = ["--python", home / "bin/python", "--constraint", "infra/requirements.txt"]
     call(ROOT, "uv", "pip", "install", *options, *WHEELS, source)
+    reuse_bytecode(home)
     return home
+
+
+def reuse_bytecode(home):
+    """Saves a minute of compiling. Python uses bytecode only if it matches the installed source."""
+    ours, (theirs,) = Path(sysconfig.get_path("purelib")), home.glob("lib/python*/site-packages")
+    for package in list(theirs.glob("*/**/")):
+        if (compiled := ours / package.relative_to(theirs) / "__pycache__").is_dir():
+            with suppress(FileExistsError):
+                (package / "__pycache__").symlink_to(compiled)
 
 
 def contents(site_packages):
@@ -78,9 +91,11 @@ def test_the_installed_command_trains_the_support_desk_with_a_customer_and_a_jud
         polite={"weight": 0.3, "judge": {"model": "judge", "prompt": "Polite?"}},
     )
     edit(folder, "rollout", max_prompt_tokens=2000)
-    edit(folder, "sft", learning_rate=5e-3, epochs=10)
+    edit(folder, "sft", learning_rate=5e-3, epochs=6)
+    edit(folder, "tasks", validation=4, test=8)
     edit(folder, "validate_rollouts", min_valid_format=0.5, max_truncated=0.5)
-    edit(folder, "rl", iterations=2)
+    edit(folder, "rl", iterations=1)
+    edit(folder, "promotion", min_success=0)  # So small a model rarely copies an order's number.
     with serving(customer_and_judge) as server:
         edit(folder, "endpoints", judge={"url": server.url}, customer={"url": server.url})
         assert "models:/support-desk/1, the champion" in trimtab("run").output

@@ -38,6 +38,10 @@ from workspaces import (
 )
 
 
+# A run that is killed before the gate need not import PyTorch for it.
+UNTIL_RL = ("trimtab", "run", "--until", "rl")
+
+
 def untimed(folder):
     records = read(folder / "reports/rl.jsonl")
     return [{k: v for k, v in each.items() if not k.startswith("seconds")} for each in records]
@@ -61,7 +65,7 @@ def kill_during(step, run, folder):
 
 def start_and_kill_during(folder, *steps):
     for step in steps:
-        with started(folder, "trimtab", "run") as run:
+        with started(folder, *(UNTIL_RL if step in STAGES else ("trimtab", "run"))) as run:
             kill_during(step, run, folder)
 
 
@@ -82,7 +86,7 @@ def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(request, tmp_path, ev
         start_and_kill_during(folder, "tasks", "collect", "validate_demos")
     else:
         commit_stages(folder, "tasks", "collect", "validate_demos")
-    with started(folder, "trimtab", "run") as run:
+    with started(folder, *UNTIL_RL) as run:
         wait_for_checkpoint(run, folder, "sft", 10)
         family = [run, *run.children(recursive=True)]
         sockets = [socket for process in family for socket in process.net_connections()]
@@ -90,7 +94,7 @@ def test_a_run_killed_in_every_way_ends_as_an_unbroken_one(request, tmp_path, ev
         kill_alone(run)
     if everywhere:
         start_and_kill_during(folder, "validate_rollouts")
-    with started(folder, "trimtab", "run") as run:
+    with started(folder, *UNTIL_RL) as run:
         wait_for_more_rl(run, folder)
         kill_all(family := [run, *run.children(recursive=True)])
     psutil.wait_procs(family, timeout=20)  # Plain DVC honours a lock until its holder is reaped.
@@ -152,7 +156,7 @@ def test_a_checkpoint_of_other_settings_or_inputs_is_never_resumed_and_not_lost(
     def finished_output():
         return call_here(copy, "stage", "rl").output
 
-    edit(copy, "rl", iterations=8)
+    edit(copy, "rl", iterations=6, engine="torch")
     interrupt_after(2)
     edit(copy, "rl", learning_rate=2e-4)
     assert "Resuming" not in finished_output()
@@ -171,7 +175,7 @@ def test_a_checkpoint_of_other_settings_or_inputs_is_never_resumed_and_not_lost(
 @pytest.mark.parametrize("signal", [2, 15])
 def test_an_interrupt_stops_every_process_without_a_traceback(copy, signal):
     edit(copy, "rl", learning_rate=2e-4)
-    with started(copy, "trimtab", "run") as run:
+    with started(copy, *UNTIL_RL) as run:
         wait_for_checkpoint(run, copy, "rl", 2)
         children = run.children(recursive=True)
         run.send_signal(signal)

@@ -39,9 +39,15 @@ def assert_loopback(process):
 @pytest.fixture
 def novice(tmp_path):
     """Its model learned so slowly that there is more to learn. The first tick registers it."""
-    slowly = SMALL["rl"] | {"engine": "torch", "learning_rate": 1e-4}
-    sft = SMALL["sft"] | {"engine": "torch"}
-    folder = make_workspace(tmp_path / "novice", sft=sft, rl=slowly)
+    slowly = SMALL["rl"] | {"engine": "torch", "learning_rate": 1e-4, "iterations": 8}
+    folder = make_workspace(
+        tmp_path / "novice",
+        tasks={"train": 256, "validation": 16, "test": 32},
+        collect={"source": "expert", "tasks": 96, "attempts": 1},
+        sft=SMALL["sft"] | {"engine": "torch", "epochs": 8},
+        validate_rollouts={"groups": 8, "min_valid_format": 0.5},
+        rl=slowly,
+    )
     commit_stages(folder, *STAGES)
     return folder
 

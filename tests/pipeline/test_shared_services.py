@@ -14,6 +14,7 @@ from workspaces import (
     NAME,
     STAGES,
     call,
+    call_here,
     champion_of,
     commit_stages,
     edit,
@@ -64,7 +65,7 @@ def test_nights_on_shared_services_and_then_a_second_clone(shared, tmp_path):
         return prefect.tasks(run)
 
     edit(folder, "rl", iterations=5)
-    commit_stages(folder, "tasks", "collect", "validate_demos")
+    commit_stages(folder, "tasks", "collect", "validate_demos", "sft", "validate_rollouts")
     log = tmp_path / "log.txt"
     with (
         serving(lambda _: {}) as hook,
@@ -116,7 +117,7 @@ def test_nights_on_shared_services_and_then_a_second_clone(shared, tmp_path):
         "refusal",
         "promotion",
     ]
-    call(folder, "trimtab", "rollback", **shared)
+    call_here(folder, "rollback", **shared)
     assert (champion_of(client), versions()) == (1, {1: "promoted", 3: "rolled_back"})
 
     call(folder, *GIT, "add", "--all")
