@@ -37,7 +37,6 @@ from workspaces import (
     wait_for_checkpoint,
 )
 
-
 # A run that is killed before the gate need not import PyTorch for it.
 UNTIL_RL = ("trimtab", "run", "--until", "rl")
 

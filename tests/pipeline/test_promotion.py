@@ -16,10 +16,10 @@ from trimtab.registry.pruning import prune_folders, prune_versions
 from trimtab.registry.versions import register
 from trimtab.settings import load_settings
 from trimtab.stages.context import Context
+from trimtab.tracking.relocation import repoint_artifacts
 from trimtab.tracking.settings import RetentionSettings
 from trimtab.tracking.store import open_store
 from trimtab.utils.hashing import digest_path
-from trimtab.tracking.relocation import repoint_artifacts
 from trimtab.workspace import Workspace
 from trimtab_flows.cli import main
 from workspaces import NAME, champion_of, edit, mlflow_of, read, run_stages
