@@ -43,22 +43,30 @@ validate_rollouts:
 rl:
   algorithm: sampo
   engine: deepspeed
-  iterations: 2
-  learning_rate: 8.0e-5
+  iterations: 3  # Each training question is sampled once.
+  learning_rate: 7.0e-5
   groups: 174
   group_size: 8
-  minibatch_rows: 40
-  shuffle: groups
-  max_reply_prob: 0.98
-  recompute_logprobs: false
-  entropy_coef: 0.0
+  minibatch_rows: 32
+  passes: 2
+  # These settings differ from the paper's SAMPO. With so few rollouts, the model must learn much
+  # from each rare success, and little from the many failures, which differ from it in a few tokens.
   loss:
     clip_low: 0.02
     clip_high: 0.5
-  filter:
-    max_rounds: 1
+  advantage:
+    clip: [-0.3, 6]
+  entropy_coef: 0.0
   kl:
     coef: 0.0
+  # These save CPU time:
+  filter:  # It drops flat groups, and samples none again.
+    name: variance
+    rule: min_p
+    value: 0.5
+  shuffle: groups
+  max_reply_prob: 0.98
+  recompute_logprobs: false
   diagnostics:
     kl_reference: false
     reasoning_every: 0
