@@ -84,7 +84,21 @@ def test_a_second_call_resumes_and_a_third_does_nothing(tmp_path):
     (tmp_path / "params.yaml").write_text(json.dumps(SMALL))
     for settings in (tmp_path / "params.yaml", trimtab.Settings(**SMALL)):
         assert trimtab.train(settings, output_dir=tmp_path) == result
+    for key in ("name", "warm_start"):
+        from_itself = SMALL | {"model": {"name": "scratch", key: result.model}}
+        with pytest.raises(trimtab.TrimtabError, match="the settings read from it"):
+            trimtab.train(from_itself, output_dir=tmp_path)
     assert outputs(tmp_path) == finished
+
+
+@pytest.mark.parametrize("path", ["models/sft/notes.txt", "data/tasks/train.jsonl"])
+def test_files_that_it_did_not_make_are_never_replaced(tmp_path, path):
+    (tmp_path / path).parent.mkdir(parents=True)
+    (tmp_path / path).write_text("mine")
+    with pytest.raises(trimtab.TrimtabError, match="has no record of making it"):
+        trimtab.train(SMALL, output_dir=tmp_path)
+    assert list(outputs(tmp_path)) == [path]
+    assert (tmp_path / path).read_text() == "mine"
 
 
 def test_an_environment_and_a_reward_from_a_notebook_reach_the_workers(tmp_path):

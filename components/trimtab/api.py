@@ -17,7 +17,7 @@ from trimtab.progress import ProgressCallback
 from trimtab.settings import Settings, check_settings, parse_yaml
 from trimtab.stages.context import Context, stage_names
 from trimtab.stages.fingerprint import check_data
-from trimtab.stages.runner import run_if_stale
+from trimtab.stages.runner import protect_users_files, run_if_stale
 from trimtab.utils.files import read_json, read_jsonl, read_text
 from trimtab.utils.settings import suggest
 from trimtab.workspace import Workspace
@@ -72,6 +72,8 @@ def train(
     _require_one_process(checked, stages)
     with _with_progress(callbacks) as callback:
         context = Context(stages[0], workspace, checked, callback, in_pipeline=False)
+        for stage in stages:
+            protect_users_files(replace(context, stage=stage))
         check_data(context)
         for stage in stages:
             callback.on_message(f"==> {stage}")

@@ -1,8 +1,9 @@
 """The settings that say which model to train and how to run it."""
 
-from typing import Literal, Self
+from os import PathLike, fspath
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from trimtab.utils.settings import Section
 
@@ -36,6 +37,11 @@ class ModelSettings(Section):
     scratch: Architecture = Architecture()
     warm_start: str | None = Field(default=None, min_length=1)
     """A folder or `models:/NAME/VERSION` that RL starts from, with no collection or SFT."""
+
+    @field_validator("name", "warm_start", mode="before")
+    @classmethod
+    def _accept_a_path(cls, given: Any) -> Any:
+        return fspath(given) if isinstance(given, PathLike) else given
 
     @property
     def sources(self) -> dict[str, str]:

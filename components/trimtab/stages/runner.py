@@ -1,6 +1,7 @@
 """Runs one stage under the workspace's lock, says why it reruns, and records what it made."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -73,6 +74,32 @@ def run_if_stale(context: Context) -> bool:
         if notice := take_upgrade_notice(context.workspace, context.stage, how_to_redo):
             context.callback.on_message(notice)
         return is_stale
+
+
+def protect_users_files(context: Context) -> None:
+    """Raises if the stage would replace one of the run's own inputs, or files that it did not make.
+
+    Without DVC there is no cache from which they could be restored.
+    """
+    readers = (replace(context, stage=stage) for stage in stage_names())
+    inputs = [path.expanduser().resolve() for reader in readers for path in reader.data_files]
+    has_run = (
+        last_record(context)
+        or _running_marker(context).exists()
+        or Attempt.all(context.workspace, context.stage)
+    )
+    for name in outputs_of(context.stage):
+        output = (context.workspace.root / name).resolve()
+        if any(path.is_relative_to(output) for path in inputs):
+            problem = "the settings read from it"
+        elif not has_run and (output.is_file() or any(output.glob("*"))):
+            problem = "it has no record of making it"
+        else:
+            continue
+        raise SettingsError(
+            f"The {context.stage} stage would replace {output}, but {problem}. "
+            "Choose another output_dir, or move it away."
+        )
 
 
 def _lock_workspace(context: Context, locks: ExitStack) -> None:
