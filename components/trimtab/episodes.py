@@ -161,7 +161,7 @@ def turns_of(episodes: Sequence[Episode]) -> list[Turn]:
 
 @dataclass(frozen=True)
 class Row:
-    """Holds one training sequence, which covers one turn or several."""
+    """Holds one input sequence of the model: a turn, or several whose tokens extend each other."""
 
     ids: Ids
     mask: tuple[bool, ...]

@@ -12,6 +12,7 @@ from trimtab.algorithms.filters import dynamic_sampling, is_flat, select_by_vari
 from trimtab.algorithms.losses import LOSSES, LossDenominators, LossInputs, objective
 from trimtab.algorithms.presets import PRESETS
 from trimtab.algorithms.settings import AdvantageSettings, Aggregation, MethodSettings
+from trimtab.errors import TrimtabError
 from trimtab.training.settings import RLSettings
 
 advantage_settings = st.builds(
@@ -94,7 +95,20 @@ def test_sampo_has_the_papers_values():
     assert (sampo.kl.estimator, sampo.kl.coef, sampo.entropy_coef) == ("k3", 0.01, 0.001)
 
 
-def test_a_dial_changes_only_itself_and_another_loss_gets_its_own_bounds():
+def test_a_custom_loss_without_a_gradient_or_of_another_shape_is_reported():
+    logp, mask = torch.zeros(2, 3, requires_grad=True), torch.ones(2, 3, dtype=torch.bool)
+    inputs = LossInputs(logp, logp.detach(), torch.ones(2, 3), mask, logp.detach(), logp.detach())
+
+    def compute(loss):
+        objective(inputs, MethodSettings(loss={"name": loss}), LossDenominators.of(mask, 3))
+
+    with pytest.warns(UserWarning, match="has no gradient"):
+        compute(lambda inputs, _: inputs.old_logp)
+    with pytest.raises(TrimtabError, match=r"of shape \[2, 3\], but gave \[\]"):
+        compute(lambda inputs, _: inputs.logp.mean())
+
+
+def test_a_hyperparameter_changes_only_itself_and_another_loss_gets_its_own_bounds():
     assert RLSettings(loss={"clip_low": 0.03}).loss.clip_high == 0.004
     assert RLSettings(loss={"name": "ppo"}).loss.clip_high == 0.2
     assert RLSettings(algorithm="grpo", loss={"name": "gspo"}).loss.clip_high == 0.004

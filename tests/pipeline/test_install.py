@@ -91,7 +91,7 @@ def test_the_installed_command_trains_the_support_desk_with_a_customer_and_a_jud
         polite={"weight": 0.3, "judge": {"model": "judge", "prompt": "Polite?"}},
     )
     edit(folder, "rollout", max_prompt_tokens=2000)
-    edit(folder, "sft", learning_rate=5e-3, epochs=6)
+    edit(folder, "sft", learning_rate=5e-3, epochs=10)
     edit(folder, "tasks", validation=4, test=8)
     edit(folder, "validate_rollouts", min_valid_format=0.5, max_truncated=0.5)
     edit(folder, "rl", iterations=1)

@@ -13,7 +13,7 @@ from trimtab.episodes import Group, Turn
 
 
 def is_flat(group: Group, tolerance: float = FLAT_TOLERANCE) -> bool:
-    """Returns whether all of a group's returns are equal, so that it gives no learning signal."""
+    """Returns whether all of a group's returns are equal, so that they rank no episode."""
     returns = group.returns
     return not returns or max(returns) - min(returns) <= tolerance
 

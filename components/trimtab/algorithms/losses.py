@@ -7,6 +7,7 @@ Unless its docstring says otherwise, a tensor is [rows, tokens]. A row is a turn
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
+from warnings import warn
 
 import torch
 from torch import Tensor
@@ -165,7 +166,13 @@ def _custom_loss(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
     with plugins.wrap_errors(f"{settings.name} failed"):
         values = plugins.load(settings.name)(inputs, settings)
     if not isinstance(values, Tensor) or values.shape != inputs.mask.shape:
-        raise SettingsError(f"{settings.name} should give a tensor with a loss for each token.")
+        found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise SettingsError(
+            f"{settings.name} should give a tensor with a loss for each token, "
+            f"of shape {list(inputs.mask.shape)}, but gave {found}."
+        )
+    if inputs.logp.requires_grad and not values.requires_grad:
+        warn(f"{settings.name} has no gradient. Compute it from inputs.logp.", stacklevel=1)
     return TokenLoss(values, _out_of_bounds(inputs.ratio, inputs.advantages, settings))
 
 

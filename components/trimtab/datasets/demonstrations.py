@@ -28,7 +28,7 @@ _HINTS = {
     ),
     "failed": (
         "Raise collect.attempts, collect.tasks or rollout.max_turns, "
-        "or set collect.source to expert."
+        "or set collect.source to expert. An episode succeeds only if a Step has success=True."
     ),
     "low_score": "Lower collect.min_score.",
 }

@@ -192,7 +192,7 @@ class Sql(Environment):
         try:
             rows = self._database.query(task.data["sql"])
         except QueryError:
-            return "their reference query fails"
+            return "their reference query fails, or passes env.seconds or env.max_rows"
         return None if rows else "their reference query gives no rows"
 
 

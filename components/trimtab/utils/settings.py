@@ -53,6 +53,24 @@ def suggest(word: str, known: list[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 
 
+_NAMES_IN_VERL_AND_TRL = {
+    "lr": "learning_rate",
+    **dict.fromkeys(("n", "num_generations"), "group_size"),
+    **dict.fromkeys(("epochs", "num_iterations", "ppo_epochs"), "passes"),
+    "ppo_mini_batch_size": "minibatch_rows",
+}
+
+
+def _explain_unknown_key(key: str, known: list[str]) -> str:
+    section, dot, rest = key.partition(".")
+    if dot and section in known:
+        hint = f"Put '{rest}' inside the section '{section}'."
+    else:
+        ours = _NAMES_IN_VERL_AND_TRL.get(key, key)
+        hint = suggest(ours if ours in known else key, known)
+    return f"unknown key '{key}'. {hint}"
+
+
 class Section(BaseModel):
     """The base class of settings sections, which are immutable and reject unknown keys."""
 
@@ -67,10 +85,11 @@ class Section(BaseModel):
             return {}
         if not isinstance(given, dict):
             return given
+        known = [*cls.model_fields]
+        if unknown := [_explain_unknown_key(str(key), known) for key in given if key not in known]:
+            raise ValueError(" Also, ".join(unknown))
         for key, value in given.items():
-            field = cls.model_fields.get(key)
-            if field is None:
-                raise ValueError(f"unknown key '{key}'. {suggest(str(key), [*cls.model_fields])}")
+            field = cls.model_fields[key]
             # Pydantic would read `true` as the number 1.
             if type(value) is bool and bool not in (field.annotation, *get_args(field.annotation)):
                 raise ValueError(f"'{key}' cannot be {str(value).lower()}")

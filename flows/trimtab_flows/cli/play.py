@@ -56,7 +56,8 @@ def main(model: str | None, split: Split | None, task: int) -> None:
     settings = context.settings
     rollouts = context.build.episode_source()
     tools = (json.dumps(tool["function"]) for tool in rollouts.prompts.tools)
-    print(rollouts.prompts.rules, *tools, _HOW_TO_TYPE[settings.prompt.format], sep="\n")
+    system = rollouts.prompts.rules if settings.prompt.system is None else settings.prompt.system
+    print(system, *tools, _HOW_TO_TYPE[settings.prompt.format], sep="\n")
     keyboard = _Keyboard(rollouts.prompts.format, settings.prompt.format == "code")
     episode = rollouts.rollout_one(keyboard, chosen, settings.seed)
     print(f"\nYou {outcome(episode)}.")
