@@ -72,8 +72,7 @@ def train(
     _require_one_process(checked, stages)
     with _with_progress(callbacks) as callback:
         context = Context(stages[0], workspace, checked, callback, in_pipeline=False)
-        for stage in stages:
-            protect_users_files(replace(context, stage=stage))
+        protect_users_files(context, stages)
         check_data(context)
         for stage in stages:
             callback.on_message(f"==> {stage}")

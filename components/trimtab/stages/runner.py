@@ -76,13 +76,18 @@ def run_if_stale(context: Context) -> bool:
         return is_stale
 
 
-def protect_users_files(context: Context) -> None:
-    """Raises if the stage would replace one of the run's own inputs, or files that it did not make.
+def protect_users_files(context: Context, stages: list[str]) -> None:
+    """Raises if a stage would replace one of the run's own inputs, or files that it did not make.
 
     Without DVC there is no cache from which they could be restored.
     """
     readers = (replace(context, stage=stage) for stage in stage_names())
     inputs = [path.expanduser().resolve() for reader in readers for path in reader.data_files]
+    for stage in stages:
+        _check_outputs(replace(context, stage=stage), inputs)
+
+
+def _check_outputs(context: Context, inputs: list[Path]) -> None:
     has_run = (
         last_record(context)
         or _running_marker(context).exists()
