@@ -5,20 +5,15 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors import SafetensorError
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
 from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.chat.settings import PromptSettings
 from trimtab.chat.tokenization import ChatTokenizer
-from trimtab.errors import DataError, SettingsError, TransientError
+from trimtab.errors import SettingsError
 from trimtab.models.kernels.onednn_linear import use_onednn_linear
+from trimtab.models.loading import load_pretrained, prepare_model
 from trimtab.models.logprobs import LogprobModel, enable_tree
 from trimtab.models.settings import ComputeSettings
 
@@ -46,10 +41,7 @@ class Policy:
         callback: Callback = NO_CALLBACK,
     ) -> Self:
         """Casts the model and moves it to its device, in place, and enables the prefix tree."""
-        # It stays in eval mode: with dropout, the sampler's and the trainer's log-probs differ.
-        torch.nn.Module.to(model.eval(), choose_device(compute))
-        for parameter in model.parameters():  # Buffers stay fp32, which RoPE needs.
-            parameter.data = parameter.data.to(_DTYPES[compute.precision])
+        prepare_model(model, choose_device(compute), _DTYPES[compute.precision])
         fallback_reason = enable_tree(model) if compute.prefix_tree else None
         if compute.prefix_tree:  # The padded path stays unmodified, as the tests' reference.
             use_onednn_linear(model)
@@ -76,18 +68,7 @@ class Policy:
         revision: str | None = None,
     ) -> Self:
         """Loads a folder, or a model of the Hugging Face Hub by name."""
-        try:
-            model = AutoModelForCausalLM.from_pretrained(
-                source, revision=revision, dtype=_DTYPES[compute.precision]
-            )
-            tokenizer = AutoTokenizer.from_pretrained(source, revision=revision)
-        except (OSError, ValueError, SafetensorError) as error:
-            # A Hub model's name was checked earlier, so an OSError means a failed download.
-            downloading = isinstance(source, str) and isinstance(error, OSError)
-            cause = str(error).partition("\n")[0]
-            raise (TransientError if downloading else DataError)(
-                f"Cannot load {source} as a causal language model: {cause}"
-            ) from error
+        model, tokenizer = load_pretrained(source, _DTYPES[compute.precision], revision)
         return cls.of(model, tokenizer, prompt, compute, callback)
 
 
