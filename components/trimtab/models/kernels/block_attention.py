@@ -24,7 +24,6 @@ _BLOCKS_PER_PATH = 4
 _MIN_LONG_BLOCK = 64
 _QUERIES_PER_COPY = 4
 """About how many queries can attend to a key in the time that it takes to copy it."""
-_UNSUPPORTED_OPTIONS = ("sliding_window", "softcap", "s_aux", "position_bias")
 
 _Segment = tuple[NDArray[np.int64], int]
 """A path from the root, and the number of nodes at its end that are queries."""
@@ -37,22 +36,21 @@ class BlockAttention:
         self, branches: Sequence[Branch], dtype: torch.dtype, device: torch.device
     ) -> None:
         key_nodes, allowed = _plan_blocks(branches)
-        bias = torch.zeros(allowed.shape, dtype=dtype, device=device)
-        bias.masked_fill_(~torch.from_numpy(allowed).to(device), -torch.inf)
-        self.mask = bias[:, None]
-        """The additive mask, [blocks, 1, block size, keys]. transformers passes a 4D mask on."""
+        self._dtype = dtype
         self._key_nodes = torch.from_numpy(key_nodes).to(device).flatten()
-        self._repeated_masks: dict[int, Tensor] = {}
+        self._allowed = torch.from_numpy(allowed).to(device)
+        self._biases: dict[tuple[int | None, int], Tensor] = {}
+        self.mask = self._allowed[:, None]
+        """A 4D mask, which transformers passes on unchanged."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Mapping[str, Any]
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Mapping[str, Any]
     ) -> Tensor:
-        """Runs one SDPA call whose batch dimension is the blocks. See `TreeAttention.attend`."""
-        for option in _UNSUPPORTED_OPTIONS:
-            if options.get(option) is not None:
-                raise NotImplementedError(f"its attention uses {option}")
-        nodes, heads, _ = query.shape
-        blocks, _, size, _ = mask.shape
+        """Attends with the blocks as the batch dimension. See `TreeAttention.attend`."""
+        if options.get("position_bias") is not None:
+            raise NotImplementedError("its attention uses position_bias")
+        nodes, heads, head_dim = query.shape
+        blocks, size, _ = self._allowed.shape
 
         def gather(states: Tensor) -> Tensor:
             selected = states.index_select(0, self._key_nodes)
@@ -60,19 +58,54 @@ class BlockAttention:
 
         # Query heads that share a KV head become extra queries of that head, so keys are read once.
         repeats = heads // key.shape[1]
-        if repeats not in self._repeated_masks:
-            self._repeated_masks[repeats] = mask.repeat_interleave(repeats, dim=2)
         queries = query.unflatten(1, (-1, repeats)).transpose(1, 2)
         queries = pad(queries, (0, 0, 0, 0, 0, 0, 0, blocks * size - nodes))
-        output = scaled_dot_product_attention(
+        sinks = options.get("s_aux")
+        output = _masked_attention(
             queries.reshape(blocks, size * repeats, *queries.shape[2:]).transpose(1, 2),
             gather(key),
             gather(value),
-            attn_mask=self._repeated_masks[repeats],
-            scale=options.get("scaling"),
+            self._bias(options.get("sliding_window"), repeats),
+            options.get("scaling") or head_dim**-0.5,
+            options.get("softcap"),
+            None if sinks is None else sinks.view(-1, repeats).repeat(1, size),
         )
         by_node: Tensor = output.unflatten(2, (size, repeats)).permute(0, 2, 1, 3, 4)
         return by_node.reshape(blocks * size, heads, -1)[:nodes]
+
+    def _bias(self, window: int | None, repeats: int) -> Tensor:
+        """Returns the additive mask, [blocks, 1, block size * repeats, keys]."""
+        if (window, repeats) not in self._biases:
+            allowed = self._allowed
+            if window is not None:
+                # A query's keys are in the order of their positions, so it keeps the last ones.
+                counts = allowed.cumsum(dim=2, dtype=torch.int32)
+                allowed = allowed & (counts > counts[:, :, -1:] - window)
+            bias = torch.zeros_like(allowed, dtype=self._dtype).masked_fill_(~allowed, -torch.inf)
+            self._biases[window, repeats] = bias.repeat_interleave(repeats, dim=1)[:, None]
+        return self._biases[window, repeats]
+
+
+def _masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Is SDPA with soft-capping, and with `sinks` of shape [heads, queries]."""
+    if softcap is None and sinks is None:
+        return scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
+    scores = (query @ key.mT).float() * scale
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores + bias
+    output = scores.softmax(dim=-1).to(value.dtype) @ value
+    if sinks is None:
+        return output
+    return output * (scores.logsumexp(dim=-1) - sinks).sigmoid().to(value.dtype)[..., None]
 
 
 def _plan_blocks(branches: Sequence[Branch]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
