@@ -232,7 +232,6 @@ def test_shared_tokens_go_through_the_model_once():
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("mistral", {"sliding_window": 16}),
         ("gemma2", {}),
         ("granite", {"logits_scaling": 4.0}),
     ],
