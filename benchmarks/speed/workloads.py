@@ -44,3 +44,7 @@ WORKLOADS = {
     "multiturn": Workload(2, 8, 200, 30, 16, turns=5),
     "long_replies": Workload(2, 4, 0, 24, 128),
 }
+GPU_WORKLOADS = {
+    "multiturn": Workload(8, 8, 1000, 100, 64, turns=4),
+    "long_replies": Workload(8, 8, 0, 128, 256),
+}
