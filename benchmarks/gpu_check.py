@@ -25,8 +25,9 @@ from trimtab.episodes import Row
 from trimtab.inference.base import SamplingRequest
 from trimtab.inference.local import local_sampler
 from trimtab.models import scratch
+from trimtab.models.devices import choose_device
 from trimtab.models.logprobs import LogprobModel
-from trimtab.models.policy import Policy, choose_device
+from trimtab.models.policy import Policy
 from trimtab.models.settings import ComputeSettings
 from trimtab.training.engines.base import make_engine
 from trimtab.training.engines.process_group import join

@@ -13,7 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from families import FAMILIES
 from trimtab.chat.settings import PromptSettings
 from trimtab.envs.frozenlake import FrozenLake, FrozenLakeSettings
 from trimtab.envs.registry import EnvFactory
@@ -150,3 +152,31 @@ def is_gone(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     return True
+
+
+def family_policy(family, **compute):
+    compute = ComputeSettings(device="cpu", **compute)
+    return Policy.of(FAMILIES[family](), make_tokenizer(), PROMPT, compute)
+
+
+class NoReadBack(TorchDispatchMode):
+    """Fails on whatever would make the host wait for a GPU, inside its `with` block."""
+
+    WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "bincount", "equal")
+
+    def __enter__(self):
+        self._patches = pytest.MonkeyPatch()
+        for name in ("tolist", "cpu", "numpy"):  # These never reach the dispatcher on a CPU.
+            self._patches.setattr(torch.Tensor, name, lambda *_, n=name: pytest.fail(f"{n}()"))
+        return super().__enter__()
+
+    def __exit__(self, *details):
+        self._patches.undo()
+        return super().__exit__(*details)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        assert not any(each in name for each in (*self.WAITING, "masked_scatter")), name
+        if name.startswith(("index.", "index_put")):
+            assert all(each is None or each.dtype != torch.bool for each in args[1]), name
+        return function(*args, **(kwargs or {}))

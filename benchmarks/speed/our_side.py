@@ -10,13 +10,17 @@ from typing import Any
 
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
+from speed.random_models import DEVICE, random_qwen3, synchronize
 from speed.workloads import CLIP, KL, LEARNING_RATE, MODEL, WEIGHT_DECAY, Workload, reward, words
 from trimtab import Environment, EnvSettings, Observation, Step, Task
 from trimtab.build import Builder
+from trimtab.callbacks import Callback
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import Group, Ids, Message, Row, episodes_of, turns_of
+from trimtab.models.devices import DTYPES
 from trimtab.models.policy import Policy
 from trimtab.models.prefix_tree import PrefixTree
+from trimtab.models.scratch import build_tokenizer
 from trimtab.rollout.source import Actor, EpisodeSource
 from trimtab.settings import Settings
 from trimtab.utils.runtime import keep_freed_memory
@@ -64,6 +68,16 @@ class Game(Environment):
         return Step(seen, reward(reply) * is_over, done=is_over)
 
 
+class Messages(Callback):
+    """Keeps the messages, which say if a fast path was not taken."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+
+    def on_message(self, text: str) -> None:
+        self.texts.append(text)
+
+
 class RecordingSource(EpisodeSource):
     """Keeps the latest groups, so that their tokens can be counted outside the timed step."""
 
@@ -87,6 +101,8 @@ def measure(
     iterations: int,
     compute: dict[str, Any] | None = None,
     architecture: dict[str, int] | None = None,
+    qwen3: str | None = None,
+    rl: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Returns the time and the operation counts of each iteration.
 
@@ -95,34 +111,44 @@ def measure(
         iterations: How many iterations to run.
         compute: Overrides keys of the `compute` section.
         architecture: The config of a random Llama to use in place of `MODEL`.
+        qwen3: The size of a random Qwen3 to use in place of `MODEL`, on any GPU.
+        rl: Overrides keys of the `rl` section.
     """
-    keep_freed_memory()  # As every stage does.
+    started, device = time.perf_counter(), DEVICE if qwen3 else "cpu"
+    if device == "cpu":
+        keep_freed_memory()  # As every stage does.
     work = Workload(**shape)
     tasks = [Task(str(task), {}) for task in range(work.groups * iterations)]
     with tempfile.TemporaryDirectory() as folder:
-        build = Builder(_settings(work, compute or {}), Path(folder))
+        settings = _settings(work, {"device": device, **(compute or {})}, rl or {})
+        build = Builder(settings, Path(folder), messages := Messages())
         source = RecordingSource(build.episode_source())
         load, checkpoints = (
-            partial(_load, build, architecture),
+            partial(_load, build, architecture, qwen3),
             build.checkpoints("rl", build.state),
         )
         with build.rl_trainer(load, tasks, [], checkpoints, source=source) as trainer:
             state, model = trainer.state, trainer.learner.engine.logprob_model.model
             state.iteration = 1  # Iteration 0 would validate the initial policy.
-            seconds, costs = [], []
+            seconds, costs, start_up = [], [], time.perf_counter() - started
             for _ in range(iterations):
                 started = time.perf_counter()
                 trainer.step()
+                synchronize()
                 seconds.append(time.perf_counter() - started)
                 costs.append(forward_costs(model, source.last_rows()))
     (sampled,), (trained,) = ({each[key] for each in state.records} for key in _COUNTS)
-    assert all(record["optimizer_steps"] == 1 for record in state.records)
+    assert rl or all(record["optimizer_steps"] == 1 for record in state.records)
     return {
         "seconds": seconds,
         **{key: [each[key] for each in state.records] for key in _PHASES},
         **{key: [each[key] for each in costs] for key in costs[0]},
         **dict(zip(_COUNTS, (sampled, trained), strict=True)),
         "parameters": model.num_parameters(),
+        "tokens_per_pass": trainer.learner.engine.logprob_model.tokens_per_pass,
+        "sampler_gap_mean": state.records[-1]["sampler_gap_mean"],
+        "seconds_start_up": start_up,
+        "messages": messages.texts,
     }
 
 
@@ -137,16 +163,25 @@ def forward_costs(model: PreTrainedModel, rows: Sequence[Row]) -> dict[str, int]
         path = tree.add(row.ids[:-1])
         predictors.update(path[at - 1] for at in row.trained_positions)
     seen = sum(sum(range(each.start + 1, len(each.path) + 1)) for each in tree.take_new())
-    body = sum(each.numel() for each in model.model.layers.parameters() if each.dim() == 2)
+    layers = model.model.layers.named_parameters()
+    body = sum(each.numel() for name, each in layers if each.dim() == 2 and "lora_" not in name)
     head = config.vocab_size * config.hidden_size
     attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     operations = 2 * (body * len(tree) + head * len(predictors) + attention * seen)
-    return {"tokens_distinct": len(tree), "keys_seen": seen, "forward_operations": operations}
+    return {
+        "tokens_distinct": len(tree),
+        "keys_seen": seen,
+        "forward_operations": operations,
+        "attention_operations": 2 * attention * seen,
+    }
 
 
-def _load(build: Builder, architecture: dict[str, int] | None) -> Policy:
-    prompt, compute = build.settings.prompt, build.settings.compute
-    if architecture:
+def _load(build: Builder, architecture: dict[str, int] | None, qwen3: str | None) -> Policy:
+    prompt, compute = build.settings.prompt, build.compute
+    if qwen3:
+        model = random_qwen3(qwen3, DTYPES[compute.precision])
+        policy = Policy.of(model, build_tokenizer(""), prompt, compute, build.callback)
+    elif architecture:
         model = LlamaForCausalLM(LlamaConfig(tie_word_embeddings=True, **architecture))
         policy = Policy.of(model, AutoTokenizer.from_pretrained(MODEL), prompt, compute)
     else:
@@ -156,7 +191,7 @@ def _load(build: Builder, architecture: dict[str, int] | None) -> Policy:
     return replace(policy, chat_tokenizer=chat_tokenizer)
 
 
-def _settings(work: Workload, compute: dict[str, Any]) -> Settings:
+def _settings(work: Workload, compute: dict[str, Any], changes: dict[str, Any]) -> Settings:
     """A workload with history runs GRPO as TRL does, and one without runs SAMPO."""
     grpo = {
         "algorithm": "grpo",
@@ -183,6 +218,6 @@ def _settings(work: Workload, compute: dict[str, Any]) -> Settings:
             "max_prompt_tokens": 8000,
             "max_reply_tokens": work.reply,
         },
-        rl=rl,
-        compute={"device": "cpu", **compute},
+        rl=rl | changes,
+        compute=compute,
     )

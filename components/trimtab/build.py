@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -22,13 +22,13 @@ from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Task
 from trimtab.evaluation.results import Results, evaluate
 from trimtab.models.card import CARD_NAME, ModelCard
-from trimtab.models.settings import SCRATCH, LoraSettings
+from trimtab.models.settings import SCRATCH, ComputeSettings, LoraSettings
 from trimtab.registry.sources import locate_model
 from trimtab.rollout.rewards import Judge
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.settings import Settings
-from trimtab.training.checkpoints import Checkpoints
+from trimtab.training.checkpoints import Checkpoints, saved_layout
 from trimtab.training.state import RLState
 from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
 from trimtab.utils.files import append_jsonl, write_jsonl
@@ -122,6 +122,14 @@ class Builder:
 
     # Policies
 
+    @cached_property
+    def compute(self) -> ComputeSettings:
+        """Returns the `compute` section, with the precision that `auto` gives on this machine."""
+        from trimtab.models.devices import choose_precision
+
+        compute = self.settings.compute_for_engines
+        return compute.model_copy(update={"precision": choose_precision(compute)})
+
     def base_policy(self) -> Policy:
         """Loads the model that `model.name` names, or builds a new one for `scratch`."""
         settings, model = self.settings, self.settings.model
@@ -136,7 +144,7 @@ class Builder:
         tokenizer = scratch.build_tokenizer(" ".join(words), model.scratch.tokens)
         built = scratch.build_model(model.scratch, tokenizer, settings.seed)
         return self._prepare(
-            Policy.of(built, tokenizer, settings.prompt, settings.compute, self.callback)
+            Policy.of(built, tokenizer, settings.prompt, self.compute, self.callback)
         )
 
     def initial_policy(self) -> Policy:
@@ -165,7 +173,7 @@ class Builder:
         """Loads a folder or a Hugging Face name, by default with this run's prompt settings."""
         from trimtab.models.policy import Policy
 
-        prompt, compute = prompt or self.settings.prompt, self.settings.compute
+        prompt, compute = prompt or self.settings.prompt, self.compute
         return self._prepare(Policy.load(source, prompt, compute, self.callback, revision))
 
     def with_lora(self, policy: Policy, lora: LoraSettings | None) -> Policy:
@@ -243,9 +251,18 @@ class Builder:
 
     # Training
 
+    def resuming(self, folder: Path) -> Self:
+        """Returns a builder for which `precision: auto` is that of the checkpoints in a folder."""
+        compute, saved = self.settings.compute, saved_layout(folder).get("compute.precision")
+        if compute.precision != "auto" or not saved:
+            return self
+        compute = compute.model_copy(update={"precision": saved})
+        return replace(self, settings=self.settings.model_copy(update={"compute": compute}))
+
     def checkpoints(self, stage: Literal["sft", "rl"], folder: Path) -> Checkpoints:
         """Opens a stage's checkpoint folder, which must be unique to its settings and inputs."""
-        sharding = self.settings.compute.model_dump(include={"precision", "zero", "offload"})
+        compute = self.resuming(folder).compute
+        sharding = compute.model_dump(include={"precision", "zero", "offload"})
         layout = {f"compute.{key}": value for key, value in sharding.items()}
         layout[f"{stage}.processes"] = self.ranks.size
         return Checkpoints(folder, self.settings.checkpoints, self.ranks, layout, self.callback)
@@ -308,7 +325,7 @@ class Builder:
         from trimtab.training.engines.base import make_engine
         from trimtab.training.learner import Learner
 
-        settings, compute = self.settings.rl, self.settings.compute
+        settings, compute = self.settings.rl, self.compute
         critic = None
         if settings.has_critic:
             body = self.with_lora(load_policy(), settings.lora).logprob_model

@@ -15,8 +15,9 @@ from trimtab.errors import SettingsError
 from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.pool import MEMORY_SHARE, check_length
 from trimtab.inference.vllm.process import server_command
-from trimtab.models.policy import choose_device
-from trimtab.models.settings import SCRATCH
+from trimtab.models.devices import choose_device
+from trimtab.models.logprobs import MEMORY_ADVICE
+from trimtab.models.settings import SCRATCH, ComputeSettings
 from trimtab.registry.sources import locate_model
 from trimtab.rollout.actors import check_context
 from trimtab.settings import Settings
@@ -29,9 +30,6 @@ from trimtab.training.settings import OptimizerSettings
 Stage = Literal["sft", "rl"]
 _GB = 1e9
 _SECONDS_TO_ANSWER = 10
-_MEMORY_ADVICE = (
-    "Try compute.precision, zero, offload or activation_checkpointing, more processes, or lora."
-)
 
 
 @dataclass(frozen=True)
@@ -108,18 +106,15 @@ class Doctor:
         in_memory, memory = processes * sum(found.offloaded.values()), psutil.virtual_memory().total
         if in_memory:
             note += f", and {in_memory / _GB:.0f} GB of the machine's memory"
-        if self.gpu_bytes or choose_device(self._settings.compute).type == "cuda":
-            available = self.gpu_bytes or torch.cuda.get_device_properties(0).total_memory
-            if stage == "rl" and self._settings.sampler.shares_gpu(processes):
-                available *= 1 - MEMORY_SHARE[True]
+        if available := self._gpu_bytes_for(stage):
             if found.total > available:
                 raise SettingsError(
-                    f"{note}. A GPU has {available / _GB:.0f} GB for it. {_MEMORY_ADVICE}"
+                    f"{note}. A GPU has {available / _GB:.0f} GB for it. {MEMORY_ADVICE}"
                 )
         else:
             in_memory += processes * found.total
         if in_memory > memory and not self.gpu_bytes:
-            raise SettingsError(f"{note}. The machine has {memory / _GB:.0f} GB. {_MEMORY_ADVICE}")
+            raise SettingsError(f"{note}. The machine has {memory / _GB:.0f} GB. {MEMORY_ADVICE}")
         return note
 
     def _check_disk(self) -> str:
@@ -127,7 +122,7 @@ class Doctor:
         # There are four checkpoints: the newest, the one being written, and the guard's two.
         checkpoints = 4 * (1 + self._settings.rl.has_critic) * 14 * shape.trained
         # There are seven copies of the weights: exports, outputs, and DVC's cache of them.
-        exports = 7 * shape.parameters * (2 if self._settings.compute.precision == "bf16" else 4)
+        exports = 7 * shape.parameters * (2 if self._compute.precision == "bf16" else 4)
         needed, free = checkpoints + exports, shutil.disk_usage(self.context.workspace.root).free
         note = f"about {needed / _GB:.1f} GB at the most, and {free / _GB:.0f} GB is free"
         if needed > free and not self.gpu_bytes:
@@ -154,19 +149,35 @@ class Doctor:
     def _training_settings(self, stage: Stage) -> OptimizerSettings:
         return self._settings.sft if stage == "sft" else self._settings.rl
 
+    @property
+    def _compute(self) -> ComputeSettings:
+        compute = self._settings.compute_for_engines
+        if self.gpu_bytes and compute.precision == "auto":
+            return compute.model_copy(update={"precision": "bf16"})
+        return self.context.build.compute
+
+    def _gpu_bytes_for(self, stage: Stage) -> float | None:
+        if not self.gpu_bytes and choose_device(self._settings.compute).type == "cpu":
+            return None
+        total: float = self.gpu_bytes or torch.cuda.get_device_properties(0).total_memory
+        is_shared = stage == "rl" and self._settings.sampler.shares_gpu(self._settings.rl.processes)
+        return total * (1 - MEMORY_SHARE[True]) if is_shared else total
+
     def _estimate(self, stage: Stage) -> Estimate:
         settings, training, rl = self._settings, self._training_settings(stage), self._settings.rl
         shape, longest = Shape.of(self._config, training.lora), settings.rollout.max_total_tokens
+        gpu_bytes = self._gpu_bytes_for(stage)
         if stage == "sft":
-            return estimate(shape, settings.compute, training.processes, longest)
+            return estimate(shape, self._compute, training.processes, longest, gpu_bytes=gpu_bytes)
         is_local = settings.sampler.engine == "local"
         has_copy = settings.sampler_needs_copy(training.processes)
         return estimate(
             shape,
-            settings.compute,
+            self._compute,
             training.processes,
             longest,
             trained_models=1 + rl.has_critic,
             frozen_models=(rl.diagnostics.kl_reference and not rl.lora) + has_copy,
             samples_meanwhile=is_local and rl.max_staleness > 0,
+            gpu_bytes=gpu_bytes,
         )

@@ -83,6 +83,13 @@ class Settings(Section):
         """Returns these settings with the default sampler, which needs no vLLM server."""
         return self.model_copy(update={"sampler": SamplerSettings()})
 
+    @property
+    def compute_for_engines(self) -> ComputeSettings:
+        """Returns `compute`, with `precision: auto` as fp32 if a stage has `engine: torch`."""
+        if self.compute.precision == "auto" and "torch" in (self.sft.engine, self.rl.engine):
+            return self.compute.model_copy(update={"precision": "fp32"})
+        return self.compute
+
     def sampler_needs_copy(self, processes: int) -> bool:
         """Says whether RL's local sampler needs its own weights, as the trainer's are in use."""
         is_sharded = self.compute.zero_stage(processes) == 3

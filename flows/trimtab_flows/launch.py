@@ -118,7 +118,7 @@ def _train(stage: str, workspace: Workspace) -> bool:
     """Returns False if another rank died. That rank or the supervisor reports the cause."""
     settings = load_settings(workspace.params)
     _check_layout(stage, settings)
-    from trimtab.models.policy import choose_device
+    from trimtab.models.devices import choose_device
     from trimtab.training.engines.process_group import PeerWatchdog, join
 
     ranks = join(choose_device(settings.compute), os.environ.get(_RENDEZVOUS))

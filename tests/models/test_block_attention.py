@@ -67,10 +67,10 @@ def test_outputs_and_gradients_match_dense_attention(seed, cached_branches, valu
     for layer in LAYERS:  # One plan serves layers with different options.
         options = layer | {"s_aux": sinks} if "s_aux" in layer else layer
         expected = with_gradients(dense_attention(branches, query, key, value, options))
-        found = with_gradients(attention.attend(query, key, value, None, options))
+        found = with_gradients(attention.attend(query, key, value, options))
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
         with torch.inference_mode():
-            inferred = attention.attend(query, key, value, None, options)
+            inferred = attention.attend(query, key, value, options)
         torch.testing.assert_close(inferred, expected[0], atol=1e-5, rtol=1e-4)
 
 
@@ -78,4 +78,4 @@ def test_a_position_bias_is_refused():
     attention = BlockAttention(random_branches(0)[:1], torch.float32, CPU)
     states = torch.zeros(90, 1, HEAD_DIM)
     with pytest.raises(NotImplementedError, match="position_bias"):
-        attention.attend(states, states, states, None, {"position_bias": states})
+        attention.attend(states, states, states, {"position_bias": states})

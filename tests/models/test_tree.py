@@ -109,7 +109,7 @@ def test_rows_that_are_longer_than_the_budget_still_share_their_prefix():
 @pytest.mark.parametrize("seed", range(2))
 def test_log_probs_entropies_and_gradients_match_the_plain_path(kind, seed, monkeypatch):
     monkeypatch.setattr(chunked_logprobs, "_MIN_SLICE_WIDTH", 64)
-    monkeypatch.setitem(chunked_logprobs._LOGITS_PER_SLICE, "cpu", 1)
+    monkeypatch.setitem(chunked_logprobs.LOGITS_PER_SLICE, "cpu", 1)
     assert_tree_matches_plain(policy_of(kind), branching_rows(seed))
 
 
@@ -122,7 +122,8 @@ class DenseAttention:
         for row, path in enumerate(paths):
             self.mask[0, 0, row, path] = True
 
-    def attend(self, query, key, value, mask, options):
+    def attend(self, query, key, value, options):
+        mask = self.mask
         key, value = key[: mask.shape[-1]], value[: mask.shape[-1]]
         by_head = (each.transpose(0, 1)[None] for each in (query, key, value))
         output = scaled_dot_product_attention(
@@ -171,7 +172,8 @@ def test_the_sliced_head_is_a_softmax_with_a_bias_and_with_extreme_logits(scale,
 
     logprobs = (layer(states) / 0.7).double().log_softmax(1)[which]
     plain = logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
-    sliced = with_gradients(*chunked_logprobs.chunked_logprobs(layer, states, which, targets, 0.7))
+    head, indices = chunked_logprobs.OutputHead(layer), (which.numpy(), targets.numpy())
+    sliced = with_gradients(*chunked_logprobs.chunked_logprobs(head, states, *indices, 0.7))
     torch.testing.assert_close(
         sliced, with_gradients(*plain), atol=1e-5 * scale, rtol=1e-4, check_dtype=False
     )
@@ -232,8 +234,24 @@ def test_shared_tokens_go_through_the_model_once():
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("gemma2", {}),
+        ("mistral", {"sliding_window": 16}),
+        (
+            "gemma2",
+            {"sliding_window": 16, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
+        ),
         ("granite", {"logits_scaling": 4.0}),
+        ("cohere", {"logit_scale": 0.5}),
+    ],
+)
+def test_windows_soft_caps_and_scaled_logits_take_the_tree(kind, changes):
+    assert_tree_matches_plain(policy_of(kind, **changes), branching_rows(0), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("phimoe", {"sliding_window": 16, "num_local_experts": 2}),  # Only its mask has the window.
+        ("llama4_text", {"attention_chunk_size": 16, "intermediate_size_mlp": 32}),
     ],
 )
 def test_a_model_that_cannot_take_a_tree_takes_the_plain_path(kind, changes):

@@ -71,7 +71,7 @@ def test_each_row_falls_in_the_bucket_of_its_advantage_ratio_and_entropy():
     inputs = LossInputs(
         logp, old_logp, column(-1, 1, -1), logp < 0, ref_logp, column(0.1, 0.9, 0.1)
     )
-    stats = RatioStats.of(inputs, 0.45)
+    stats = RatioStats.from_sums(RatioStats.sums(inputs, 0.45).tolist())
     measured = {name: value for name, value in (stats + RatioStats()).metrics().items() if value}
     assert measured == pytest.approx(
         {

@@ -221,6 +221,11 @@ def importance_weights(log_ratio: Tensor, settings: CorrectionSettings) -> Tenso
     """
     if settings.name == "none" or log_ratio.abs().max() < _ROUNDING:
         return None
+    return bounded_ratio(log_ratio, settings)
+
+
+def bounded_ratio(log_ratio: Tensor, settings: CorrectionSettings) -> Tensor:
+    """Returns the ratio, truncated or masked at `settings.bound`."""
     ratio, bound = log_ratio.exp(), settings.bound
     if settings.name == "truncate":
         return ratio.clamp(max=bound)

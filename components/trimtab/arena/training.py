@@ -22,13 +22,15 @@ from trimtab.utils.hashing import derive_seed
 
 def train_and_score(trial: Trial, callback: Callback) -> None:
     """Trains a trial, scores its best and last policies, and writes its `result.json`."""
-    context = trial.context
+    context, folder = trial.context, trial.folder / "checkpoints"
     with (
         open_store(trial.workspace.state) as store,
         trial.mlflow_run(store) as run,
-        replace(context.build, callback=callback, server_folder=trial.folder) as build,
+        replace(
+            context.build.resuming(folder), callback=callback, server_folder=trial.folder
+        ) as build,
     ):
-        checkpoints = build.checkpoints("rl", trial.folder / "checkpoints")
+        checkpoints = build.checkpoints("rl", folder)
         warm_start = partial(build.policy_from, trial.workspace.model("sft"))
         with build.rl_trainer(
             warm_start if trial.starts_from_sft else build.base_policy,

@@ -34,7 +34,7 @@ class HFSampler(Sampler):
             SequenceState(request, temperature, max_tokens, stop_ids) for request in requests
         ]
         lengths = [len(request.prompt) + max_tokens for request in requests]
-        for batch in pack_padded(lengths, self._policy.compute.cache_tokens):
+        for batch in pack_padded(lengths, self._policy.cache_tokens()):
             self._generate([sequences[index] for index in batch], temperature, max_tokens)
         return [sequence.result(self.version) for sequence in sequences]
 

@@ -5,16 +5,29 @@ from collections.abc import Sequence
 
 from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
 from trimtab.inference.hf import HFSampler
+from trimtab.inference.paged.sampler import PagedSampler
 from trimtab.inference.prefix_cache import PrefixCacheSampler
 from trimtab.models.policy import Policy
 from trimtab.models.weights import full_tensors
 
 
 def local_sampler(policy: Policy) -> Sampler:
-    """Builds a `PrefixCacheSampler` if the model uses the prefix tree, or else an `HFSampler`."""
-    sampler = PrefixCacheSampler(policy) if policy.logprob_model.use_tree else HFSampler(policy)
+    """Builds the fastest sampler that works for this model on its device."""
+    sampler = _checked_paged_sampler(policy) or (
+        PrefixCacheSampler(policy) if policy.logprob_model.use_tree else HFSampler(policy)
+    )
     sampler.is_exact = policy.compute.precision == "fp32"
     return sampler
+
+
+def _checked_paged_sampler(policy: Policy) -> Sampler | None:
+    if not policy.wants_gpu_kernels:
+        return None
+    if reason := (sampler := PagedSampler(policy)).check():
+        policy.logprob_model.callback.on_message(
+            f"Sampling does not use the paged KV cache, and is slower, because {reason}."
+        )
+    return None if reason else sampler
 
 
 class CopySampler(Sampler):

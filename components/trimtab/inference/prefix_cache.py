@@ -12,6 +12,7 @@ from trimtab.episodes import Ids
 from trimtab.errors import DivergedError
 from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
 from trimtab.inference.sampling import SequenceState, extend_sequences
+from trimtab.models.kernels.chunked_logprobs import OutputHead
 from trimtab.models.kernels.tree_attention import run_tree
 from trimtab.models.policy import Policy
 from trimtab.models.prefix_tree import Branch, PrefixTree, pack_by_prefix
@@ -24,7 +25,7 @@ class PrefixKVCache:
 
     def __init__(self, model: PreTrainedModel, tokens_per_pass: int) -> None:
         self.tree = PrefixTree()
-        self._model = model
+        self._model, self._head = model, OutputHead.of(model)
         self._tokens_per_pass = tokens_per_pass
         self._states: dict[object, Tensor] = {}
         self._computed = 0
@@ -35,8 +36,7 @@ class PrefixKVCache:
             hidden = run_tree(self._model, branches, store=self)
             self.extend("hidden", hidden)
             self._computed += len(hidden)
-        logits: Tensor = self._model.get_output_embeddings()(self._states["hidden"][list(nodes)])
-        return logits
+        return self._head(self._states["hidden"][list(nodes)])
 
     def keep_only(self, sequences: Iterable[Ids]) -> None:
         """Evicts every node that is not a prefix of these sequences, and renumbers the rest."""
@@ -132,7 +132,7 @@ class PrefixCacheSampler(Sampler):
         self._empty_cache()
 
     def _empty_cache(self) -> None:
-        self._cache = PrefixKVCache(self._policy.model, self._policy.compute.tokens_per_pass)
+        self._cache = PrefixKVCache(self._policy.model, self._policy.logprob_model.tokens_per_pass)
         self._clear_node_lookups()
 
     def _clear_node_lookups(self) -> None:
@@ -143,7 +143,7 @@ class PrefixCacheSampler(Sampler):
     def sample(
         self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
     ) -> list[SamplingResult]:
-        stop_ids, budget = self._policy.chat_tokenizer.stop_ids, self._policy.compute.cache_tokens
+        stop_ids, budget = self._policy.chat_tokenizer.stop_ids, self._policy.cache_tokens()
         sequences = [
             SequenceState(request, temperature, max_tokens, stop_ids) for request in requests
         ]

@@ -103,9 +103,16 @@ class SequenceState:
         self._logprobs: list[float] = []
         self._max_tokens = max_tokens
         self._stop_ids = stop_ids
-        self._next_uniform = random.Random(request.seed).random if temperature else lambda: 0.0
-        self.uniform = self._next_uniform()
+        self._draw_uniform = random.Random(request.seed).random if temperature else lambda: 0.0
+        self._drawn_early: list[float] = []
+        self.uniform = self._draw_uniform()
         """The number that decides the next token."""
+
+    def upcoming_uniforms(self, count: int) -> list[float]:
+        """Returns the numbers that will decide the next `count` tokens."""
+        early = self._drawn_early
+        early += [self._draw_uniform() for _ in range(count - 1 - len(early))]
+        return [self.uniform, *early[: count - 1]]
 
     def allowed_tokens(self) -> TokenSet | None:
         """Returns the tokens that the grammar allows next, or None if there is no grammar."""
@@ -116,7 +123,7 @@ class SequenceState:
         """Appends a token, draws the next uniform number, and checks the stop conditions."""
         self.ids.append(token)
         self._logprobs.append(logprob)
-        self.uniform = self._next_uniform()
+        self.uniform = self._drawn_early.pop(0) if self._drawn_early else self._draw_uniform()
         is_complete = self.request.is_complete
         if token in self._stop_ids or (is_complete and is_complete(self.ids)):
             self.stop_reason = StopReason.END_OF_REPLY

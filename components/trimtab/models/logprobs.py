@@ -1,19 +1,24 @@
 """Computes per-token log-probabilities and entropies, on a prefix tree or on padded rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.episodes import Row
-from trimtab.models.kernels.chunked_logprobs import chunked_logprobs
-from trimtab.models.kernels.tree_attention import TREE_ATTENTION, run_tree
+from trimtab.errors import SettingsError
+from trimtab.models.devices import to_device
+from trimtab.models.kernels.chunked_logprobs import OutputHead, chunked_logprobs
+from trimtab.models.kernels.flex_attention import FlexTreeAttention, pad_to_blocks
+from trimtab.models.kernels.tree_attention import run_tree
 from trimtab.models.prefix_tree import (
     PrefixTree,
     pack_padded,
@@ -24,6 +29,13 @@ from trimtab.utils.distributed import SINGLE_PROCESS
 
 DUMMY_ROWS = [Row.of_turn((0,), (0,))]
 """The input of a rank that has no rows, since under ZeRO every rank must join every pass."""
+MEMORY_ADVICE = (
+    "Try compute.precision, zero, offload or activation_checkpointing, more processes, or lora."
+)
+_MIN_TOKENS_PER_PASS = 128
+
+Result = TypeVar("Result")
+Indices = NDArray[np.int64]
 
 
 class TokenLogprobs(NamedTuple):
@@ -52,8 +64,16 @@ class LogprobModel(torch.nn.Module):
         self.model = model
         self.use_tree = use_tree
         self.tokens_per_pass = tokens_per_pass
+        self.use_chunked_head = use_tree
+        """Whether `chunked_logprobs` replaces the model's own logits. A tree needs that."""
+        self.use_flex = False
+        """Whether a tree uses FlexAttention and a compiled head, in place of the reference path."""
+        self.compile_layers = False
+        """Whether the layers around FlexAttention are compiled too."""
         self.ranks = SINGLE_PROCESS
         """The processes that share the work. Each is given all rows, and runs only a part."""
+        self.callback: Callback = NO_CALLBACK
+        """Is told when a slower path or a smaller pass must be taken."""
         self.revision = 0
         """A counter that an engine increments whenever it changes the weights."""
 
@@ -68,29 +88,34 @@ class LogprobModel(torch.nn.Module):
 
     def head_parameters(self) -> list[torch.nn.Parameter]:
         """Returns the parameters that are read without calling their module, for ZeRO-3."""
-        return [*self.model.get_output_embeddings().parameters()] if self.use_tree else []
+        return [*self.model.get_output_embeddings().parameters()] if self.use_chunked_head else []
 
     def forward(self, rows: Sequence[Row], temperature: float = 1.0) -> TokenLogprobs:
-        """Runs one micro-batch, and returns [rows, tokens] tensors with gradients."""
-        device = self.model.device
-        positions = [row.trained_positions for row in rows]
-        targets = [
-            row.ids[at] for row, trained in zip(rows, positions, strict=True) for at in trained
-        ]
-        run = self._forward_tree if self.use_tree else self._forward_padded
-        flat = run(rows, positions, torch.tensor(targets, device=device).long(), temperature)
-        counts = torch.tensor([len(trained) for trained in positions], device=device)
-        mask = torch.arange(int(counts.max()), device=device) < counts[:, None]
-        logp, entropy = (each.new_zeros(mask.shape).masked_scatter(mask, each) for each in flat)
-        return TokenLogprobs(logp, entropy, mask)
+        """Runs one micro-batch, and returns [rows, tokens] tensors with gradients.
+
+        It reads nothing back from the device, so the host can prepare the next one meanwhile.
+        """
+        positions = [np.array(row.trained_positions, np.int64) for row in rows]
+        targets = [row.ids[at] for row, own in zip(rows, positions, strict=True) for at in own]
+        logp, entropy = self._score(rows, positions, np.array(targets, np.int64), temperature)
+        return pad_rows(logp, entropy, [len(own) for own in positions])
 
     @torch.no_grad()
     def compute_logprobs(self, rows: Sequence[Row], temperature: float = 1.0) -> TokenLogprobs:
         """Runs any number of rows without gradients, and returns [rows, tokens] on every rank."""
-        local = []
-        for batch in self.micro_batches(rows):
-            output = self([rows[index] for index in batch] or DUMMY_ROWS, temperature)
-            local += [(batch, TokenLogprobs(*(each.cpu() for each in output)))] if batch else []
+
+        def run_passes() -> list[tuple[list[int], TokenLogprobs]]:
+            return [
+                (batch, self([rows[index] for index in batch] or DUMMY_ROWS, temperature))
+                for batch in self.micro_batches(rows)
+            ]
+
+        is_sharded = hasattr(next(self.parameters()), "ds_id")
+        local = [
+            (batch, TokenLogprobs(*(each.cpu() for each in output)))
+            for batch, output in self.shrinking_passes(run_passes, can_repeat=not is_sharded)
+            if batch
+        ]
         batches, parts = zip(*chain.from_iterable(self.ranks.gather(local)), strict=True)
         width = max(part.mask.shape[1] for part in parts)
         order, device = torch.from_numpy(np.concatenate(batches).argsort()), self.model.device
@@ -101,62 +126,111 @@ class LogprobModel(torch.nn.Module):
 
         return TokenLogprobs(*map(concatenate, zip(*parts, strict=True)))
 
-    def _forward_padded(
-        self, rows: Sequence[Row], positions: list[list[int]], targets: Tensor, temperature: float
-    ) -> tuple[Tensor, Tensor]:
-        # Padding on the right needs no mask, since attention is causal.
-        ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True)
-        logits = self.model(input_ids=ids.to(self.model.device), use_cache=False).logits
-        row_index = [index for index, trained in enumerate(positions) for _ in trained]
-        before = [at - 1 for trained in positions for at in trained]
-        logprobs = (logits[row_index, before].float() / temperature).log_softmax(dim=-1)
-        entropy = -(logprobs.exp() * logprobs).sum(dim=-1)
-        return logprobs.gather(1, targets[:, None])[:, 0], entropy
+    def shrinking_passes(
+        self,
+        run_passes: Callable[[], Result],
+        can_repeat: bool = True,
+        undo: Callable[[], None] = lambda: None,
+    ) -> Result:
+        """Calls `run_passes`, again with half the `tokens_per_pass` if any rank runs out of memory.
 
-    def _run_tree(self, rows: Sequence[Row], positions: list[list[int]]) -> tuple[Tensor, Tensor]:
-        """Returns the hidden states, [nodes, hidden], and the node before each trained token."""
-        tree = PrefixTree()
-        predictors: list[int] = []
-        for row, trained in zip(rows, positions, strict=True):
-            path = tree.add(row.ids[:-1])
-            predictors += [path[at - 1] for at in trained]
-        hidden = run_tree(self.model, tree.take_new())
-        return hidden, torch.tensor(predictors, device=hidden.device).long()
+        Args:
+            run_passes: Runs this rank's micro-batches.
+            can_repeat: False if the ranks communicate within a pass, so that none can stop early.
+            undo: Discards what an abandoned call has accumulated.
+        """
+        while True:
+            results = []
+            try:
+                results.append(run_passes())
+            except torch.OutOfMemoryError as error:
+                if not can_repeat:
+                    advice = f"Lower compute.tokens_per_pass from {self.tokens_per_pass:,}."
+                    raise SettingsError(f"The GPU ran out of memory. {advice}") from error
+            if not can_repeat or all(self.ranks.gather(bool(results))):
+                return results[0]
+            if self.tokens_per_pass <= _MIN_TOKENS_PER_PASS:
+                raise SettingsError(f"The GPU ran out of memory on a single row. {MEMORY_ADVICE}")
+            undo()
+            self.tokens_per_pass //= 2
+            self.callback.on_message(
+                f"The GPU ran out of memory. The batch starts again, and passes now hold "
+                f"{self.tokens_per_pass:,} tokens (compute.tokens_per_pass)."
+            )
 
-    def _forward_tree(
-        self, rows: Sequence[Row], positions: list[list[int]], targets: Tensor, temperature: float
+    def _score(
+        self, rows: Sequence[Row], positions: list[Indices], targets: Indices, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        hidden, predictors = self._run_tree(rows, positions)
-        nodes, state_index = predictors.unique(return_inverse=True)
-        head = self.model.get_output_embeddings()
-        states = hidden.index_select(0, nodes)
-        return chunked_logprobs(head, states, state_index, targets, temperature)
+        """Returns the log-probability and the entropy at each trained token, both [targets]."""
+        device = self.model.device
+        if not self.use_chunked_head:
+            ids, predictors = _pad_ids(rows, positions)
+            logits = self.model(input_ids=to_device(ids, device), use_cache=False).logits
+            logits = logits.flatten(0, 1).index_select(0, to_device(predictors, device))
+            logprobs = (logits.float() / temperature).log_softmax(dim=-1)
+            entropy = -(logprobs.exp() * logprobs).sum(dim=-1)
+            return logprobs.gather(1, to_device(targets, device)[:, None])[:, 0], entropy
+        hidden, predictors = self._hidden_states(rows, positions)
+        distinct, state_index = np.unique(predictors, return_inverse=True)
+        states, head = (
+            hidden.index_select(0, to_device(distinct, device)),
+            OutputHead.of(self.model),
+        )
+        return chunked_logprobs(head, states, state_index, targets, temperature, self.use_flex)
+
+    def _hidden_states(
+        self, rows: Sequence[Row], positions: list[Indices]
+    ) -> tuple[Tensor, Indices]:
+        """Returns the hidden states, [states, hidden], and the one before each trained token."""
+        if not self.use_tree:
+            ids, predictors = _pad_ids(rows, positions)
+            body = self.model.base_model(to_device(ids, self.model.device), use_cache=False)
+            return body.last_hidden_state.flatten(0, 1), predictors
+        tree, by_row = PrefixTree(), {}
+        # Sorted rows number the nodes depth first, which FlexAttention's mask needs.
+        for index in sorted(range(len(rows)), key=lambda index: rows[index].ids[:-1]):
+            path = tree.add(rows[index].ids[:-1])
+            by_row[index] = [path[at] for at in (positions[index] - 1).tolist()]
+        predictors = np.array([node for at in range(len(rows)) for node in by_row[at]], np.int64)
+        if not self.use_flex:
+            return run_tree(self.model, tree.take_new()), predictors
+        planner = partial(FlexTreeAttention, window=sliding_window(self.model))
+        branches = pad_to_blocks(tree.take_new())
+        return run_tree(self.model, branches, None, planner, self.compile_layers), predictors
+
+
+def _pad_ids(rows: Sequence[Row], positions: list[Indices]) -> tuple[Indices, Indices]:
+    """Returns the ids, [rows, length], and the flat index of the one before each trained token."""
+    # Padding on the right needs no mask, since the model is causal.
+    ids = np.zeros((len(rows), max(len(row.ids) for row in rows)), np.int64)
+    for padded, row in zip(ids, rows, strict=True):
+        padded[: len(row.ids)] = row.ids
+    before = [index * ids.shape[1] + own - 1 for index, own in enumerate(positions)]
+    return ids, np.concatenate(before)
+
+
+def mask_of(counts: Sequence[int]) -> NDArray[np.bool_]:
+    """Returns a mask, [rows, tokens], that is true on the first `counts[row]` tokens of a row."""
+    return np.arange(max(counts)) < np.array(counts)[:, None]
+
+
+def pad_rows(logp: Tensor, entropy: Tensor, counts: Sequence[int]) -> TokenLogprobs:
+    """Cuts two tensors of shape [sum(counts)] into rows of these lengths."""
+    mask = mask_of(counts)
+    index = to_device(np.flatnonzero(mask), logp.device)
+    logp, entropy = (
+        each.new_zeros(mask.size).index_copy(0, index, each).view(mask.shape)
+        for each in (logp, entropy)
+    )
+    return TokenLogprobs(logp, entropy, to_device(mask, logp.device))
+
+
+def sliding_window(model: PreTrainedModel) -> int | None:
+    """Returns the window of the layers that have one."""
+    window: int | None = getattr(model.config.get_text_config(), "sliding_window", None)
+    return window
 
 
 def rounding_error(model: PreTrainedModel) -> float:
     """Returns how far two correct computations of a log-probability may differ by rounding."""
     return 1e-3 if model.dtype == torch.float32 else 0.5
-
-
-def enable_tree(model: PreTrainedModel) -> str | None:
-    """Switches the model to tree attention, if a probe shows that it matches the padded path.
-
-    Returns:
-        None if it does, and otherwise the reason why the model stays on the padded path.
-    """
-    config = model.config.get_text_config()
-    if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        return "not all of its layers use full attention"
-    original = model.config._attn_implementation
-    rows = [Row.of_turn((5, 6, 7), reply) for reply in ((8, 9, 10), (8, 11, 12), (13, 14, 15))]
-    expected = LogprobModel(model, False, 64).compute_logprobs(rows).logp
-    try:
-        model.set_attn_implementation(TREE_ATTENTION)
-        found = LogprobModel(model, True, 64).compute_logprobs(rows).logp
-        agrees = torch.allclose(found, expected, atol=rounding_error(model))
-        reason = None if agrees else "its log-probabilities differ on a tree"
-    except Exception as error:  # An unsupported architecture can raise anything.
-        reason = str(error) or type(error).__name__
-    if reason:
-        model.set_attn_implementation(original)
-    return reason

@@ -4,21 +4,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
 from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.chat.settings import PromptSettings
 from trimtab.chat.tokenization import ChatTokenizer
-from trimtab.errors import SettingsError
+from trimtab.models import budgets
+from trimtab.models.budgets import TokenCosts
+from trimtab.models.devices import DTYPES, choose_device, choose_precision, free_memory
 from trimtab.models.kernels.onednn_linear import use_onednn_linear
 from trimtab.models.loading import load_pretrained, prepare_model
-from trimtab.models.logprobs import LogprobModel, enable_tree
+from trimtab.models.logprobs import LogprobModel
+from trimtab.models.probes import enable_fast_paths, enable_gpu_kernels
 from trimtab.models.settings import ComputeSettings
 
 transformers_logging.disable_progress_bar()
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -40,23 +41,25 @@ class Policy:
         compute: ComputeSettings,
         callback: Callback = NO_CALLBACK,
     ) -> Self:
-        """Casts the model and moves it to its device, in place, and enables the prefix tree."""
-        prepare_model(model, choose_device(compute), _DTYPES[compute.precision])
-        fallback_reason = enable_tree(model) if compute.prefix_tree else None
+        """Casts the model and moves it to its device, in place, and enables its fast paths."""
+        device, precision = choose_device(compute), choose_precision(compute)
+        compute = compute.model_copy(update={"precision": precision})
+        prepare_model(model, device, DTYPES[precision])
+        # Without gradients, a pass holds no more than it would with activation checkpointing.
+        token_bytes = TokenCosts.of(model.config).checkpointed * model.dtype.itemsize
+        tokens = budgets.tokens_per_pass(compute, free_memory(device), token_bytes)
+        logprob_model = LogprobModel(model, False, tokens)
+        logprob_model.callback = callback
+        enable_fast_paths(logprob_model, compute.prefix_tree)
         if compute.prefix_tree:  # The padded path stays unmodified, as the tests' reference.
             use_onednn_linear(model)
-        if fallback_reason:
-            callback.on_message(
-                f"This model takes the plain padded path, because {fallback_reason}."
-            )
         stops = model.generation_config.eos_token_id
         stop_ids = [stops] if isinstance(stops, int) else stops or []
-        logprob_model = LogprobModel(
-            model, compute.prefix_tree and not fallback_reason, compute.tokens_per_pass
-        )
-        return cls(
-            model, ChatTokenizer(tokenizer, prompt, stop_ids), logprob_model, prompt, compute
-        )
+        chat_tokenizer = ChatTokenizer(tokenizer, prompt, stop_ids)
+        policy = cls(model, chat_tokenizer, logprob_model, prompt, compute)
+        if policy.wants_gpu_kernels:
+            enable_gpu_kernels(logprob_model)
+        return policy
 
     @classmethod
     def load(
@@ -68,13 +71,18 @@ class Policy:
         revision: str | None = None,
     ) -> Self:
         """Loads a folder, or a model of the Hugging Face Hub by name."""
-        model, tokenizer = load_pretrained(source, _DTYPES[compute.precision], revision)
+        model, tokenizer = load_pretrained(source, DTYPES[choose_precision(compute)], revision)
         return cls.of(model, tokenizer, prompt, compute, callback)
 
+    @property
+    def wants_gpu_kernels(self) -> bool:
+        """Returns whether the GPU kernels apply. Each may still fail its check."""
+        on_gpu = self.model.device.type == "cuda"
+        return on_gpu and self.compute.compile and self.logprob_model.use_tree
 
-def choose_device(compute: ComputeSettings) -> torch.device:
-    """Returns the device that `compute.device` selects on this machine."""
-    has_cuda = torch.cuda.is_available()
-    if compute.device == "cuda" and not has_cuda:
-        raise SettingsError("compute.device is cuda, but PyTorch finds no GPU. Use auto or cpu.")
-    return torch.device("cuda" if has_cuda and compute.device != "cpu" else "cpu")
+    def cache_tokens(self) -> int:
+        """Returns how many tokens a local sampler may cache, given the memory that is free now."""
+        if (free := free_memory(self.model.device)) is None:
+            return budgets.cache_tokens(self.compute, None, 0)
+        token_bytes = TokenCosts.of(self.model.config).cached * self.model.dtype.itemsize
+        return budgets.cache_tokens(self.compute, free, token_bytes)

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from trimtab.utils.settings import Section
 
 SCRATCH = "scratch"
+Budget = PositiveInt | Literal["auto"]
 
 
 class Architecture(Section):
@@ -70,8 +71,8 @@ class ComputeSettings(Section):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes CUDA when there is one."""
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """The precision of the forward and backward passes. The optimizer keeps fp32 weights."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 on a GPU that has it, and otherwise fp32. The optimizer keeps fp32 weights."""
     zero: Literal[1, 2, 3] = 1
     """The ZeRO stage: 1 shards the optimizer's state, 2 also the gradients, 3 also the weights."""
     offload: Literal["none", "optimizer", "all"] = "none"
@@ -80,15 +81,17 @@ class ComputeSettings(Section):
     """Compute each layer again in the backward pass, in place of keeping its activations."""
     prefix_tree: bool = True
     """Compute each distinct prefix once. False takes the plain padded path."""
-    tokens_per_pass: PositiveInt = 2048
-    """Tokens per micro-batch, raised if a row is about as long. Lower it if memory runs out."""
-    cache_tokens: PositiveInt = 32768
-    """About how many tokens' keys and values the local sampler may hold."""
+    compile: bool = True
+    """On a GPU, use FlexAttention, compiled layers and CUDA graphs. False starts sooner."""
+    tokens_per_pass: Budget = "auto"
+    """Tokens per micro-batch. `auto` is 2,048 on a CPU, and follows a GPU's free memory."""
+    cache_tokens: Budget = "auto"
+    """Tokens in the local sampler's cache. `auto` is 32,768 on a CPU, and follows a GPU's too."""
 
     def zero_stage(self, processes: int) -> int:
         """Returns the ZeRO stage to use, which is 0 for one fp32 process without offload."""
-        is_plain = (processes, self.zero, self.precision, self.offload) == (1, 1, "fp32", "none")
-        return 0 if is_plain else self.zero
+        is_plain = (processes, self.zero, self.offload) == (1, 1, "none")
+        return 0 if is_plain and self.precision != "bf16" else self.zero
 
     @model_validator(mode="after")
     def _only_sharded_weights_are_offloaded(self) -> Self:

@@ -22,9 +22,10 @@ def run(context: Context) -> None:
         if context.ranks.is_main_process
         else NO_CALLBACK
     )
+    callback = CallbackList(webhook, context.callback)
     with (
-        replace(context.build, callback=CallbackList(webhook, context.callback)) as build,
         context.training_run("rl") as (tracker, checkpoints),
+        replace(context.build.resuming(checkpoints.folder), callback=callback) as build,
         build.rl_trainer(
             partial(build.policy, warm_start),
             context.tasks("train"),

@@ -13,11 +13,13 @@ from trimtab.training.sft import train_sft
 
 
 def run(context: Context) -> None:
-    settings, workspace, build = context.settings, context.workspace, context.build
+    settings, workspace = context.settings, context.workspace
     require_passed(workspace.validation("demos"), workspace.demos)
-    demos, policy = read_episodes(workspace.demos), build.initial_policy()
-    rows = [policy.chat_tokenizer.row(turn) for turn in turns_of(demos) if turn.train]
+    demos = read_episodes(workspace.demos)
     with context.training_run("sft") as (tracker, checkpoints), ExitStack() as cleanup:
+        build = context.build.resuming(checkpoints.folder)
+        policy = build.initial_policy()
+        rows = [policy.chat_tokenizer.row(turn) for turn in turns_of(demos) if turn.train]
         if rows:
             callback = CallbackList(tracker, context.callback)
             callback.on_episodes("demonstrations", demos)

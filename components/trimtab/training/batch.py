@@ -16,10 +16,17 @@ from torch import Tensor
 
 from trimtab.algorithms import gae
 from trimtab.algorithms.advantages import Values, batch_advantages
-from trimtab.algorithms.losses import importance_weights, kl_estimate, masked, row_means
-from trimtab.algorithms.settings import AdvantageSettings
+from trimtab.algorithms.losses import (
+    bounded_ratio,
+    importance_weights,
+    kl_estimate,
+    masked,
+    row_means,
+)
+from trimtab.algorithms.settings import AdvantageSettings, CorrectionSettings
 from trimtab.episodes import Group, Row, Turn, episodes_of, turns_of
-from trimtab.models.logprobs import LogprobModel, LogprobProvider, TokenLogprobs
+from trimtab.models.devices import to_device
+from trimtab.models.logprobs import LogprobModel, LogprobProvider, TokenLogprobs, mask_of, pad_rows
 from trimtab.models.prefix_tree import partition_micro_batches, prefix_packer
 from trimtab.training.settings import RLSettings
 
@@ -51,12 +58,10 @@ class Sequences:
         result = forward(rows := self.rows, temperature)
         if len(rows) == len(self):
             return result
-        mask = self.mask(result.mask.device)
-        logp, entropy = (
-            each.new_zeros(mask.shape).masked_scatter(mask, each[result.mask])
-            for each in result[:2]
-        )
-        return TokenLogprobs(logp, entropy, mask)
+        trained = np.flatnonzero(mask_of([sum(row.mask) for row in rows]))
+        index = to_device(trained, result.mask.device)
+        logp, entropy = (each.flatten().index_select(0, index) for each in result[:2])
+        return pad_rows(logp, entropy, self._counts)
 
     def turn_ends(self) -> Tensor:
         """Returns a mask, [sequences, tokens], that is true on each turn's last trained token."""
@@ -78,10 +83,11 @@ class Sequences:
 
     def mask(self, device: torch.device) -> Tensor:
         """Returns a mask, [sequences, tokens], that is true on trained tokens, not on padding."""
-        counts = torch.tensor(
-            [sum(sum(row.mask) for row in unit) for unit in self.turns], device=device
-        )
-        return torch.arange(int(counts.max()), device=device) < counts[:, None]
+        return to_device(mask_of(self._counts), device)
+
+    @property
+    def _counts(self) -> list[int]:
+        return [sum(sum(row.mask) for row in unit) for unit in self.turns]
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,15 @@ class TrainingBatch:
     """The returns that the critic is trained to predict."""
     old_source: OldSource = "trainer"
     """Where `old.logp` comes from. Unless it is `trainer`, the update fills in `old.entropy`."""
+    late_correction: CorrectionSettings | None = None
+    """Is set if there are importance weights, but only the update will find `old.logp`."""
+
+    def importance_weights(self, index: tuple[Tensor | slice, slice]) -> Tensor | None:
+        """Returns the importance weights of these rows and tokens, if there are any."""
+        if self.late_correction:
+            log_ratio = self.old.logp[index] - self.sampler_logp[index]
+            return bounded_ratio(log_ratio, self.late_correction)
+        return None if self.weights is None else self.weights[index]
 
     def metrics(self) -> dict[str, float]:
         """Returns the entropy, the KL to the reference, and the gap to the sampler."""
@@ -118,8 +133,8 @@ class TrainingBatch:
             gaps = (logp - self.sampler_logp)[mask].abs()
             metrics |= {"sampler_gap": gaps.max().item(), "sampler_gap_mean": gaps.mean().item()}
         metrics["rows"] = len(self.sequences)
-        if self.weights is not None:
-            is_bounded = self.weights != (logp - self.sampler_logp).exp()
+        if (weights := self.importance_weights(np.s_[:, :])) is not None:
+            is_bounded = weights != (logp - self.sampler_logp).exp()
             metrics["correction_bounded"] = is_bounded[mask].float().mean().item()
         if self.values is not None and self.targets is not None:
             variance = self.targets[mask].var(correction=0).item()
@@ -168,7 +183,11 @@ def build_training_batch(
     zeros = torch.zeros_like(mask, dtype=torch.float32)
     reported = zeros.new_tensor([p for unit in tokens for each in unit for p in each.logprobs])
     sampler_logp = zeros.masked_scatter(mask, reported)
-    if (old_source := _old_source(settings, len(sequences), is_on_policy)) == "trainer":
+    # In bf16 the sampler always differs, so no pass is needed to learn whether it does.
+    is_gap_known = is_on_policy or policy.model.dtype == torch.bfloat16
+    old_source = _old_source(settings, len(sequences), is_gap_known)
+    is_late = old_source == "update" and not is_on_policy and settings.correction.name != "none"
+    if old_source == "trainer":
         old = sequences.logprobs(policy.compute_logprobs, temperature)
     else:
         old = TokenLogprobs(sampler_logp.clone(), zeros, mask)
@@ -181,6 +200,7 @@ def build_training_batch(
         ref_logp=ref_logp,
         sampler_logp=sampler_logp,
         weights=importance_weights(old.logp - sampler_logp, settings.correction),
+        late_correction=settings.correction if is_late else None,
     )
     kl, kl_penalties = settings.kl, torch.zeros(mask.shape, dtype=torch.float64)
     if ref_logp is not None and kl.placement == "reward":
@@ -196,13 +216,13 @@ def build_training_batch(
     return replace(batch, advantages=batch.advantages.clamp(*bounds)) if bounds else batch
 
 
-def _old_source(settings: RLSettings, sequences: int, is_on_policy: bool) -> OldSource:
+def _old_source(settings: RLSettings, sequences: int, is_gap_known: bool) -> OldSource:
     if not settings.recompute_logprobs:
         return "sampler"
     # With one optimizer step, the update's forward pass also gives the old log-probabilities.
     is_one_step = settings.passes == 1 and sequences <= settings.minibatch_rows
     is_needed_first = settings.needs_old_entropy or settings.kl.placement == "reward"
-    return "update" if is_on_policy and is_one_step and not is_needed_first else "trainer"
+    return "update" if is_gap_known and is_one_step and not is_needed_first else "trainer"
 
 
 def _units_of(group: Group, unit: str) -> list[list[Turn]]:

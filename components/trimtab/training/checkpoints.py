@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pydantic import BaseModel
 
@@ -119,6 +119,12 @@ class Checkpoints:
 
     def _saved(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"))
+
+
+def saved_layout(folder: Path) -> dict[str, Any]:
+    """Returns the layout of the run in this folder, or an empty one if there is no checkpoint."""
+    intact = (each for each in sorted(folder.glob("step-*")) if not _find_damage(each))
+    return next((read_json(each / "layout.json") for each in intact), {})
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -3,9 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from trimtab.algorithms.advantages import episode_scores
 from trimtab.algorithms.filters import RolloutBatch
@@ -13,10 +17,11 @@ from trimtab.algorithms.gae import value_loss
 from trimtab.algorithms.losses import LossDenominators, LossInputs, aggregate, objective
 from trimtab.algorithms.schedules import ScheduleState, scheduled_grad_norm
 from trimtab.episodes import episodes_of, mean
+from trimtab.models.devices import to_device
 from trimtab.models.logprobs import LogprobProvider, TokenLogprobs
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.training.batch import TrainingBatch, build_training_batch
-from trimtab.training.engines.base import Engine, dummy_forward_backward
+from trimtab.training.engines.base import Engine, accumulate, dummy_forward_backward
 from trimtab.training.metrics import RatioStats, timed
 from trimtab.training.settings import RLSettings
 from trimtab.training.shuffling import shuffled_group_batches
@@ -164,31 +169,55 @@ def accumulate_gradients(
     `minibatch` has the indices of the batch's sequences. The result is summed over all ranks.
     """
     denominators = _denominators(batch, minibatch, settings, limits)
-    stats, filled_rows = MinibatchStats(denominators.rows, denominators.tokens), list[int]()
-    for index, output in _forward_micro_batches(engine, batch, minibatch, limits.temperature):
-        if batch.old_source == "update":
-            batch.old.logp[index] = output.logp.detach()
-        if batch.old_source != "trainer":
-            batch.old.entropy[index] = output.entropy.detach()
-            filled_rows += index[0]
-        inputs = LossInputs(
-            logp=output.logp,
-            old_logp=batch.old.logp[index],
-            advantages=batch.advantages[index],
-            mask=output.mask,
-            ref_logp=None if batch.ref_logp is None else batch.ref_logp[index],
-            entropy=output.entropy,
-        )
-        weights = None if batch.weights is None else batch.weights[index]
-        terms = objective(inputs, settings, denominators, weights)
-        engine.backward(terms.loss)
-        stats.loss += terms.loss.item()
-        stats.kl_old -= inputs.log_ratio.sum().item()
-        stats.clipped += int(terms.clipped.sum())
-        stats.ratios += RatioStats.of(inputs, settings.diagnostics.high_entropy)
+
+    def run_passes() -> list[tuple[list[int], Tensor]]:
+        passes = _forward_micro_batches(engine, batch, minibatch, limits.temperature)
+        return [
+            (rows, _backward(engine, batch, index, output, settings, denominators))
+            for rows, index, output in passes
+        ]
+
+    passes, stats = (
+        accumulate(engine, run_passes),
+        MinibatchStats(denominators.rows, denominators.tokens),
+    )
+    if passes:  # This is the one read from the device.
+        loss, kl_old, clipped, *ratios = torch.stack([sums for _, sums in passes]).sum(0).tolist()
+        stats = replace(stats, loss=loss, kl_old=kl_old, clipped=int(clipped))
+        stats.ratios = RatioStats.from_sums(ratios)
     if batch.old_source != "trainer":
+        filled_rows = [row for rows, _ in passes for row in rows]
         _all_gather_old(batch.old, filled_rows, engine.logprob_model.ranks)
     return reduce(add, engine.logprob_model.ranks.gather(stats))
+
+
+def _backward(
+    engine: Engine,
+    batch: TrainingBatch,
+    index: tuple[Tensor, slice],
+    output: TokenLogprobs,
+    settings: RLSettings,
+    denominators: LossDenominators,
+) -> Tensor:
+    """Runs one micro-batch's backward pass, and returns the sums of `MinibatchStats`."""
+    if batch.old_source == "update":
+        batch.old.logp[index] = output.logp.detach()
+    if batch.old_source != "trainer":
+        batch.old.entropy[index] = output.entropy.detach()
+    inputs = LossInputs(
+        logp=output.logp,
+        old_logp=batch.old.logp[index],
+        advantages=batch.advantages[index],
+        mask=output.mask,
+        ref_logp=None if batch.ref_logp is None else batch.ref_logp[index],
+        entropy=output.entropy,
+    )
+    terms = objective(inputs, settings, denominators, batch.importance_weights(index))
+    engine.backward(terms.loss)
+    with torch.no_grad():
+        sums = [terms.loss, -inputs.log_ratio.sum(), terms.clipped.sum()]
+        ratios = RatioStats.sums(inputs, settings.diagnostics.high_entropy)
+        return torch.cat([torch.stack([each.double() for each in sums]), ratios])
 
 
 def update_critic(
@@ -198,14 +227,19 @@ def update_critic(
     old_values, targets, clip = batch.values, batch.targets, settings.critic.value_clip
     assert old_values is not None
     assert targets is not None
+
+    def run_passes(minibatch: list[int]) -> list[Tensor]:
+        denominators, parts = _denominators(batch, minibatch, settings, limits), []
+        for _, index, output in _forward_micro_batches(engine, batch, minibatch, 1.0):
+            errors = value_loss(output.logp, old_values[index], targets[index], clip)
+            loss = aggregate(errors, output.mask, settings.loss.aggregation, denominators)
+            engine.backward(loss)
+            parts.append(loss.detach())
+        return parts
+
     losses: list[float] = []
     for minibatch in _minibatches(batch, settings, seed):
-        denominators, total = _denominators(batch, minibatch, settings, limits), 0.0
-        for index, (values, _, mask) in _forward_micro_batches(engine, batch, minibatch, 1.0):
-            errors = value_loss(values, old_values[index], targets[index], clip)
-            loss = aggregate(errors, mask, settings.loss.aggregation, denominators)
-            engine.backward(loss)
-            total += loss.item()
+        total = sum(map(float, accumulate(engine, partial(run_passes, minibatch))), 0.0)
         if math.isfinite(engine.step(settings.critic.learning_rate, settings.max_grad_norm)):
             losses.append(sum(engine.logprob_model.ranks.gather(total)))
     return {"value_loss": mean(losses), "critic_steps": len(losses)}
@@ -227,15 +261,17 @@ def _denominators(
 
 def _forward_micro_batches(
     engine: Engine, batch: TrainingBatch, minibatch: list[int], temperature: float
-) -> Iterator[tuple[tuple[list[int], slice], TokenLogprobs]]:
-    """Yields each micro-batch's index into the batch's tensors, and the model's output for it."""
+) -> Iterator[tuple[list[int], tuple[Tensor, slice], TokenLogprobs]]:
+    """Yields each micro-batch's rows, its index into the batch's tensors, and its output."""
     sequences = batch.sequences.select(minibatch)
     for members in sequences.micro_batches(engine.logprob_model):
         if not members:
             dummy_forward_backward(engine)
             continue
         output = sequences.select(members).logprobs(engine.forward, temperature)
-        yield ([minibatch[member] for member in members], slice(output.mask.shape[1])), output
+        rows = [minibatch[member] for member in members]
+        on_device = to_device(np.array(rows), output.mask.device)
+        yield rows, (on_device, slice(output.mask.shape[1])), output
 
 
 def _all_gather_old(old: TokenLogprobs, filled_rows: list[int], ranks: Ranks) -> None:

@@ -152,10 +152,13 @@ class RatioStats:
     too_high: int = 0
     kl_by_bucket: NDArray[np.float64] = field(default_factory=lambda: np.zeros(len(_BUCKETS)))
 
-    @classmethod
+    @staticmethod
     @torch.no_grad()
-    def of(cls, inputs: LossInputs, high_entropy: float) -> Self:
-        """Measures a micro-batch. A row is `unsure` if its mean entropy exceeds `high_entropy`."""
+    def sums(inputs: LossInputs, high_entropy: float) -> Tensor:
+        """Measures a micro-batch, and returns the fields as one float64 vector on its device.
+
+        A row is `unsure` if its mean entropy exceeds `high_entropy`.
+        """
         ref_logp, entropy = inputs.ref_logp, inputs.entropy
         assert entropy is not None
         mask, ratio, advantages = inputs.mask, inputs.ratio, inputs.advantages
@@ -164,16 +167,19 @@ class RatioStats:
             + 2 * (row_means(inputs.log_ratio, mask) > 0)
             + (row_means(entropy, mask) > high_entropy)
         )
-        sums = np.zeros(len(_BUCKETS))
+        by_bucket = ratio.new_zeros(len(_BUCKETS), dtype=torch.float64)
         if ref_logp is not None:
             kl = row_means(kl_estimate(inputs.logp, ref_logp, mask, "k3"), mask)
-            sums += np.bincount(bucket.flatten().tolist(), kl.flatten().tolist(), len(_BUCKETS))
-        return cls(
-            tokens=int(mask.sum()),
-            too_low=int((mask & (advantages < 0) & (ratio < _LOW_RATIO)).sum()),
-            too_high=int((mask & (advantages > 0) & (ratio > _HIGH_RATIO)).sum()),
-            kl_by_bucket=sums,
-        )
+            by_bucket.index_add_(0, bucket.flatten(), kl.flatten().double())
+        too_low = mask & (advantages < 0) & (ratio < _LOW_RATIO)
+        too_high = mask & (advantages > 0) & (ratio > _HIGH_RATIO)
+        return torch.cat([torch.stack([mask, too_low, too_high]).sum((1, 2)).double(), by_bucket])
+
+    @classmethod
+    def from_sums(cls, sums: Sequence[float]) -> Self:
+        """Reads the result of `sums`, or the total of several."""
+        tokens, too_low, too_high, *by_bucket = sums
+        return cls(int(tokens), int(too_low), int(too_high), np.array(by_bucket))
 
     def __add__(self, other: "RatioStats") -> "RatioStats":
         return RatioStats(

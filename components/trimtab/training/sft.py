@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 from pydantic import BaseModel
+from torch import Tensor
 
 from trimtab.algorithms.losses import LossDenominators, aggregate
 from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.episodes import Row
 from trimtab.errors import TrimtabError
 from trimtab.training.checkpoints import Checkpoints
-from trimtab.training.engines.base import Engine, dummy_forward_backward
+from trimtab.training.engines.base import Engine, accumulate, dummy_forward_backward
 from trimtab.training.settings import SFTSettings
 from trimtab.training.shuffling import shuffled_batches
 from trimtab.utils.hashing import derive_seed
@@ -89,13 +90,18 @@ def accumulate_gradients(engine: Engine, rows: Sequence[Row]) -> float:
     """Runs forward and backward over a batch, and returns its loss. It takes no step."""
     lengths = [sum(row.mask) for row in rows]
     denominators = LossDenominators(len(rows), sum(lengths), max(lengths))
-    total = 0.0
-    for batch in engine.logprob_model.micro_batches(rows):
-        if not batch:
-            dummy_forward_backward(engine)
-            continue
-        output = engine.forward([rows[index] for index in batch], temperature=1.0)
-        loss = aggregate(-output.logp, output.mask, "token-mean", denominators)
-        engine.backward(loss)
-        total += loss.item()
+
+    def run_passes() -> list[Tensor]:
+        losses = []
+        for batch in engine.logprob_model.micro_batches(rows):
+            if not batch:
+                dummy_forward_backward(engine)
+                continue
+            output = engine.forward([rows[index] for index in batch], temperature=1.0)
+            loss = aggregate(-output.logp, output.mask, "token-mean", denominators)
+            engine.backward(loss)
+            losses.append(loss.detach())
+        return losses
+
+    total = sum(map(float, accumulate(engine, run_passes)), 0.0)
     return sum(engine.logprob_model.ranks.gather(total))

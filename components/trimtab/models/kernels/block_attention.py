@@ -40,11 +40,9 @@ class BlockAttention:
         self._key_nodes = torch.from_numpy(key_nodes).to(device).flatten()
         self._allowed = torch.from_numpy(allowed).to(device)
         self._biases: dict[tuple[int | None, int], Tensor] = {}
-        self.mask = self._allowed[:, None]
-        """A 4D mask, which transformers passes on unchanged."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Mapping[str, Any]
+        self, query: Tensor, key: Tensor, value: Tensor, options: Mapping[str, Any]
     ) -> Tensor:
         """Attends with the blocks as the batch dimension. See `TreeAttention.attend`."""
         if options.get("position_bias") is not None:

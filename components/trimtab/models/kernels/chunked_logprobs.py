@@ -1,23 +1,54 @@
 """Computes the output layer and its log-softmax over one slice of the vocabulary at a time.
 
 No more than one slice's logits ever exist, and the backward pass computes them again. So memory
-does not grow with the vocabulary, and the work on each slice stays in the processor's cache.
+does not grow with the vocabulary, and on a CPU the work on each slice stays in the cache.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from trimtab.models.devices import to_device
+from trimtab.models.kernels.compilation import compiled
 from trimtab.models.kernels.onednn_linear import linear
 
-_LOGITS_PER_SLICE = {"cpu": 1 << 20, "cuda": 1 << 26}
+LOGITS_PER_SLICE = {"cpu": 1 << 20, "cuda": 1 << 27}
 _MIN_SLICE_WIDTH = 512
 
 
+@dataclass(frozen=True)
+class OutputHead:
+    """Holds a model's output layer, and what the model does to that layer's result."""
+
+    layer: Any
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> Self:
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+        softcap = getattr(config, "final_logit_softcapping", None)
+        return cls(model.get_output_embeddings(), scale, softcap)
+
+    def __call__(self, states: Tensor, temperature: float = 1.0) -> Tensor:
+        """Maps hidden states, [states, hidden], to fp32 logits, [states, vocabulary]."""
+        return _logits(self.layer(states), self.scale, self.softcap, temperature)
+
+
 def chunked_logprobs(
-    head: torch.nn.Module, states: Tensor, state_index: Tensor, targets: Tensor, temperature: float
+    head: OutputHead,
+    states: Tensor,
+    state_index: NDArray[np.int64],
+    targets: NDArray[np.int64],
+    temperature: float,
+    compile: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns the log-probability of each target token, and the entropy of its distribution.
 
@@ -27,14 +58,33 @@ def chunked_logprobs(
         state_index: For each target, the row of `states` that predicts it, [targets].
         targets: The token ids, [targets].
         temperature: Divides the logits.
+        compile: Whether `torch.compile` fuses the work on each slice.
 
     Returns:
         Two float32 tensors of shape [targets], both with gradients.
     """
+    device, count = states.device, max(len(states), 1)
+    distinct, pair_index = np.unique(targets * count + state_index, return_inverse=True)
+    tokens, rows = np.divmod(distinct, count)
+    transform = head.scale, head.softcap, float(temperature)
+    pairs = _Pairs(tokens, to_device(tokens, device), to_device(rows, device))
     apply: Callable[..., tuple[Tensor, Tensor]] = _ChunkedLogprobs.apply
-    logp, entropy = apply(states, head.weight, head.bias, state_index, targets, temperature)
+    logp, entropy = apply(states, head.layer.weight, head.layer.bias, pairs, transform, compile)
     # Unlike plain indexing, index_select sums repeated indices' gradients in a fixed order.
-    return logp, entropy.index_select(0, state_index)
+    return (
+        logp.index_select(0, to_device(pair_index, device)),
+        entropy.index_select(0, to_device(state_index, device)),
+    )
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """Holds the distinct pairs of a state and a target, sorted by target."""
+
+    host_tokens: NDArray[np.int64]
+    """A copy on the host, so that finding a slice's pairs reads nothing from the device."""
+    tokens: Tensor
+    rows: Tensor
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -44,20 +94,15 @@ class _ChunkedLogprobs(torch.autograd.Function):
         states: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        state_index: Tensor,
-        targets: Tensor,
-        temperature: float,
+        pairs: _Pairs,
+        transform: tuple[float, float | None, float],
+        compile: bool,
     ) -> tuple[Tensor, Tensor]:
-        target_logits, slice_stats = states.new_zeros(len(targets), dtype=torch.float32), []
-        for _, logits, in_slice, flat_index in _slices(
-            states, weight, bias, state_index, targets, temperature
-        ):
-            target_logits[in_slice] = logits.flatten()[flat_index]
-            max_logit = logits.amax(dim=1)
-            exp_logits = logits.sub_(max_logit[:, None]).exp()
-            slice_stats.append(
-                torch.stack([max_logit, exp_logits.sum(dim=1), exp_logits.mul_(logits).sum(dim=1)])
-            )
+        statistics = compiled(_softmax_statistics) if compile else _softmax_statistics
+        raw_targets, slice_stats = [], []
+        for _, raw, _, entries in _slices(states, weight, bias, pairs):
+            raw_targets.append(raw[entries])
+            slice_stats.append(torch.stack(statistics(raw, *transform)))
         # Merge the slices' log-sum-exp statistics, each taken relative to its own maximum.
         slice_max, slice_sum_exp, slice_weighted_sum = torch.stack(slice_stats, dim=1)
         max_logit = slice_max.amax(dim=0)
@@ -65,60 +110,87 @@ class _ChunkedLogprobs(torch.autograd.Function):
         sum_exp = (scale * slice_sum_exp).sum(dim=0)
         weighted_sum = (scale * (slice_weighted_sum + shift * slice_sum_exp)).sum(dim=0)
         entropy = sum_exp.log() - weighted_sum / sum_exp
-        logsumexp = max_logit + sum_exp.log()
-        ctx.save_for_backward(states, weight, bias, state_index, targets, logsumexp, entropy)
-        ctx.temperature = temperature
-        return (target_logits - max_logit[state_index]) - sum_exp.log()[state_index], entropy
+        raw_target = torch.cat(raw_targets)
+        ctx.save_for_backward(states, weight, bias, raw_target, max_logit + sum_exp.log(), entropy)
+        ctx.pairs, ctx.transform, ctx.compile = pairs, transform, compile
+        shifted = _logits(raw_target, *transform) - max_logit[pairs.rows]
+        return shifted - sum_exp.log()[pairs.rows], entropy
 
     @staticmethod
     def backward(ctx: Any, grad_logp: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, bias, state_index, targets, logsumexp, entropy = ctx.saved_tensors
-        grad_logp, grad_entropy = grad_logp / ctx.temperature, grad_entropy / ctx.temperature
-        # A logit's gradient is p * (constant + logp_coef * log p), plus grad_logp for a target.
-        logp_coef = -grad_entropy[:, None]
-        constant = (grad_entropy * entropy).index_add(0, state_index, grad_logp).neg()[:, None]
+        states, weight, bias, raw_target, logsumexp, entropy = ctx.saved_tensors
+        pairs, transform = ctx.pairs, ctx.transform
+        gradient = compiled(_grad_raw) if ctx.compile else _grad_raw
+        constant = (grad_entropy * entropy).index_add(0, pairs.rows, grad_logp).neg()
+        by_state = logsumexp, constant, -grad_entropy
+        # A target's two terms nearly cancel when it is likely, so they are added before rounding.
+        by_pair = (each[pairs.rows] for each in by_state)
+        grad_target = _grad_raw(raw_target, *by_pair, *transform, grad_logp)
+        columns = [each[:, None] for each in by_state]
         grad_states = torch.zeros_like(states, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for vocab_slice, logits, in_slice, flat_index in _slices(
-            states, weight, bias, state_index, targets, ctx.temperature
-        ):
-            logits.sub_(logsumexp[:, None])
-            grad_logits = torch.addcmul(constant, logp_coef, logits).mul_(logits.exp_())
-            grad_logits.view(-1).index_add_(0, flat_index, grad_logp[in_slice])
-            grad_logits = grad_logits.to(states.dtype)
-            grad_states += linear(grad_logits, weight[vocab_slice].T)
+        for vocab_slice, raw, pair_slice, entries in _slices(states, weight, bias, pairs):
+            grad_raw = gradient(raw, *columns, *transform)
+            grad_raw[entries] = grad_target[pair_slice]
+            grad_states += linear(grad_raw, weight[vocab_slice].T)
             if grad_weight is not None:
-                torch.mm(grad_logits.T, states, out=grad_weight[vocab_slice])
+                torch.mm(grad_raw.T, states, out=grad_weight[vocab_slice])
             if grad_bias is not None:
-                grad_bias[vocab_slice] = grad_logits.sum(dim=0)
+                grad_bias[vocab_slice] = grad_raw.sum(dim=0)
         return grad_states.to(states.dtype), grad_weight, grad_bias, None, None, None
 
 
 def _slices(
-    states: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    state_index: Tensor,
-    targets: Tensor,
-    temperature: float,
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Yields each vocabulary slice, its logits, and the targets that fall into it.
+    states: Tensor, weight: Tensor, bias: Tensor | None, pairs: _Pairs
+) -> Iterator[tuple[slice, Tensor, slice, tuple[Tensor, Tensor]]]:
+    """Yields each vocabulary slice, the layer's raw output for it, and the pairs that fall into it.
 
-    The logits are [states, slice width]. The targets are given twice: as indices into `targets`,
-    and as indices into the flattened logits.
+    The output is [states, slice width]. The pairs come as a slice, and as an index into the output.
     """
-    affordable_width = _LOGITS_PER_SLICE[states.device.type] // max(len(states), 1)
+    affordable_width = LOGITS_PER_SLICE[states.device.type] // max(len(states), 1)
     width = max(_MIN_SLICE_WIDTH, affordable_width) // 64 * 64
-    slice_index = targets // width
-    by_slice = slice_index.argsort(stable=True).split(
-        slice_index.bincount(minlength=-(-len(weight) // width)).tolist()
-    )
-    for start, in_slice in zip(range(0, len(weight), width), by_slice, strict=True):
+    columns = pairs.tokens % width
+    for start in range(0, len(weight), width):
         vocab_slice = slice(start, start + width)
-        logits = linear(states, weight[vocab_slice])
-        logits = (logits if bias is None else logits + bias[vocab_slice]).float()
-        if temperature != 1:
-            logits /= temperature
-        flat_index = state_index[in_slice] * logits.shape[1] + targets[in_slice] - start
-        yield vocab_slice, logits, in_slice, flat_index
+        own = slice(*pairs.host_tokens.searchsorted([start, start + width]).tolist())
+        raw = linear(states, weight[vocab_slice].detach())
+        raw = raw if bias is None else raw + bias[vocab_slice]
+        yield vocab_slice, raw, own, (pairs.rows[own], columns[own])
+
+
+def _logits(raw: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
+    if softcap:
+        return (raw.float() * (scale / softcap)).tanh() * (softcap / temperature)
+    return raw.float() if scale == temperature else raw.float() * (scale / temperature)
+
+
+def _softmax_statistics(
+    raw: Tensor, scale: float, softcap: float | None, temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each row's maximum logit, and the sums of e^x and x e^x for x relative to it."""
+    logits = _logits(raw, scale, softcap, temperature)
+    max_logit = logits.amax(dim=1)
+    exp_logits = (logits := logits - max_logit[:, None]).exp()
+    return max_logit, exp_logits.sum(dim=1), logits.mul_(exp_logits).sum(dim=1)
+
+
+def _grad_raw(
+    raw: Tensor,
+    logsumexp: Tensor,
+    constant: Tensor,
+    logp_coef: Tensor,
+    scale: float,
+    softcap: float | None,
+    temperature: float,
+    grad_logp: Tensor | None = None,
+) -> Tensor:
+    """A logit's gradient is p * (constant + logp_coef * log p), plus `grad_logp` for a target."""
+    logits = _logits(raw, scale, softcap, temperature)
+    logp = logits - logsumexp
+    grad = torch.addcmul(constant, logp_coef, logp).mul_(logp.exp_())
+    if grad_logp is not None:
+        grad += grad_logp
+    if softcap:
+        grad *= 1 - (logits * (temperature / softcap)).square()
+    return (grad if scale == temperature else grad.mul_(scale / temperature)).to(raw.dtype)

@@ -1,7 +1,7 @@
 """The interface of a training engine, and its plain PyTorch implementation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from trimtab.episodes import Row
+from trimtab.models.budgets import TokenCosts, tokens_per_pass
+from trimtab.models.devices import free_memory
 from trimtab.models.kernels.activation_checkpointing import enable_activation_checkpointing
-from trimtab.models.logprobs import DUMMY_ROWS, LogprobModel, TokenLogprobs
+from trimtab.models.logprobs import DUMMY_ROWS, LogprobModel, Result, TokenLogprobs
+from trimtab.models.probes import check_gpu_kernels
 from trimtab.models.settings import ComputeSettings
 from trimtab.training.settings import OptimizerSettings
 
@@ -21,6 +24,8 @@ class Engine(Protocol):
     """Owns a model's optimizer, and runs its forward pass, backward pass and step."""
 
     logprob_model: LogprobModel
+    can_zero_grad: bool
+    """Whether a pass may fail midway and be discarded. It may not if it sends gradients away."""
 
     def forward(self, rows: Sequence[Row], temperature: float) -> TokenLogprobs:
         """Returns one micro-batch's log-probs and entropies, [rows, tokens], with gradients."""
@@ -30,6 +35,9 @@ class Engine(Protocol):
 
     def step(self, learning_rate: float, max_norm: float) -> float:
         """Clips and applies the gradient unless it is not finite, and returns its norm."""
+
+    def zero_grad(self) -> None:
+        """Discards the gradients since the last step, if `can_zero_grad` is set."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -50,6 +58,11 @@ def dummy_forward_backward(engine: Engine) -> None:
     engine.backward(0 * engine.forward(DUMMY_ROWS, 1.0).logp.sum())
 
 
+def accumulate(engine: Engine, run_passes: Callable[[], Result]) -> Result:
+    """Calls `run_passes`, and starts again with smaller passes if the GPU runs out of memory."""
+    return engine.logprob_model.shrinking_passes(run_passes, engine.can_zero_grad, engine.zero_grad)
+
+
 def prepare_step(optimizer: torch.optim.Optimizer, learning_rate: float, max_norm: float) -> float:
     """Sets the learning rate, clips the gradient, and returns its norm before clipping."""
     (group,) = optimizer.param_groups
@@ -59,6 +72,8 @@ def prepare_step(optimizer: torch.optim.Optimizer, learning_rate: float, max_nor
 
 class TorchEngine:
     """Trains in a single process with PyTorch's AdamW."""
+
+    can_zero_grad = True
 
     def __init__(self, logprob_model: LogprobModel, settings: OptimizerSettings) -> None:
         self.logprob_model = logprob_model
@@ -78,6 +93,9 @@ class TorchEngine:
             self._optimizer.step()
         self._optimizer.zero_grad()
         return norm
+
+    def zero_grad(self) -> None:
+        self._optimizer.zero_grad()
 
     def save(self, folder: Path) -> None:
         state = {"model": self._trainable_parameters(), "optimizer": self._optimizer.state_dict()}
@@ -103,10 +121,33 @@ def make_engine(
     logprob_model: LogprobModel, settings: OptimizerSettings, compute: ComputeSettings = _COMPUTE
 ) -> Engine:
     """Builds the engine that `settings.engine` names, around a policy or a critic."""
+    precision = "bf16" if logprob_model.model.dtype == torch.bfloat16 else "fp32"
+    compute = compute.model_copy(update={"precision": precision})
+    if compute.zero == 3:  # It gathers weights in hooks, which cannot be compiled.
+        logprob_model.compile_layers = False
+    check_gpu_kernels(logprob_model, gradients=True)
     if compute.activation_checkpointing:
         enable_activation_checkpointing(logprob_model.model)
+    engine: Engine
     if settings.engine == "torch":
-        return TorchEngine(logprob_model, settings)
-    from trimtab.training.engines.deepspeed import DeepSpeedEngine
+        engine = TorchEngine(logprob_model, settings)
+    else:
+        from trimtab.training.engines.deepspeed import DeepSpeedEngine
 
-    return DeepSpeedEngine(logprob_model, settings, compute)
+        engine = DeepSpeedEngine(logprob_model, settings, compute)
+    _size_passes(logprob_model, compute)
+    return engine
+
+
+def _size_passes(logprob_model: LogprobModel, compute: ComputeSettings) -> None:
+    """Fits `tokens_per_pass` to the GPU memory that the optimizer leaves, equally on all ranks."""
+    model, ranks = logprob_model.model, logprob_model.ranks
+    if compute.tokens_per_pass != "auto" or (free := free_memory(model.device)) is None:
+        return
+    # The gradients and AdamW's two moments do not exist before the first step.
+    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    later = trained * (model.dtype.itemsize + (compute.offload == "none") * 8 / ranks.size)
+    costs = TokenCosts.of(model.config)
+    kept = costs.checkpointed if compute.activation_checkpointing else costs.activations
+    fitting = tokens_per_pass(compute, free - later, kept * model.dtype.itemsize)
+    logprob_model.tokens_per_pass = min(ranks.gather(fitting))

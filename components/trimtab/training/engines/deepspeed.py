@@ -48,6 +48,9 @@ class DeepSpeedEngine:
     ) -> None:
         self.logprob_model = logprob_model
         self._stage = compute.zero_stage(logprob_model.ranks.size)
+        # Only these keep gradients on their own rank until the step.
+        is_plain_bf16 = (compute.precision, compute.zero, compute.offload) == ("bf16", 1, "none")
+        self.can_zero_grad = not self._stage or is_plain_bf16
         self._has_frozen = not all(each.requires_grad for each in logprob_model.parameters())
         deepspeed = _start_deepspeed(logprob_model.model.device)
         config = _config(self._stage, compute, sum(p.numel() for p in logprob_model.parameters()))
@@ -87,6 +90,9 @@ class DeepSpeedEngine:
         self._engine.step()
         is_taken = self._engine.was_step_applied()
         return float(self._engine.get_global_grad_norm()) if is_taken else math.nan
+
+    def zero_grad(self) -> None:
+        self._engine.optimizer.zero_grad()
 
     def save(self, folder: Path) -> None:
         self._engine.save_checkpoint(
