@@ -1,5 +1,10 @@
-"""Runs large fp32 linear layers through oneDNN on AMD CPUs, where PyTorch's default is slower."""
+"""Chooses the matrix product of large fp32 linear layers on a CPU, where the default is slow.
 
+PyTorch's default is MKL. It divides a product with few rows badly among threads, and on AMD
+processors it does not use AVX-512, which oneDNN does.
+"""
+
+import math
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -9,25 +14,38 @@ import torch
 from torch import Tensor
 
 _MIN_WEIGHT_ELEMENTS = 1 << 16
+_MAX_FEW_ROWS = 64
+_MIN_SLICE_WIDTH, _MAX_SLICE_WIDTH = 16, 64
 
 
 def linear(rows: Tensor, weight: Tensor) -> Tensor:
     """Returns `rows @ weight.T` without gradients: [..., in] and [out, in] give [..., out]."""
-    if not _should_use_onednn(weight):
+    if not _is_large_cpu_fp32(weight):
         return rows @ weight.T
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
-    return output
+    if _prefers_onednn():
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+        return output
+    outputs, inputs = weight.shape
+    width = math.gcd(outputs, _MAX_SLICE_WIDTH)
+    if rows.numel() > _MAX_FEW_ROWS * inputs or width < _MIN_SLICE_WIDTH:
+        return rows @ weight.T
+    # As a batch of slices of the weight, the product gives each thread its own slices to read.
+    slices = weight.view(-1, width, inputs).mT
+    sliced = torch.bmm(rows.reshape(1, -1, inputs).expand(outputs // width, -1, -1), slices)
+    return sliced.transpose(0, 1).reshape(*rows.shape[:-1], outputs)
 
 
 def use_onednn_linear(model: torch.nn.Module) -> None:
-    """Switches the model's large linear layers to oneDNN, on a CPU where that is faster."""
+    """Switches the model's large fp32 linear layers on a CPU to `linear`."""
     for layer in model.modules():
-        if type(layer) is torch.nn.Linear and _should_use_onednn(layer.weight):
+        if type(layer) is torch.nn.Linear and _is_large_cpu_fp32(layer.weight):
             layer.__class__ = _Linear
 
 
 class _Linear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and not _prefers_onednn():
+            return super().forward(input)
         multiply = _LinearFunction.apply if torch.is_grad_enabled() else linear
         output: Tensor = multiply(input, self.weight)
         return output if self.bias is None else output + self.bias
@@ -48,14 +66,15 @@ class _LinearFunction(torch.autograd.Function):
         )
 
 
-def _should_use_onednn(weight: Tensor) -> bool:
+def _is_large_cpu_fp32(weight: Tensor) -> bool:
     is_cpu_fp32 = weight.is_cpu and weight.dtype == torch.float32
-    return is_cpu_fp32 and weight.numel() >= _MIN_WEIGHT_ELEMENTS and _prefers_onednn()
+    return is_cpu_fp32 and weight.numel() >= _MIN_WEIGHT_ELEMENTS
 
 
 @cache
 def _prefers_onednn() -> bool:
     with suppress(OSError):
         is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-        return is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return is_amd and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return False
