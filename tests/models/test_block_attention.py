@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from trimtab.models.kernels import split_plan
 from trimtab.models.kernels.block_attention import BlockAttention
 from trimtab.models.prefix_tree import PrefixTree
 
@@ -72,6 +73,43 @@ def test_outputs_and_gradients_match_dense_attention(seed, cached_branches, valu
         with torch.inference_mode():
             inferred = attention.attend(query, key, value, options)
         torch.testing.assert_close(inferred, expected[0], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("cached_branches", [0, 5, -13])
+@pytest.mark.parametrize("seed", range(8))
+def test_any_split_into_parts_matches_dense_attention(
+    seed, cached_branches, dtype, tolerance, monkeypatch
+):
+    rng, generator = random.Random(seed), torch.manual_seed(seed)
+    monkeypatch.setattr(split_plan, "_MIN_PRODUCTS", HEADS * HEAD_DIM * [1, 20, 300, 900][seed % 4])
+    monkeypatch.setattr(split_plan, "_MIN_SHARED_KEYS", rng.choice([1, 4, 16]))
+    monkeypatch.setattr(split_plan, "_GATHERED_BYTES", rng.choice([1, 10_000]))
+    branches = random_branches(seed)[cached_branches:]
+    nodes, new_nodes = branches[-1].path[-1] + 1, sum(len(b.tokens) for b in branches)
+    inputs = [
+        torch.randn(*shape, HEAD_DIM, generator=generator).requires_grad_()
+        for shape in ((new_nodes, HEADS), (nodes, KV_HEADS), (nodes, KV_HEADS))
+    ]
+
+    def with_gradients(output):
+        return output.float(), torch.autograd.grad(output.sin().sum(), inputs)
+
+    attention = BlockAttention(branches, dtype, CPU)
+    found = with_gradients(attention.attend(*(each.to(dtype) for each in inputs), {}))
+    expected = with_gradients(dense_attention(branches, *inputs, {}))
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def test_a_decoding_step_reads_a_long_shared_prompt_once():
+    tree, prompt = PrefixTree(), tuple(range(3000))
+    tree.add(prompt)
+    tree.take_new()
+    for token in range(16):
+        tree.add((*prompt, token))
+    states = torch.empty(16, 8, 64)
+    parts = split_plan.plan_parts(tree.take_new(), states, states)
+    assert sum(part.key_nodes.numel() for part in parts) == len(tree)
 
 
 def test_a_position_bias_is_refused():
