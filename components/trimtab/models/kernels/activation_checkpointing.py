@@ -21,16 +21,18 @@ def enable_activation_checkpointing(model: PreTrainedModel) -> None:
     layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
     if not layers:
         raise SettingsError("compute.activation_checkpointing: this model does not support it.")
+    # The reentrant kind would cut the gradient of keys and values that later layers reuse.
+    is_reentrant = not getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
     for layer in layers:
-        layer.forward = partial(_checkpointed_forward, layer.forward)
+        layer.forward = partial(_checkpointed_forward, layer.forward, is_reentrant)
 
 
 def _checkpointed_forward(
-    forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any
+    forward: Callable[..., Any], is_reentrant: bool, hidden: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(hidden, *args, **kwargs)
     # The reentrant kind needs an input with a gradient, which frozen embeddings do not give.
     return checkpoint(
-        partial(forward, **kwargs), hidden.requires_grad_(), *args, use_reentrant=True
+        partial(forward, **kwargs), hidden.requires_grad_(), *args, use_reentrant=is_reentrant
     )
