@@ -12,9 +12,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
-from trimtab.models.lora import adapted_layers
+from trimtab.errors import DataError
+from trimtab.models.export_check import ExportCheck
+from trimtab.models.lora import adapted_layers, adapted_weight, merged_weight
 from trimtab.models.policy import Policy
+from trimtab.models.processor import write_processor
 from trimtab.utils.files import atomic_write
 from trimtab.utils.runtime import skip_optional_import
 
@@ -32,18 +36,26 @@ def full_tensors(model: PreTrainedModel, untie: bool = False) -> Tensors:
 
     Only one layer is gathered at a time, so copy each tensor before asking for the next.
     """
-    adapted = adapted_layers(model)
+    adapters = {id(adapted_weight(layer)): layer for layer in adapted_layers(model).values()}
     for name, parameter in model.named_parameters(remove_duplicate=not untie):
-        owner, is_adapted, suffix = name.partition(".base_layer.")
-        if is_adapted and suffix == "weight":
-            with _gathered(adapted[owner].parameters()), torch.no_grad():
-                merged = parameter.float() + adapted[owner].get_delta_weight("default").float()
-            yield f"{owner}.weight", merged.to(parameter.dtype)
+        if (layer := adapters.get(id(parameter))) is not None:
+            with _gathered([parameter, *layer.lora_A.parameters(), *layer.lora_B.parameters()]):
+                merged = merged_weight(layer)
+            yield _unwrapped(name), merged
         elif ".lora_" not in name:
             with _gathered([parameter]):
-                yield owner + (f".{suffix}" if is_adapted else ""), parameter.detach()
+                yield _unwrapped(name), parameter.detach()
     stored = model.state_dict().keys()
-    yield from ((name, buffer) for name, buffer in model.named_buffers() if name in stored)
+    yield from ((_unwrapped(name), each) for name, each in model.named_buffers() if name in stored)
+
+
+def as_stored(model: PreTrainedModel, tensors: Tensors) -> Tensors:
+    """Yields `full_tensors` with the names and shapes that they have in an exported file.
+
+    transformers renames some weights and fuses experts as it loads them. vLLM expects neither.
+    """
+    for name, tensor in tensors:
+        yield from revert_weight_conversion(model, {name: tensor}).items()
 
 
 def gather_weights(
@@ -68,29 +80,50 @@ def export(
     folder: Path,
     untie: bool = False,
     finish: Callable[[Path], None] | None = None,
+    verify: bool = True,
 ) -> None:
-    """Writes the model and its tokenizer as a Hugging Face folder, atomically.
+    """Writes the model, its tokenizer and any processor as a Hugging Face folder, atomically.
 
     Args:
         policy: The policy to export.
         folder: The destination.
         untie: Whether to store tied input and output embeddings as two tensors.
         finish: Is called with the temporary folder, and may add files to it.
+        verify: Whether to load the folder and compare its log-probs with the trainer's, before it
+            replaces the destination. Only a caller that compares them itself should turn it off.
+
+    Raises:
+        DataError: If the folder would not hold the trained model.
     """
+    check = ExportCheck.of(policy) if verify else None
 
     def write(tensors: Tensors) -> None:
         state = {name: tensor.to("cpu", copy=True) for name, tensor in tensors}
         with atomic_write(folder) as draft:
             with skip_optional_import("mlflow"):  # This imports DeepSpeed, which imports MLflow.
                 policy.model.save_pretrained(draft, is_main_process=True, state_dict=state)
+            del state  # The check loads the weights into CPU memory again.
             policy.chat_tokenizer.tokenizer.save_pretrained(draft)
+            write_processor(policy.model, draft)
             if untie:
                 config = json.loads((draft / "config.json").read_text())
                 (draft / "config.json").write_text(json.dumps(config | _UNTIED))
             if finish:
                 finish(draft)
+            try:
+                if check:
+                    check.verify(draft)
+            except DataError as error:
+                raise DataError(
+                    f"The export to {folder} is not the trained model, and was discarded. {error} "
+                    "Checkpoints and any earlier export are intact."
+                ) from error
 
     gather_weights(policy, write, untie)
+
+
+def _unwrapped(name: str) -> str:
+    return name.replace(".base_layer", "")
 
 
 def _gathered(parameters: Iterable[torch.nn.Parameter]) -> AbstractContextManager[None]:

@@ -10,13 +10,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NoReturn
 
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from trimtab.chat.served_template import served_template, tool_parser
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.errors import SettingsError, TrimtabError
 from trimtab.inference.vllm.process import server_environment
 from trimtab.models.card import ModelCard
+from trimtab.models.rope import short_context
 from trimtab.utils.processes import ManagedProcess
 
 _POLL_SECONDS = 0.2
@@ -95,12 +96,21 @@ class Service:
                 f"--port={self.port}",
             ]
             flags += ["--generation-config=vllm", *_prompt_flags(folder, Path(scratch))]
-            command = [*self.command, str(folder), *flags, *self.flags]
+            command = [*self.command, str(folder), *flags, *_rope_flags(folder), *self.flags]
             with closing(ManagedProcess(command, server_environment())) as server:
                 host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
                 if not server.wait_until_healthy(f"http://{host}:{self.port}/health", self.timeout):
                     raise TrimtabError("vLLM did not come up. Its log is above.")
                 yield server
+
+
+def _rope_flags(folder: Path) -> list[str]:
+    """Keeps a LongRoPE model on the factors that it was trained with."""
+    try:
+        short = short_context(AutoConfig.from_pretrained(folder))
+    except (OSError, ValueError) as error:
+        raise TrimtabError(f"Cannot read the configuration in {folder}: {error}") from error
+    return [f"--max-model-len={short}"] if short else []
 
 
 def _prompt_flags(folder: Path, scratch: Path) -> list[str]:

@@ -16,6 +16,7 @@ from trimtab.errors import DivergedError, EpisodeError, SettingsError
 from trimtab.inference.base import Sampler, SamplingRequest
 from trimtab.inference.local import local_sampler
 from trimtab.models.policy import Policy
+from trimtab.models.rope import short_context
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.rollout.source import Actor, ActorRequest, Reply, Response
 from trimtab.utils.http import ChatClient, ChatCompletion
@@ -178,6 +179,13 @@ def check_context(config: PretrainedConfig, limits: RolloutSettings) -> None:
         raise SettingsError(
             f"rollout.max_prompt_tokens and max_reply_tokens add up to {limits.max_total_tokens}, "
             f"but the model takes {context} tokens at most."
+        )
+    if (short := short_context(config)) and limits.max_total_tokens > short:
+        raise SettingsError(
+            f"rollout.max_prompt_tokens and max_reply_tokens add up to {limits.max_total_tokens}, "
+            f"but beyond {short} tokens this model's LongRoPE switches to other factors, so the "
+            "sampler and the trainer would disagree. Lower them, or train a copy of the model "
+            "whose config.json has the values of long_factor in short_factor too."
         )
 
 
