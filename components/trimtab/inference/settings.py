@@ -32,7 +32,9 @@ class SamplerSettings(Section):
     folder: Path | None = None
     """Where weights are written, by default `.trimtab`. The servers must see the same path."""
     max_gap: PositiveFloat | None = None
-    """The largest log-probability error in a probe: by default 0.001 in fp32, and 0.5 in bf16."""
+    """A probe's largest log-probability error. If neither limit is set, 0.001 in fp32."""
+    max_mean_gap: PositiveFloat | None = None
+    """A probe's mean log-probability error. If neither limit is set, 0.1 in bf16."""
     concurrency: PositiveInt = 128
     """The most requests in flight for each batch of episodes, from each process."""
     timeout: PositiveFloat = 600.0

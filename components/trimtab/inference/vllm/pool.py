@@ -14,12 +14,16 @@ from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.process import VllmProcess
 from trimtab.inference.vllm.transfer import transfer
 from trimtab.models.policy import Policy
-from trimtab.models.weights import export, gather_weights
+from trimtab.models.processor import is_multimodal
+from trimtab.models.rope import short_context
+from trimtab.models.weights import as_stored, export, gather_weights
 from trimtab.utils.distributed import Ranks
 from trimtab.utils.files import remove
 
 MEMORY_SHARE = {True: 0.45, False: 0.85}
 """The share of its GPU's memory that a server takes, by whether the trainer is on that GPU too."""
+# vLLM gives these no output layer of their own, and refuses weights for one.
+_ALWAYS_TIED = ("gemma2", "gemma3n", "gemma3n_text")
 
 
 class ServerPool:
@@ -55,17 +59,19 @@ class ServerPool:
 
     def load(self, policy: Policy) -> None:
         """Gives every server the policy's weights, and leaves it awake."""
+        # The embeddings are untied, since on a CPU a reload skips a tied output layer.
+        untie = policy.model.config.model_type not in _ALWAYS_TIED
         if self.clients and self.settings.sync == "transfer":
             self.wake()
-            gather_weights(
-                policy, partial(transfer, clients=self.clients, gpus=self.settings.gpus), True
-            )
+            send = partial(transfer, clients=self.clients, gpus=self.settings.gpus)
+            gather_weights(policy, lambda tensors: send(as_stored(policy.model, tensors)), untie)
             return
-        # The embeddings are untied, since on a CPU a reload skips a tied output layer.
-        export(policy, self._weights, untie=True)
+        # The probe checks these weights where they are used, so they are not loaded here as well.
+        export(policy, self._weights, untie, verify=False)
         if not self.clients:
             urls = self.settings.servers or self._ranks.run_on_rank0(partial(self._start, policy))
             self._connect(urls)
+            self._call_each_server(partial(_check_rope, short=short_context(policy.model.config)))
             if not self.settings.servers:
                 return
         self.wake()
@@ -93,6 +99,7 @@ class ServerPool:
     def _start(self, policy: Policy) -> tuple[str, ...]:
         settings, dtype = self.settings, str(policy.model.dtype).removeprefix("torch.")
         flags = [f"--dtype={dtype}", f"--max-model-len={self._max_total_tokens}"]
+        flags += ["--language-model-only"] if is_multimodal(policy.model) else []
         if policy.model.device.type == "cuda":
             if max(settings.gpus) >= (count := torch.cuda.device_count()):
                 raise SettingsError(f"sampler.gpus: PyTorch finds {count}, counted from 0.")
@@ -128,4 +135,12 @@ def check_length(client: VllmClient, max_total_tokens: int) -> None:
         raise SettingsError(
             f"{client.url} takes {context} tokens, but a prompt and its reply may have "
             f"{max_total_tokens}. Raise its --max-model-len."
+        )
+
+
+def _check_rope(client: VllmClient, short: int | None) -> None:
+    if short and (context := client.model["max_model_len"]) > short:
+        raise SettingsError(
+            f"{client.url} takes {context} tokens, so it uses this model's long RoPE factors, and "
+            f"the trainer uses the short ones. Start it with --max-model-len {short}."
         )

@@ -29,7 +29,7 @@ def server_command(settings: SamplerSettings) -> list[str]:
     if not (found := shutil.which(Path(program).expanduser())):
         raise SettingsError(
             f"sampler.command: there is no program '{program}'. Install vLLM in an environment of "
-            "its overrides, and give the path, as in `/opt/vllm/bin/vllm serve`."
+            "its own (make install-gpu), and give the path, as in `/opt/vllm/bin/vllm serve`."
         )
     return [found, *arguments]
 
@@ -52,8 +52,9 @@ class VllmProcess:
             *flags,
             *settings.arguments,
         ]
+        environment = _environment(settings, gpu, "--dtype=float32" in flags)
         with log.open("wb") as output:
-            self._process = ManagedProcess(command, _environment(settings, gpu), output)
+            self._process = ManagedProcess(command, environment, output)
         self.client = VllmClient(f"http://127.0.0.1:{port}", settings.timeout, f" See {log}.")
 
     def wait_until_up(self) -> None:
@@ -79,8 +80,10 @@ def server_environment() -> dict[str, str]:
     return {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)} | _ENVIRONMENT
 
 
-def _environment(settings: SamplerSettings, gpu: int) -> dict[str, str]:
-    inherited = server_environment() | {"VLLM_SERVER_DEV_MODE": "1"}
+def _environment(settings: SamplerSettings, gpu: int, is_fp32: bool) -> dict[str, str]:
+    # On a GPU, fp32 attention runs in Triton, whose default of TF32 would fail the probe.
+    inherited = {"TRITON_F32_DEFAULT": "ieee"} if is_fp32 else {}
+    inherited |= server_environment() | {"VLLM_SERVER_DEV_MODE": "1"}
     visible = [each for each in inherited.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
     overrides = {"CUDA_VISIBLE_DEVICES": visible[gpu] if gpu < len(visible) else str(gpu)}
     if settings.sync == "transfer":

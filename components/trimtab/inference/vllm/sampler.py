@@ -5,23 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 
-from trimtab.episodes import Ids, Row, StopReason
+from trimtab.episodes import StopReason
 from trimtab.errors import DivergedError, TrimtabError
 from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
 from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.pool import ServerPool
-from trimtab.models.logprobs import rounding_error
+from trimtab.inference.vllm.probe import Probe
 from trimtab.models.policy import Policy
 from trimtab.utils.hashing import derive_seed
 
 _FENCE = "```"
-
-# The prompt is fixed, and longer than a block of the prefix cache, so a stale cache would show.
-_PROBE_TEXT = "Tell me what you see around you, and what you are going to do next. " * 12
-_PROBE_PROMPT_TOKENS = 160
-_PROBE_REPLY_TOKENS = 16
-_PROBE_SEEDS = range(4)
-_PROBE_TEMPERATURE = 1.3  # At 1, a server whose log-probs ignore the temperature would pass.
 
 
 class WeightUpdateLock:
@@ -58,51 +51,6 @@ class WeightUpdateLock:
                 self._condition.notify_all()
 
 
-class Probe:
-    """Compares the servers' log-probabilities with the trainer's, on a fixed prompt."""
-
-    def __init__(self, pool: ServerPool, policy: Policy, max_total_tokens: int) -> None:
-        self._pool, self._policy = pool, policy
-        self._reply_tokens = min(_PROBE_REPLY_TOKENS, max_total_tokens // 2)
-        question = policy.chat_tokenizer.encode_prompt([{"role": "user", "content": _PROBE_TEXT}])
-        self._prompt: Ids = question[
-            -min(_PROBE_PROMPT_TOKENS, max_total_tokens - self._reply_tokens) :
-        ]
-
-    def has_diverged(self) -> bool:
-        """Says whether the trainer's log-probabilities are not finite."""
-        row = Row.of_turn(self._prompt[:1], self._prompt[1:])
-        return not self._policy.logprob_model.compute_logprobs([row]).logp.isfinite().all()
-
-    def gap(self) -> float:
-        """Returns the largest difference in log-probability, and raises if it is too large."""
-        logprob_model = self._policy.logprob_model
-        replies = logprob_model.ranks.run_on_rank0(self._sample)
-        rows = [Row.of_turn(self._prompt, tuple(ids)) for _, ids, _ in replies]
-        expected = logprob_model.compute_logprobs(rows, _PROBE_TEMPERATURE).logp.tolist()
-        gap, url = max(
-            (abs(server_logp - trainer_logp), url)
-            for (url, _, reported), computed in zip(replies, expected, strict=True)
-            for server_logp, trainer_logp in zip(reported, computed, strict=False)
-        )
-        limit = self._pool.settings.max_gap or rounding_error(self._policy.model)
-        if not gap <= limit:
-            raise TrimtabError(
-                f"{url} is not sampling from the policy: its log-probs are off by {gap:.2g}, "
-                f"and sampler.max_gap allows {limit:g}. Either the weights did not arrive, or it "
-                "runs without --logprobs-mode processed_logprobs, or in another precision."
-            )
-        return float(gap)
-
-    def _sample(self) -> list[tuple[str, list[int], list[float]]]:
-        length, stops = self._reply_tokens, frozenset[int]()
-        return [
-            (client.url, *client.complete(self._prompt, seed, _PROBE_TEMPERATURE, length, stops))
-            for client in self._pool.clients
-            for seed in _PROBE_SEEDS
-        ]
-
-
 class VllmSampler(Sampler):
     """Samples from a `ServerPool`. Many threads may call `sample` at once."""
 
@@ -127,7 +75,7 @@ class VllmSampler(Sampler):
                 self._revision, self._server_of_group = logprob_model.revision, {}
             else:
                 self._pool.wake()
-            self.metrics = {} if self._has_diverged else {"probe_gap": self._probe.gap()}
+            self.metrics = {} if self._has_diverged else self._probe.check()
             self.version, self._is_checked = version, True
 
     def sleep(self) -> None:
