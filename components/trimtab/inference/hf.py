@@ -1,4 +1,4 @@
-"""Samples padded batches with Hugging Face's `generate`."""
+"""Samples padded batches, with Hugging Face's `generate` or from cached recurrent states."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -10,21 +10,29 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
 from trimtab.inference.sampling import SequenceState, extend_sequences
+from trimtab.inference.state_cache import MODEL_TYPES, StateCache
 from trimtab.models.policy import Policy
 from trimtab.models.prefix_tree import pack_padded
 
 
 class HFSampler(Sampler):
-    """Works with any causal language model, and is the reference for `PrefixCacheSampler`."""
+    """Works with any causal language model, and is the reference for `PrefixCacheSampler`.
+
+    With `compute.prefix_tree`, the recurrent models that `StateCache` knows share their prefixes.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
+        model_type = policy.model.config.model_type
+        self._shares_states = policy.compute.prefix_tree and model_type in MODEL_TYPES
+        self._states: StateCache | None = None
 
     def update_weights(self, version: int) -> None:
         self.version = version
+        self.sleep()
 
     def sleep(self) -> None:
-        """Does nothing, since no memory is held between calls."""
+        self._states = None
 
     def sample(
         self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
@@ -34,8 +42,21 @@ class HFSampler(Sampler):
             SequenceState(request, temperature, max_tokens, stop_ids) for request in requests
         ]
         lengths = [len(request.prompt) + max_tokens for request in requests]
-        for batch in pack_padded(lengths, self._policy.cache_tokens()):
-            self._generate([sequences[index] for index in batch], temperature, max_tokens)
+        if self._shares_states:
+            # One half of the budget is for earlier prompts, and one for the running batch.
+            states = self._states or StateCache(
+                self._policy.model, self._policy.cache_tokens() // 2
+            )
+            self._states = states
+            # Neighbours in this order share the most, and `pack_padded` keeps it among equal sizes.
+            order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
+            for batch in pack_padded(
+                [states.size_of(lengths[at]) for at in order], states.capacity
+            ):
+                _decode(states, [sequences[order[index]] for index in batch], temperature)
+        else:
+            for batch in pack_padded(lengths, self._policy.cache_tokens()):
+                self._generate([sequences[index] for index in batch], temperature, max_tokens)
         return [sequence.result(self.version) for sequence in sequences]
 
     def _generate(
@@ -67,3 +88,16 @@ class HFSampler(Sampler):
             )
         finally:
             model.generation_config = defaults
+
+
+def _decode(states: StateCache, sequences: list[SequenceState], temperature: float) -> None:
+    """Samples the sequences to their ends. A finished one leaves the batch."""
+    batch = states.prefill([sequence.request.prompt for sequence in sequences])
+    while True:
+        extend_sequences(sequences, batch.logits, range(len(sequences)), temperature)
+        if not (rows := [row for row, each in enumerate(sequences) if not each.stop_reason]):
+            return
+        if len(rows) < len(sequences):
+            batch.keep(rows)
+            sequences = [sequences[row] for row in rows]
+        batch.extend([(sequence.ids[-1],) for sequence in sequences])
