@@ -71,6 +71,7 @@ def test_instructions_groups_and_earlier_turns_are_computed_once_until_the_weigh
         return sum(seen)
 
     first = [(*INSTRUCTIONS, *[task] * (10 + task)) for task in range(3) for _ in range(4)]
+    cost([(9,)])  # The first call also measures the size of a state.
     assert cost(first) == len(INSTRUCTIONS) + 10 + 11 + 12
     assert cost(first) == 0
     assert cost([(*prompt, at, 1, 2) for at, prompt in enumerate(first)]) == 3 * len(first)
