@@ -1,11 +1,11 @@
-"""Checks bf16 training, the prefix tree, a short run that learns, and throughput, on all GPUs.
+"""Checks the GPU path on all GPUs: its kernels, bf16 training, and a short run that learns.
 
-It downloads nothing and needs no MLOps library: only torch, transformers, DeepSpeed, pydantic,
-httpx, tenacity, diskcache and ruamel.yaml.
+It downloads nothing and needs no MLOps library: only torch, transformers, peft, DeepSpeed,
+pydantic, httpx, tenacity, diskcache and ruamel.yaml.
 
     PYTHONPATH=components python benchmarks/gpu_check.py
 
-Without a GPU it does the same on the CPU, and measures throughput on a far smaller model.
+Without a GPU it does the same on the CPU, with a far smaller model and no GPU kernels.
 """
 
 import argparse
@@ -14,162 +14,219 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
+from families import FAMILIES
 from lake_run import LakeRun, first_and_last_success
+from speed.our_side import Messages
+from speed.random_models import DEVICE, random_qwen3, synchronize
 from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Row
 from trimtab.inference.base import SamplingRequest
 from trimtab.inference.local import local_sampler
+from trimtab.inference.prefix_cache import PrefixCacheSampler
 from trimtab.models import scratch
-from trimtab.models.devices import choose_device
 from trimtab.models.logprobs import LogprobModel
+from trimtab.models.lora import add_adapters
 from trimtab.models.policy import Policy
-from trimtab.models.settings import ComputeSettings
+from trimtab.models.settings import ComputeSettings, LoraSettings
 from trimtab.training.engines.base import make_engine
 from trimtab.training.engines.process_group import join
 from trimtab.training.settings import SFTSettings
 from trimtab.training.sft import accumulate_gradients
-from trimtab.utils.distributed import Ranks
+from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
 
-HAS_GPU = torch.cuda.is_available()
-# On a GPU the model has Qwen3-0.6B's shape, and on a CPU it is tiny.
-WIDTH, LAYERS, HEADS, VOCABULARY = (1024, 28, 16, 151936) if HAS_GPU else (64, 2, 2, 1024)
-GROUPS, PROMPT_TOKENS, REPLY_TOKENS = (4, 1024, 128) if HAS_GPU else (2, 64, 8)
+HAS_GPU = DEVICE == "cuda"
+SIZE, GROUPS, PROMPT_TOKENS, REPLY_TOKENS = ("0.6B", 16, 1200, 64) if HAS_GPU else ("toy", 2, 60, 8)
+CHECKED_FAMILIES = ("Qwen3", "Gemma 2", "Qwen3-MoE", "Qwen3.5")
 CheckResult = tuple[bool, str]
 """Whether a check passed, and what it measured."""
+MESSAGES = Messages()
 
 
-def make_qwen(compute: ComputeSettings, ranks: Ranks) -> Policy:
-    config = Qwen3Config(
-        vocab_size=VOCABULARY,
-        hidden_size=WIDTH,
-        intermediate_size=3 * WIDTH,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=HEADS,
-        num_key_value_heads=HEADS // 2,
-        head_dim=2 * WIDTH // HEADS,
-        tie_word_embeddings=True,
-    )
-    torch.manual_seed(0)
-    with choose_device(compute):
-        model = AutoModelForCausalLM.from_config(config)
-    policy = Policy.of(model, scratch.build_tokenizer(""), PromptSettings(), compute)
-    policy.logprob_model.ranks = ranks
+def make_policy(model: PreTrainedModel, ranks: Ranks = SINGLE_PROCESS, **compute: object) -> Policy:
+    tokenizer = scratch.build_tokenizer("")
+    policy = Policy.of(model, tokenizer, PromptSettings(), ComputeSettings(**compute), MESSAGES)
+    policy.logprob_model.ranks, policy.chat_tokenizer.stop_ids = ranks, frozenset()
     return policy
 
 
-def make_rows(groups: int, size: int = 8) -> list[Row]:
-    rng = random.Random(0)
+def make_rows(groups: int, size: int = 8, prompt: int = PROMPT_TOKENS, seed: int = 0) -> list[Row]:
+    """Returns groups of rows. Five sixths of a prompt are common to all groups."""
+    rng = random.Random(seed)
 
     def tokens(count: int) -> tuple[int, ...]:
-        return tuple(rng.choices(range(VOCABULARY), k=count))
+        return tuple(rng.choices(range(4, 300), k=count))
 
-    prompts = [tokens(PROMPT_TOKENS) for _ in range(groups)]
-    return [Row.of_turn(prompt, tokens(REPLY_TOKENS)) for prompt in prompts for _ in range(size)]
+    common = tokens(prompt * 5 // 6)
+    prompts = [common + tokens(prompt // 6) for _ in range(groups)]
+    return [Row.of_turn(ids, tokens(REPLY_TOKENS)) for ids in prompts for _ in range(size)]
 
 
-def tree_against_plain(ranks: Ranks, _: Path) -> CheckResult:
-    passed, notes = True, []
-    for precision, limit in (("fp32", 1e-3), ("bf16", 0.2)):
-        policy, found = make_qwen(ComputeSettings(precision=precision), ranks), []
-        for use_tree in (True, False):
-            logp = LogprobModel(policy.model, use_tree, 0)(make_rows(1, 4)).logp
-            grads = torch.autograd.grad(logp.mean(), list(policy.model.parameters()))
-            found.append((logp.detach(), torch.cat([each.flatten().float() for each in grads])))
-        (tree, tree_grad), (plain, plain_grad) = found
-        gap = (tree - plain).abs().max().item()
-        error = ((tree_grad - plain_grad).norm() / plain_grad.norm()).item()
-        passed &= policy.logprob_model.use_tree and max(gap, error) < limit
-        notes.append(f"{precision} log-probs within {gap:.1e} and gradients within {error:.1e}")
-    return passed, "; ".join(notes)
+def requests_for(rows: list[Row]) -> list[SamplingRequest]:
+    return [SamplingRequest(row.ids[:-REPLY_TOKENS], seed) for seed, row in enumerate(rows)]
+
+
+def compare_with_padded(policy: Policy, limit: float) -> CheckResult:
+    """Compares the trainer and the sampler with transformers' own forward pass."""
+    rows, padded = make_rows(2, 2, 420), LogprobModel(policy.model, False, 2048)
+    weights, found = [each for each in policy.model.parameters() if each.requires_grad], []
+    for logprob_model in (policy.logprob_model, padded):
+        logp = logprob_model(rows).logp
+        grads = torch.autograd.grad(logp.mean(), weights, materialize_grads=True)
+        found.append((logp.detach(), torch.cat([each.flatten() for each in grads]).float()))
+    (logp, grad), (padded_logp, padded_grad) = found
+    sampler = local_sampler(policy)
+    replies = sampler.sample(requests := requests_for(rows), 0.7, REPLY_TOKENS)
+    sampled = [Row.of_turn(a.prompt, b.ids) for a, b in zip(requests, replies, strict=True)]
+    reported = logp.new_tensor([each.logprobs for each in replies])
+    errors = {
+        "log-probs": (logp - padded_logp).abs().mean(),
+        "gradient": (grad - padded_grad).norm() / padded_grad.norm(),
+        type(sampler).__name__: (reported - padded.compute_logprobs(sampled, 0.7).logp)
+        .abs()
+        .mean(),
+    }
+    note = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
+    return all(error < limit for error in errors.values()), note
+
+
+def kernels(*_: object) -> CheckResult:
+    policy = make_policy(random_qwen3(SIZE))
+    passed, note = compare_with_padded(policy, 0.25 if HAS_GPU else 1e-3)
+    return passed and not MESSAGES.texts, f"errors in {policy.compute.precision}: {note}"
+
+
+def check_family(name: str) -> CheckResult:
+    passed, note = compare_with_padded(make_policy(FAMILIES[name](), precision="fp32"), 1e-3)
+    said, MESSAGES.texts = MESSAGES.texts, []
+    return passed, " ".join([f"{name}: {note}.", *said])
 
 
 def bf16_training(ranks: Ranks, _: Path) -> CheckResult:
     passed, notes, rows = True, [], make_rows(1)
-    for zero, offload in ((1, "none"), (2, "optimizer"), (3, "none")):
-        compute = ComputeSettings(
-            precision="bf16", zero=zero, offload=offload, activation_checkpointing=True
-        )
-        engine = make_engine(make_qwen(compute, ranks).logprob_model, SFTSettings(), compute)
-        losses = []
-        for _ in range(4):
-            losses.append(accumulate_gradients(engine, rows))
-            engine.step(1e-4, 1.0)
-        engine.close()
+    for zero, offload, lora in ((1, "none", True), (2, "optimizer", False), (3, "none", False)):
+        options = {"zero": zero, "offload": offload, "activation_checkpointing": True}
+        policy = make_policy(random_qwen3(SIZE), ranks, precision="bf16", **options)
+        if lora:
+            add_adapters(policy.model, LoraSettings(), 0)
+        with closing(make_engine(policy.logprob_model, SFTSettings(), policy.compute)) as engine:
+            losses = []
+            for _ in range(3):
+                losses.append(accumulate_gradients(engine, rows))
+                engine.step(1e-4, 1.0)
         passed &= losses[-1] < losses[0]
-        notes.append(f"ZeRO-{zero}, offload {offload}: loss {losses[0]:.2f} to {losses[-1]:.2f}")
-    return passed, "; ".join(notes)
+        name = f"ZeRO-{zero}, offload {offload}{', LoRA' * lora}"
+        notes.append(f"{name}: loss {losses[0]:.2f} to {losses[-1]:.2f}")
+    return passed and not MESSAGES.texts, "; ".join(notes)
+
+
+def out_of_memory(ranks: Ranks, _: Path) -> CheckResult:
+    """Allows PyTorch so little memory that a pass cannot fit, and compares the gradient's norm."""
+    if not HAS_GPU:
+        return True, "it needs a GPU"
+    policy, norms = make_policy(random_qwen3(SIZE), ranks, tokens_per_pass=16384), []
+    total, rows = torch.cuda.mem_get_info()[1], make_rows(GROUPS * ranks.size)
+    with closing(make_engine(policy.logprob_model, SFTSettings(), policy.compute)) as engine:
+        for is_limited in (False, True):
+            if is_limited:
+                torch.cuda.empty_cache()
+                allowed = torch.cuda.memory_reserved() + 6e9
+                torch.cuda.set_per_process_memory_fraction(allowed / total)
+            accumulate_gradients(engine, rows)
+            norms.append(engine.step(0.0, 1.0))
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    tokens = policy.logprob_model.tokens_per_pass
+    note = f"passes shrank to {tokens:,} tokens; gradient norm {norms[0]:.4g}, then {norms[1]:.4g}"
+    return tokens < 16384 and abs(norms[1] / norms[0] - 1) < 0.02, note
 
 
 def short_run(ranks: Ranks, folder: Path) -> CheckResult:
-    run = LakeRun(folder, ComputeSettings(precision="bf16" if HAS_GPU else "fp32", zero=2), ranks)
+    run = LakeRun(folder, ComputeSettings(zero=2), ranks, MESSAGES)
     run.train_sft()
     before, after = first_and_last_success(run.train_rl(0, iterations=60))
     return after > before + 0.05, f"success on unseen tasks went from {before:.1%} to {after:.1%}"
 
 
-def throughput(ranks: Ranks, _: Path) -> CheckResult:
-    rows, rates = make_rows(GROUPS * ranks.size), {}
-    for name, prefix_tree in (("tree", True), ("plain", False)):
-        compute = ComputeSettings(precision="bf16", prefix_tree=prefix_tree, tokens_per_pass=8192)
-        rates[name] = _reply_tokens_a_second(make_qwen(compute, ranks), rows)
-    notes = (f"{name} trains {a:,.0f} and samples {b:,.0f}" for name, (a, b) in rates.items())
-    return True, f"reply tokens a second, in groups of 8: {'; '.join(notes)}"
+def samplers(*_: object) -> CheckResult:
+    policy = make_policy(random_qwen3(SIZE))
+    stock, own = random_qwen3(SIZE, policy.model.dtype).eval(), local_sampler(policy)
+    config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=REPLY_TOKENS, eos_token_id=-1)
+    batching = ContinuousBatchingConfig(num_blocks=64 * GROUPS, return_logprobs=True)
+
+    def continuous_batching(requests: list[SamplingRequest]) -> object:
+        prompts = [list(each.prompt) for each in requests]
+        options = {"persistent_manager": True, "warmup": False, "progress_bar": False}
+        return stock.generate_batch(prompts, config, batching, **options)
+
+    reference = PrefixCacheSampler(policy)
+    rates = {
+        "Trimtab": _tokens_a_second(lambda requests: own.sample(requests, 1.0, REPLY_TOKENS)),
+        "its reference path": _tokens_a_second(lambda r: reference.sample(r, 1.0, REPLY_TOKENS)),
+        "transformers' continuous batching": _tokens_a_second(continuous_batching),
+    }
+    stock.destroy_cached_continuous_batching_manager()
+    return True, "reply tokens a second: " + ", ".join(f"{k} {v:,.0f}" for k, v in rates.items())
 
 
-def _reply_tokens_a_second(policy: Policy, rows: list[Row]) -> tuple[float, float]:
-    engine = make_engine(policy.logprob_model, SFTSettings(), policy.compute)
-    ranks = policy.logprob_model.ranks
-    local_rows = rows[: len(rows) // ranks.size]
-
-    def train() -> int:
-        accumulate_gradients(engine, rows)
-        engine.step(1e-6, 1.0)  # Its result makes the CPU wait for the GPU.
-        return len(rows) * REPLY_TOKENS
-
-    def sample() -> int:
-        requests = [
-            SamplingRequest(row.ids[:PROMPT_TOKENS], seed) for seed, row in enumerate(local_rows)
-        ]
-        samples = local_sampler(policy).sample(requests, 1.0, REPLY_TOKENS)
-        return sum(ranks.gather(sum(len(each.ids) for each in samples)))
-
-    train()
-    rates = _rate(train), _rate(sample)
-    engine.close()
-    return rates
+def _tokens_a_second(sample: Callable[[list[SamplingRequest]], object]) -> float:
+    for seed in range(2):  # The first is a warm-up.
+        requests, started = requests_for(make_rows(GROUPS, seed=seed)), time.perf_counter()
+        sample(requests)
+        synchronize()
+    return len(requests) * REPLY_TOKENS / (time.perf_counter() - started)
 
 
-def _rate(work: Callable[[], int]) -> float:
-    started = time.perf_counter()
-    return work() / (time.perf_counter() - started)
+CHECKS = {
+    check.__name__: check for check in (kernels, out_of_memory, bf16_training, short_run, samplers)
+}
 
 
-def run_rank(rank: int, size: int, folder: str) -> None:
+def report(name: str, passed: bool, note: str) -> None:
+    print(f"{'ok' if passed else 'FAILED':7}{name.replace('_', ' ')}: {note}", flush=True)
+
+
+def run_rank(rank: int, size: int, folder: str, names: list[str]) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    ranks, failures = join(choose_device(ComputeSettings()), f"file://{folder}/ranks"), 0
-    for check in (tree_against_plain, bf16_training, short_run, throughput):
-        started, name = time.perf_counter(), check.__name__.replace("_", " ")
-        passed, note = check(ranks, Path(folder))
+    ranks, failures = join(torch.device(DEVICE), f"file://{folder}/ranks"), 0
+    for name in names:
+        started, MESSAGES.texts = time.perf_counter(), []
+        passed, note = CHECKS[name](ranks, Path(folder))
         failures += not passed
         if ranks.is_main_process:
             took = f"({time.perf_counter() - started:.0f} s)"
-            print(f"{'ok' if passed else 'FAILED':7}{name}: {note} {took}", flush=True)
+            report(name, passed, " ".join([note, took, *MESSAGES.texts]))
     ranks.gather(None)
     torch.distributed.destroy_process_group()
     if failures:
         raise SystemExit(1)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--processes", type=int, default=torch.cuda.device_count() or 1)
-    processes = parser.parse_args().processes
+    parser.add_argument("--checks", nargs="*", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--families", nargs="*", choices=FAMILIES, default=CHECKED_FAMILIES)
+    arguments, cores = parser.parse_args(), len(os.sched_getaffinity(0))
+    processes = arguments.processes
     print(f"{processes} of {torch.cuda.get_device_name() if HAS_GPU else 'CPU'}", flush=True)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // processes)))
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (processes, folder), processes)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // processes)))
+    # The families mostly compile, so they run on spare cores beside the other checks.
+    with ProcessPoolExecutor(max(1, cores // 4), get_context("spawn")) as pool:
+        families = pool.map(check_family, arguments.families)
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(run_rank, (processes, folder, arguments.checks), processes)
+        results = list(families)
+    for result in results:
+        report("errors in fp32", *result)
+    raise SystemExit(not all(passed for passed, _ in results))
+
+
+if __name__ == "__main__":
+    main()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.build import Builder
+from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.envs.contract import Step
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.episodes import Task, episodes_of, turns_of
@@ -57,11 +58,14 @@ class LakeRun:
     folder: Path
     compute: ComputeSettings
     ranks: Ranks = SINGLE_PROCESS
+    callback: Callback = NO_CALLBACK
 
     def builder(self, seed: int = 0, env: str = "frozenlake", **rl: Any) -> Builder:
         """Returns the builder of a run. `rl` overrides keys of the `rl` section."""
         sections = {"seed": seed, "env": {"name": env}, "rl": RL | rl, "compute": self.compute}
-        return Builder(Settings.model_validate(SETTINGS | sections), self.folder, ranks=self.ranks)
+        return Builder(
+            Settings.model_validate(SETTINGS | sections), self.folder, self.callback, self.ranks
+        )
 
     def train_sft(self) -> None:
         """Trains the warm start on the expert's episodes."""

@@ -113,11 +113,14 @@ def test_layers_compile_whole_and_once_for_every_size(compilations, messages):
     probes.enable_gpu_kernels(policy.logprob_model)
     sampler = PagedSampler(policy)
     assert sampler.check() is None
+    at_start_up = compilations.frame_count
     for length in (3, 64, 1000):
         policy.logprob_model.compute_logprobs([Row.of_turn((5,) * length, (6, 7, 8))])
         sampler.sample([SamplingRequest((length % 7,) * length, 0)] * 9, 1.0, 2)
     assert (policy.logprob_model.compile_layers, messages.texts) == (True, [])
-    assert compilations.frame_count == 3  # A layer for training, one for sampling, and the head.
+    # They are a layer for training, one for sampling, the head, and one more that the package
+    # `kernels` causes by changing a global. A break in a graph would add several.
+    assert compilations.frame_count == at_start_up <= 4
 
 
 @pytest.mark.slow

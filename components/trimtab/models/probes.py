@@ -1,5 +1,6 @@
 """Checks each fast path against a simpler one at start-up, on the very model that will run."""
 
+import logging
 import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -30,6 +31,7 @@ def failure_of(check: Callable[[], str | None]) -> str | None:
     try:
         return check()
     except Exception as error:  # An unsupported architecture or compiler can raise anything.
+        logging.getLogger(__name__).debug("A start-up check failed.", exc_info=True)
         return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 

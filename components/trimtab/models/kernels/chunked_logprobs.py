@@ -124,14 +124,14 @@ class _ChunkedLogprobs(torch.autograd.Function):
         constant = (grad_entropy * entropy).index_add(0, pairs.rows, grad_logp).neg()
         by_state = logsumexp, constant, -grad_entropy
         # A target's two terms nearly cancel when it is likely, so they are added before rounding.
-        by_pair = (each[pairs.rows] for each in by_state)
-        grad_target = _grad_raw(raw_target, *by_pair, *transform, grad_logp)
+        by_pair = [each[pairs.rows] for each in by_state]
+        grad_target = _grad_raw(raw_target, by_pair, transform, grad_logp)
         columns = [each[:, None] for each in by_state]
         grad_states = torch.zeros_like(states, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for vocab_slice, raw, pair_slice, entries in _slices(states, weight, bias, pairs):
-            grad_raw = gradient(raw, *columns, *transform)
+            grad_raw = gradient(raw, columns, transform)
             grad_raw[entries] = grad_target[pair_slice]
             grad_states += linear(grad_raw, weight[vocab_slice].T)
             if grad_weight is not None:
@@ -177,15 +177,12 @@ def _softmax_statistics(
 
 def _grad_raw(
     raw: Tensor,
-    logsumexp: Tensor,
-    constant: Tensor,
-    logp_coef: Tensor,
-    scale: float,
-    softcap: float | None,
-    temperature: float,
+    by_state: list[Tensor],
+    transform: tuple[float, float | None, float],
     grad_logp: Tensor | None = None,
 ) -> Tensor:
     """A logit's gradient is p * (constant + logp_coef * log p), plus `grad_logp` for a target."""
+    (logsumexp, constant, logp_coef), (scale, softcap, temperature) = by_state, transform
     logits = _logits(raw, scale, softcap, temperature)
     logp = logits - logsumexp
     grad = torch.addcmul(constant, logp_coef, logp).mul_(logp.exp_())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,9 +15,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @cache
 def compiled(function: Function) -> Function:
     """Returns the function compiled with dynamic shapes, so that a new size compiles nothing."""
-    from torch._dynamo import config
-    from torch.fx.experimental import _config as shape_config
-
+    config, shape_config = map(
+        import_module, ("torch._dynamo.config", "torch.fx.experimental._config")
+    )
     optimized = torch.compile(function, dynamic=True)
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -88,7 +88,7 @@ def _attend(
         kernel_options=_KERNEL_OPTIONS,
         return_aux=AuxRequest(lse=sinks is not None),
     )
-    if sinks is not None:
+    if sinks is not None and aux.lse is not None:
         output = (output * (aux.lse - sinks[:, None]).sigmoid()[..., None]).to(output.dtype)
     return output.squeeze(0).transpose(0, 1)
 
@@ -126,13 +126,16 @@ def tree_block_mask(
     def is_near_ancestor(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return (k <= q) & (q < ends[k]) & (depths[q] < limits[k])
 
-    lists: list[Any] = []
-    for table in (some & ~every, every, (some & ~every).T, every.T):
+    def listed(table: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
         chosen_first = np.argsort(~table, axis=1, kind="stable")
-        lists += [upload(table.sum(axis=1)[None, None]), upload(chosen_first[None, None])]
+        return upload(table.sum(axis=1)[None, None]), upload(chosen_first[None, None])
+
     return BlockMask(
         (len(end), len(end)),
-        *lists,
+        *listed(some & ~every),
+        *listed(every),
+        *listed((some & ~every).T),
+        *listed(every.T),
         BLOCK_SIZE=(BLOCK_SIZE, BLOCK_SIZE),
         mask_mod=is_near_ancestor if window else is_ancestor,
     )
