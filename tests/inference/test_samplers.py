@@ -125,6 +125,7 @@ def test_episodes_that_outgrow_the_cache_pay_only_for_the_part_that_does_not_fit
             ]
         return samples, sum(seen)
 
-    (expected, all_held), (samples, one_too_many) = last_turn(1000), last_turn(370)
+    # All eight histories are 400 tokens, so they run in one batch, in two, and in three.
+    (expected, all_held), (_, in_two), (samples, in_three) = map(last_turn, (1000, 370, 160))
     assert_same(samples, expected)
-    assert all_held < one_too_many < 2 * 50  # All eight histories are 400 tokens.
+    assert all_held == in_two < in_three < 6 * 50

@@ -2,9 +2,12 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -18,6 +21,10 @@ from trimtab.models.policy import Policy
 from trimtab.models.prefix_tree import Branch, PrefixTree, pack_by_prefix
 
 _MAX_LOGITS_PER_CHUNK = 1 << 23
+_MIN_EVICTED_SHARE = 1 / 8
+_EMPTY_PATH = np.empty(0, np.int64)
+
+_Path = NDArray[np.int64]
 
 
 class PrefixKVCache:
@@ -38,17 +45,23 @@ class PrefixKVCache:
             self._computed += len(hidden)
         return self._head(self._states["hidden"][list(nodes)])
 
-    def keep_only(self, sequences: Iterable[Ids]) -> None:
-        """Evicts every node that is not a prefix of these sequences, and renumbers the rest."""
+    def keep_only(self, sequences: Sequence[Ids]) -> None:
+        """Evicts every node that is not a prefix of these sequences, and renumbers the rest.
+
+        It does nothing if that would free too little to be worth copying the rest.
+        """
+        paths = [self.tree.find(ids) for ids in sequences]
+        if len(set().union(*paths)) > (1 - _MIN_EVICTED_SHARE) * len(self.tree):
+            return
         tree, kept = PrefixTree(), list[int]()
-        for ids in sequences:
-            path = self.tree.find(ids)
+        for ids, path in zip(sequences, paths, strict=True):
             del path[bisect_left(path, self._computed) :]  # Proposals may not have run.
             tree.add(ids[: len(path)])
             for branch in tree.take_new():
                 kept += path[branch.start :]
+        rows = torch.tensor(kept, dtype=torch.int64, device=self._model.device)
         for states in self._states.values():
-            states[: len(kept)] = states[kept]
+            states[: len(kept)] = states.index_select(0, rows)
         self.tree, self._computed = tree, len(kept)
 
     def extend(self, name: object, values: Tensor) -> Tensor:
@@ -136,7 +149,7 @@ class PrefixCacheSampler(Sampler):
         self._clear_node_lookups()
 
     def _clear_node_lookups(self) -> None:
-        self._prompt_paths: dict[Ids, list[int]] = {}
+        self._prompt_paths: dict[Ids, _Path] = {}
         self._top_tokens: dict[tuple[int, float], tuple[int, float]] = {}
 
     @torch.inference_mode()
@@ -148,10 +161,12 @@ class PrefixCacheSampler(Sampler):
             SequenceState(request, temperature, max_tokens, stop_ids) for request in requests
         ]
         batches = pack_by_prefix([request.prompt for request in requests], budget, max_tokens)
-        for batch in batches:
+        for number, batch in enumerate(batches):
             if len(self._cache.tree) > budget:
                 # Always keep the first batch. If each kept its own, it would evict the next one.
-                self._cache.keep_only(requests[index].prompt for index in batches[0])
+                # One more is held beside it in any case, so the second stays until it has run.
+                kept = chain.from_iterable(batches[: 2 if number < 2 else 1])
+                self._cache.keep_only([requests[index].prompt for index in kept])
                 self._clear_node_lookups()
             try:
                 self._generate([sequences[index] for index in batch], temperature, max_tokens)
@@ -165,7 +180,7 @@ class PrefixCacheSampler(Sampler):
     def _generate(
         self, sequences: list[SequenceState], temperature: float, max_tokens: int
     ) -> None:
-        paths: dict[SequenceState, list[int]] = {sequence: [] for sequence in sequences}
+        paths = dict.fromkeys(sequences, _EMPTY_PATH)
         while paths:
             waiting: defaultdict[int, list[SequenceState]] = defaultdict(list)
             for sequence, path in paths.items():
@@ -173,21 +188,24 @@ class PrefixCacheSampler(Sampler):
                 if sequence.stop_reason:
                     continue
                 path = paths[sequence] = self._extend_path(sequence, path, max_tokens)
-                top = self._top_tokens.get((path[-1], temperature))
+                node = int(path[-1])
+                top = self._top_tokens.get((node, temperature))
                 if not (top and sequence.try_append_top(*top)):
-                    waiting[path[-1]].append(sequence)
+                    waiting[node].append(sequence)
             self._sample_next(waiting, temperature)
             paths = {sequence: path for sequence, path in paths.items() if not sequence.stop_reason}
 
-    def _extend_path(self, sequence: SequenceState, path: list[int], max_tokens: int) -> list[int]:
+    def _extend_path(self, sequence: SequenceState, path: _Path, max_tokens: int) -> _Path:
         """Extends the sequence's path of tree nodes to its last token, and adds a proposal."""
         tree, prompt, ids = self._cache.tree, sequence.request.prompt, sequence.ids
         size_before = len(tree)
-        if not path:
-            path = self._prompt_paths[prompt] = self._prompt_paths.get(prompt) or tree.add(prompt)
-        path = tree.add(ids[len(path) - len(prompt) :], path)
+        if not len(path):
+            if prompt not in self._prompt_paths:
+                self._prompt_paths[prompt] = tree.extend(path, prompt)
+            path = self._prompt_paths[prompt]
+        path = tree.extend(path, ids[len(path) - len(prompt) :])
         if len(tree) > size_before and not sequence.request.grammar:
-            tree.add(self._proposer.propose(ids, max_tokens - len(ids) - 1), path)
+            tree.extend(path, self._proposer.propose(ids, max_tokens - len(ids) - 1))
         return path
 
     def _sample_next(self, waiting: dict[int, list[SequenceState]], temperature: float) -> None:

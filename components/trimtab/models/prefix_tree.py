@@ -49,15 +49,20 @@ class PrefixTree:
 
     def add(self, tokens: Sequence[int], under: Sequence[int] = ()) -> list[int]:
         """Extends the path `under` by `tokens`, creating nodes as needed, and returns it whole."""
+        path: list[int] = self.extend(np.array(under, np.int64), tokens).tolist()
+        return path
+
+    def extend(self, under: NDArray[np.int64], tokens: Sequence[int]) -> NDArray[np.int64]:
+        """Is `add` for paths as arrays, which is faster when a long path gets a few more tokens."""
+        if not tokens:
+            return under
         nodes, size_before = self._nodes, len(self._nodes)
-        path = list(under)
-        node = path[-1] if path else _ROOT
-        for token in tokens:
-            # One integer for the pair: millions of tuples would keep the garbage collector busy.
-            node = nodes.setdefault(node << 32 | token, len(nodes))
-            path.append(node)
+        node = int(under[-1]) if len(under) else _ROOT
+        # One integer for the pair: millions of tuples would keep the garbage collector busy.
+        added = [node := nodes.setdefault(node << 32 | token, len(nodes)) for token in tokens]
+        path = np.concatenate((under, added))
         if created := len(nodes) - size_before:
-            self._new.append(Branch(np.array(path), tokens[-created:]))
+            self._new.append(Branch(path, tokens[-created:]))
         return path
 
     def find(self, tokens: Sequence[int]) -> list[int]:
