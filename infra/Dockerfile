@@ -1,10 +1,11 @@
 # From the checkout's root:
 #   docker build --file infra/Dockerfile --target cpu --tag trimtab:cpu .
-#   docker build --file infra/Dockerfile --target cuda --tag trimtab:cuda .    # with vLLM
+#   docker build --file infra/Dockerfile --target cuda --tag trimtab:cuda .    # with vLLM and ALFWorld
 FROM astral/uv:0.13.15 AS uv
 
 FROM scratch AS files
-COPY pyproject.toml README.md infra/requirements.txt infra/install.sh /src/
+COPY pyproject.toml README.md infra/install.sh /src/
+COPY infra/requirements.txt infra/requirements-alfworld.txt infra/requirements-vllm.txt /src/
 COPY components /src/components
 COPY flows /src/flows
 
