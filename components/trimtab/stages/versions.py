@@ -22,14 +22,20 @@ class StageVersion:
         return 1 + len(self.fixes)
 
 
+_MODEL_FIXES = (
+    "LoRA on the experts of a mixture was exported as random weights, the log-probs of a LongRoPE "
+    "model depended on its batch, and Gemma 4's gradients were wrong with activation "
+    "checkpointing. Other models are not affected."
+)
+
 # To raise a stage's version, append a sentence to its `fixes`.
 VERSIONS = {
     "tasks": StageVersion("data/tasks/test.jsonl"),
     "collect": StageVersion("reports/collect.json"),
     "validate_demos": StageVersion("reports/validation/demos/docs/stage.json"),
-    "sft": StageVersion("models/sft/trimtab.json"),
+    "sft": StageVersion("models/sft/trimtab.json", (_MODEL_FIXES,)),
     "validate_rollouts": StageVersion("reports/validation/rollouts/docs/stage.json"),
-    "rl": StageVersion("reports/rl_summary.json"),
+    "rl": StageVersion("reports/rl_summary.json", (_MODEL_FIXES,)),
     "evaluate": StageVersion("reports/evaluation.json"),
 }
 
