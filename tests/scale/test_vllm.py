@@ -8,15 +8,17 @@ import psutil
 import pytest
 import torch
 
-from helpers import PROMPT, ROOT, is_gone, lake_tasks, make_rollouts
+from families import FAMILIES, ORIGINAL_CONTEXT
+from helpers import PROMPT, ROOT, is_gone, lake_tasks, make_rollouts, make_tokenizer
 from qwen import write_small_qwen
 from services import VLLM, VLLM_FLAGS, VLLM_PYTHON, needs_vllm
 from trimtab.episodes import Row, StopReason, episodes_of, turns_of
-from trimtab.errors import DivergedError, TrimtabError
+from trimtab.errors import DivergedError, SettingsError, TrimtabError
 from trimtab.inference.base import SamplingRequest
 from trimtab.inference.settings import SamplerSettings
 from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.pool import ServerPool
+from trimtab.inference.vllm.process import first_error
 from trimtab.inference.vllm.sampler import VllmSampler
 from trimtab.inference.vllm.transfer import buckets, update_info
 from trimtab.models.policy import Policy
@@ -119,6 +121,80 @@ def test_a_stale_prefix_cache_stops_the_run(sampler, policy, monkeypatch):
     monkeypatch.setattr(VllmClient, "call", without_pause)
     with pytest.raises(TrimtabError, match="is not sampling from the policy"):
         sampler.update_weights(1)
+
+
+def with_errors(monkeypatch, error_at):
+    """Adds `error_at(request, token)` to the server's log-probs, and returns the prompts sent."""
+    complete, prompts = VllmClient.complete, []
+
+    def faulty(client, prompt, *more):
+        ids, logprobs = complete(client, prompt, *more)
+        prompts.append(prompt)
+        return ids, [each + error_at(len(prompts) - 1, at) for at, each in enumerate(logprobs)]
+
+    monkeypatch.setattr(VllmClient, "complete", faulty)
+    return prompts
+
+
+@pytest.mark.parametrize(
+    ("limits", "error_at", "outcome"),
+    [
+        ({}, lambda request, at: 2.0 * (request == at == 0), 0),
+        ({}, lambda request, at: 0.3 * (request < 4), 1),
+        ({}, lambda request, at: 0.3, "on average, and sampler.max_mean_gap allows 0.1"),
+        ({}, lambda request, at: math.nan if at == 3 else 0, "off by nan"),
+        ({"max_gap": 0.5}, lambda request, at: 0.3, 0),
+        ({"max_gap": 0.5}, lambda request, at: at == 0, "sampler.max_gap allows 0.5"),
+        ({"max_mean_gap": 0.5}, lambda request, at: 0.3, 0),
+    ],
+)
+def test_in_bf16_the_probe_judges_the_mean_and_looks_twice(
+    pool, qwen, monkeypatch, limits, error_at, outcome
+):
+    policy = Policy.load(qwen, PROMPT, ComputeSettings(device="cpu", precision="bf16"))
+    monkeypatch.setattr(pool, "settings", pool.settings.model_copy(update=limits))
+    sampler, prompts = VllmSampler(pool, policy, 40), with_errors(monkeypatch, error_at)
+    if isinstance(outcome, str):
+        with pytest.raises(TrimtabError, match=outcome):
+            sampler.update_weights(1)
+    else:
+        sampler.update_weights(1)
+        assert sampler.metrics["probe_repeated"] == outcome
+    whole = policy.chat_tokenizer.encode_prompt([{"role": "user", "content": "Tell"}])
+    assert {(each[0], len(each), each[-1]) for each in prompts} == {(whole[0], 24, whole[-1])}
+
+
+def test_a_server_in_fp32_does_not_multiply_in_tf32(pool):
+    children = [each for each in psutil.Process().children(recursive=True) if not is_gone(each.pid)]
+    servers = [each for each in children if "--dtype=float32" in each.cmdline()]
+    assert "ieee" in {each.environ().get("TRITON_F32_DEFAULT") for each in servers}
+
+
+def test_a_server_that_would_take_the_long_rope_factors_is_refused(pool, tmp_path):
+    policy = Policy.of(FAMILIES["Phi"](), make_tokenizer(), PROMPT, ComputeSettings(device="cpu"))
+    settings = SamplerSettings(engine="vllm", servers=[pool.clients[0].url])
+    own = ServerPool(settings, ORIGINAL_CONTEXT, tmp_path / "weights", tmp_path, SINGLE_PROCESS)
+    with closing(own), pytest.raises(SettingsError, match=f"--max-model-len {ORIGINAL_CONTEXT}"):
+        own.load(policy)
+
+
+def test_gemma_2_is_served_and_reloaded_with_its_tied_head(tmp_path):
+    model, compute = FAMILIES["Gemma 2"](), ComputeSettings(device="cpu")
+    policy, settings = (
+        Policy.of(model, make_tokenizer(), PROMPT, compute),
+        SamplerSettings(**STARTED),
+    )
+    with closing(ServerPool(settings, 64, tmp_path / "weights", tmp_path, SINGLE_PROCESS)) as pool:
+        sampler = VllmSampler(pool, policy, 64)
+        for version in range(2):
+            nudge(policy, 0.02)
+            sampler.update_weights(version)
+            assert sampler.metrics["probe_gap"] < 1e-3
+
+
+def test_a_failed_start_names_the_error_and_not_a_warning():
+    log = "(pid=1) WARNING 12-29 like `OSError: [Errno 24]`\n(pid=1) ERROR 12-29 KeyError: 'head'\n"
+    assert first_error(log) == "KeyError: 'head'"
 
 
 def test_diverged_weights_are_kept_from_the_server_and_left_to_the_guard(sampler, policy):

@@ -1,9 +1,11 @@
 """Starts and stops a vLLM server process."""
 
 import os
+import re
 import shlex
 import shutil
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -26,7 +28,9 @@ _NOT_INHERITED = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "P
 def server_command(settings: SamplerSettings) -> list[str]:
     """Splits `sampler.command` into arguments, and resolves its program to a path."""
     program, *arguments = shlex.split(settings.command)
-    if not (found := shutil.which(Path(program).expanduser())):
+    # `make install-gpu` links vLLM into Trimtab's environment, which need not be activated.
+    path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    if not (found := shutil.which(Path(program).expanduser(), path=path)):
         raise SettingsError(
             f"sampler.command: there is no program '{program}'. Install vLLM in an environment of "
             "its own (make install-gpu), and give the path, as in `/opt/vllm/bin/vllm serve`."
@@ -61,9 +65,8 @@ class VllmProcess:
         deadline = time.monotonic() + self._timeout
         while not self.client.is_up():
             if self._process.exit_code is not None:
-                lines = self._log.read_text(errors="replace").splitlines()
-                cause = next((line for line in lines if "error:" in line.lower()), "")
-                raise SettingsError(f"vLLM ended as it started. {cause[-300:]} See {self._log}.")
+                cause = first_error(self._log.read_text(errors="replace"))
+                raise SettingsError(f"vLLM ended as it started. {cause} See {self._log}.")
             if time.monotonic() > deadline:
                 raise TransientError(
                     f"vLLM was not up in {self._timeout:g} s (sampler.timeout). See {self._log}."
@@ -73,6 +76,13 @@ class VllmProcess:
     def close(self) -> None:
         self.client.close()
         self._process.close()
+
+
+def first_error(log: str) -> str:
+    """Returns the first error in a server's log. Warnings may quote errors that did no harm."""
+    lines = (line for line in log.splitlines() if " WARNING " not in line)
+    found = (re.search(r"\w*error: .*", line, re.IGNORECASE) for line in lines)
+    return next((each[0][:300] for each in found if each), "")
 
 
 def server_environment() -> dict[str, str]:
