@@ -1,9 +1,17 @@
 """The settings that say which model to train and how to run it."""
 
+from collections.abc import Callable
 from os import PathLike, fspath
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from trimtab.utils.settings import Section
 
@@ -87,6 +95,14 @@ class ComputeSettings(Section):
     """Tokens per micro-batch. `auto` is 2,048 on a CPU, and follows a GPU's free memory."""
     cache_tokens: Budget = "auto"
     """Tokens in the local sampler's cache. `auto` is 32,768 on a CPU, and follows a GPU's too."""
+
+    @field_validator("tokens_per_pass", "cache_tokens", mode="wrap")
+    @classmethod
+    def _one_message_for_both_choices(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise ValueError("should be a positive whole number or 'auto'") from None
 
     def zero_stage(self, processes: int) -> int:
         """Returns the ZeRO stage to use, which is 0 for one fp32 process without offload."""

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from transformers import AutoModelForCausalLM, PretrainedConfig
+from transformers import PretrainedConfig
 
 from trimtab.models.budgets import TokenCosts, cache_tokens, tokens_per_pass
 from trimtab.models.kernels.chunked_logprobs import LOGITS_PER_SLICE
+from trimtab.models.loading import auto_class
 from trimtab.models.lora import add_adapters
 from trimtab.models.prefix_tree import pass_limit
 from trimtab.models.settings import ComputeSettings, LoraSettings
@@ -30,7 +31,7 @@ class Shape:
     @classmethod
     def of(cls, config: PretrainedConfig, lora: LoraSettings | None) -> Self:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config)
+            model = auto_class(config).from_config(config)
             parameters = model.num_parameters()
             if lora:
                 add_adapters(model, lora, 0)
