@@ -7,7 +7,7 @@ from trimtab.models.kernels import onednn_linear
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
-@pytest.mark.parametrize("outputs", [256, 272, 250])
+@pytest.mark.parametrize("outputs", [256, 272, 250, 2048])
 @pytest.mark.parametrize("rows", [(), (0,), (1, 1), (2, 5), (64,), (65,)], ids=str)
 def test_a_product_with_few_rows_is_the_default_one(rows, outputs, is_transposed, monkeypatch):
     monkeypatch.setattr(onednn_linear, "_prefers_onednn", lambda: False)

@@ -16,6 +16,8 @@ from torch import Tensor
 _MIN_WEIGHT_ELEMENTS = 1 << 16
 _MAX_FEW_ROWS = 64
 _MIN_SLICE_WIDTH, _MAX_SLICE_WIDTH = 16, 64
+_MIN_SWAPPED_ELEMENTS, _SWAPPED_ROWS = 1 << 19, range(4, 33)
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def linear(rows: Tensor, weight: Tensor) -> Tensor:
@@ -23,16 +25,29 @@ def linear(rows: Tensor, weight: Tensor) -> Tensor:
     if not _is_large_cpu_fp32(weight):
         return rows @ weight.T
     if _prefers_onednn():
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
-        return output
+        return _onednn_linear(rows, weight)
+    if rows.numel() > _MAX_FEW_ROWS * weight.shape[1]:
+        return rows @ weight.T
+    output = _few_rows_linear(rows.reshape(-1, weight.shape[1]), weight)
+    return output.view(*rows.shape[:-1], len(weight))
+
+
+def _few_rows_linear(rows: Tensor, weight: Tensor) -> Tensor:
     outputs, inputs = weight.shape
-    width = math.gcd(outputs, _MAX_SLICE_WIDTH)
-    if rows.numel() > _MAX_FEW_ROWS * inputs or width < _MIN_SLICE_WIDTH:
+    is_tall = outputs > inputs and weight.numel() >= _MIN_SWAPPED_ELEMENTS
+    if _HAS_ONEDNN and is_tall and len(rows) in _SWAPPED_ROWS and weight.is_contiguous():
+        # With the operands swapped, oneDNN reads the weight in place and repacks only the rows.
+        return _onednn_linear(weight, rows).T.contiguous()
+    if (width := math.gcd(outputs, _MAX_SLICE_WIDTH)) < _MIN_SLICE_WIDTH:
         return rows @ weight.T
     # As a batch of slices of the weight, the product gives each thread its own slices to read.
-    slices = weight.view(-1, width, inputs).mT
-    sliced = torch.bmm(rows.reshape(1, -1, inputs).expand(outputs // width, -1, -1), slices)
-    return sliced.transpose(0, 1).reshape(*rows.shape[:-1], outputs)
+    sliced = torch.bmm(rows.expand(outputs // width, -1, -1), weight.view(-1, width, inputs).mT)
+    return sliced.transpose(0, 1).flatten(1)
+
+
+def _onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return output
 
 
 def use_onednn_linear(model: torch.nn.Module) -> None:
@@ -76,5 +91,5 @@ def _prefers_onednn() -> bool:
     with suppress(OSError):
         is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
         has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-        return is_amd and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        return is_amd and has_avx512 and _HAS_ONEDNN
     return False
