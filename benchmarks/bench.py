@@ -1,6 +1,7 @@
 """Compares Trimtab's speed with TRL's and with the machine's peak, into reports/bench.json.
 
-`make bench` runs it. Name parts to run only those. Nothing else should be running.
+`make bench` runs it. It takes the GPU's parts if there is a GPU, and otherwise the CPU's. Name
+parts to run only those. Nothing else should be running.
 """
 
 import argparse
@@ -15,15 +16,19 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from speed.workloads import WORKLOADS, Workload
+import torch
+
+from speed.workloads import GPU_WORKLOADS, WORKLOADS, Workload
 from trimtab.utils.files import write_json
 
 ROOT = Path(__file__).resolve().parents[1]
-TRL_PYTHON = ROOT / ".venv/trl/bin/python"
-ITERATIONS = 6
-"""The first is a warm-up. `multiturn` runs only 4, since each takes TRL minutes."""
+TRL_PYTHON = Path(os.environ.get("BENCH_TRL_PYTHON", ROOT / ".venv/trl/bin/python"))
+ITERATIONS = 4
+"""The first is a warm-up. Where each takes TRL long, there is one fewer."""
 TRL_ROWS_PER_PASS = 8
 """This is TRL's default. The whole batch at once is no faster, and takes twice the memory."""
+TRL_ROWS_ON_GPU = {"multiturn": 8, "long_replies": 32}
+"""These come to about 13,000 tokens, which keeps a GPU busy and fits in 80 GB at 1.7B."""
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 """Trimtab uses these allocator settings, so TRL gets them too."""
 SMALL = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
@@ -34,7 +39,8 @@ Result = dict[str, Any]
 
 
 def measured(module: str, python: Path | str = sys.executable, **arguments: Any) -> Result:
-    variables = {"PYTHONPATH": str(ROOT / "benchmarks")}
+    paths = [ROOT / "benchmarks", ROOT / "components", os.environ.get("PYTHONPATH")]
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
     variables |= ALLOCATOR if python == TRL_PYTHON else {}
     printed = subprocess.check_output(
         [python, "-m", "speed", module, json.dumps(arguments)], env=os.environ | variables
@@ -52,31 +58,63 @@ def typical(result: Result, key: str = "seconds") -> float:
     return median(result[key][1:] or result[key])
 
 
+def trl(work: Workload, iterations: int, **options: Any) -> dict[str, Result]:
+    """Measures TRL with each of its two samplers."""
+    found = {
+        sampler: measured(
+            "trl_side",
+            TRL_PYTHON,
+            shape=asdict(work),
+            iterations=iterations,
+            continuous_batching=sampler != "generate",
+            **options,
+        )
+        for sampler in ("generate", "continuous batching")
+    }
+    for each in found.values():
+        assert each["tokens_sampled"] == each["tokens_trained"] == work.sampled_tokens
+    return found
+
+
+def compare(theirs: dict[str, Result], own: Result, machine: Result) -> tuple[Result, str]:
+    """The ratio is against the faster of TRL's samplers."""
+    ratio, share = min(map(typical, theirs.values())) / typical(own), update_share(own, machine)
+    sides = {f"TRL with {name}": each for name, each in theirs.items()} | {"Trimtab": own}
+    times = (f"{name} {typical(x):.2f} s, {x['peak_gb']:.2f} GB" for name, x in sides.items())
+    text = f"{ratio:.2f}x  {'; '.join(times)}; {typical(own, 'tokens_distinct'):.0f} of "
+    text += f"{theirs['generate']['tokens_rows']} tokens distinct; "
+    text += f"update at {share:.0%} of {machine['gflops']:.0f} GFLOP/s"
+    found = {"ratio": ratio, "trl": theirs, "trimtab": own, "machine": machine, "update": share}
+    return found, " ".join([text, *own["messages"]])
+
+
+def update_share(own: Result, machine: Result, is_lora: bool = False) -> float:
+    """Returns the update's rate on distinct tokens, as a share of the machine's matrix rate."""
+    forward, attention = typical(own, "forward_operations"), typical(own, "attention_operations")
+    # A backward pass costs two forward ones, or one where a weight is frozen.
+    operations = 2 * forward + attention if is_lora else 3 * forward
+    return operations / typical(own, "seconds_update") / 1e9 / machine["gflops"]
+
+
 def beside_trl(name: str) -> tuple[Result, str]:
-    work, rows = WORKLOADS[name], TRL_ROWS_PER_PASS
-    iterations = 4 if work.turns > 1 else ITERATIONS
-    theirs = measured(
-        "trl_side", TRL_PYTHON, shape=asdict(work), iterations=iterations, rows_per_pass=rows
-    )
-    assert theirs["tokens_sampled"] == theirs["tokens_trained"] == work.sampled_tokens
-    own, machine = ours(work, iterations), measured("machine")
-    ratio = typical(theirs) / typical(own)
-    rate = 3 * typical(own, "forward_operations") / typical(own, "seconds_update") / 1e9
-    shares = {key: rate / machine[key] for key in ("gflops", "best_gflops")}
-    text = (
-        f"{ratio:.2f}x  TRL {typical(theirs):.1f} s, {theirs['peak_gb']:.2f} GB; "
-        f"Trimtab {typical(own):.1f} s, {own['peak_gb']:.2f} GB; "
-        f"{typical(own, 'tokens_distinct'):.0f} of {theirs['tokens_rows']} tokens distinct; "
-        f"update at {shares['gflops']:.0%} of torch.mm's {machine['gflops']:.0f} GFLOP/s, "
-        f"{shares['best_gflops']:.0%} of the best kernel's {machine['best_gflops']:.0f}"
-    )
-    return {
-        "ratio": ratio,
-        "trl": theirs,
-        "trimtab": own,
-        "machine": machine,
-        "update": shares,
-    }, text
+    work = WORKLOADS[name]
+    iterations = ITERATIONS - (work.turns > 1)
+    theirs = trl(work, iterations, rows_per_pass=TRL_ROWS_PER_PASS, onednn=True)
+    return compare(theirs, ours(work, iterations), measured("machine"))
+
+
+def beside_trl_on_gpu(size: str, name: str) -> tuple[Result, str]:
+    work = GPU_WORKLOADS[name]
+    theirs = trl(work, ITERATIONS - 1, rows_per_pass=TRL_ROWS_ON_GPU[name], qwen3=size)
+    return compare(theirs, ours(work, qwen3=size), measured("machine", device="cuda"))
+
+
+def update_on_gpu(**rl: Any) -> tuple[Result, str]:
+    own = ours(GPU_WORKLOADS["multiturn"], qwen3="4B", rl=rl)
+    share = update_share(own, machine := measured("machine", device="cuda"), "lora" in rl)
+    text = f"{share:.0%} of {machine['gflops']:.0f} GFLOP/s; "
+    text += f"update {typical(own, 'seconds_update'):.2f} s, {own['peak_gb']:.1f} GB"
+    return {"update": share, "trimtab": own, "machine": machine}, " ".join([text, *own["messages"]])
 
 
 def sampo_shape() -> tuple[Result, str]:
@@ -148,17 +186,30 @@ PARTS: dict[str, Callable[[], tuple[Result, str]]] = {
     "webshop": partial(real_prompts, "webshop", 3, nouns="approximate"),
     "overhead": overhead,
 }
+GPU_PARTS: dict[str, Callable[[], tuple[Result, str]]] = {
+    **{
+        f"gpu_{size}_{name}": partial(beside_trl_on_gpu, size, name)
+        for size in ("0.6B", "1.7B")
+        for name in GPU_WORKLOADS
+    },
+    "gpu_4B_lora": partial(update_on_gpu, lora={}),
+    "gpu_4B": update_on_gpu,
+}
+"""The last needs more than 80 GB, so it runs only when it is named."""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    names = parser.parse_args().parts or list(PARTS)
-    if unknown := set(names) - PARTS.keys():
-        parser.error(f"no part {unknown.pop()}. Choose from {', '.join(PARTS)}")
+    parts, has_gpu = PARTS | GPU_PARTS, torch.cuda.is_available()
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    names = parser.parse_args().parts or ([*GPU_PARTS][:-1] if has_gpu else [*PARTS])
+    if unknown := set(names) - parts.keys():
+        parser.error(f"no part {unknown.pop()}. Choose from {', '.join(parts)}")
+    if not has_gpu and (needy := set(names) & GPU_PARTS.keys()):
+        parser.error(f"{min(needy)} needs a GPU, and PyTorch finds none")
     report, table = {}, []
     for name in names:
-        report[name], line = PARTS[name]()
-        table.append(f"{name:15} {line}")
+        report[name], line = parts[name]()
+        table.append(f"{name:22} {line}")
         print(table[-1], file=sys.stderr)
         write_json(ROOT / "reports/bench.json", report)
     print("", *table, sep="\n")

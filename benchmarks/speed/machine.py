@@ -1,28 +1,34 @@
-"""Measures the fp32 rate of large matrix products, by `torch.mm` and by Trimtab's kernel."""
+"""Measures the rate of large matrix products: in fp32 on a CPU, and in bf16 on a GPU."""
 
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import torch
 
+from speed.random_models import synchronize
 from trimtab.models.kernels.onednn_linear import linear
 from trimtab.utils.runtime import keep_freed_memory
 
-_SIZE, _REPEATS = 2048, 30
+_REPEATS = 30
 
 
-def measure() -> dict[str, float]:
+def measure(device: str = "cpu") -> dict[str, Any]:
+    """On a CPU, the rate is that of the faster of `torch.mm` and Trimtab's kernel."""
+    if device == "cuda":
+        matrices = torch.randn(2, 8192, 8192, device=device, dtype=torch.bfloat16)
+        return {"gflops": _gflops(torch.mm, matrices), "device": torch.cuda.get_device_name()}
     keep_freed_memory()
-    stock, own = _gflops(torch.mm), _gflops(linear)
-    return {"gflops": stock, "best_gflops": max(stock, own), "threads": torch.get_num_threads()}
+    rates = [_gflops(multiply, torch.randn(2, 2048, 2048)) for multiply in (torch.mm, linear)]
+    return {"gflops": max(rates), "threads": torch.get_num_threads()}
 
 
-def _gflops(multiply: Callable[..., object]) -> float:
-    left, right = torch.randn(2, _SIZE, _SIZE)
+def _gflops(multiply: Callable[..., object], matrices: torch.Tensor) -> float:
     seconds = []
     for _ in range(_REPEATS):
         started = time.perf_counter()
-        multiply(left, right)
+        multiply(*matrices)
+        synchronize()
         seconds.append(time.perf_counter() - started)
-    return 2 * _SIZE**3 / median(seconds) / 1e9
+    return 2 * matrices.shape[1] ** 3 / median(seconds) / 1e9
