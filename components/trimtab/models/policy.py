@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
@@ -45,6 +46,8 @@ class Policy:
         device, precision = choose_device(compute), choose_precision(compute)
         compute = compute.model_copy(update={"precision": precision})
         prepare_model(model, device, DTYPES[precision])
+        if device.type == "cuda":  # cuDNN's attention plans anew for every shape, which is slow.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         # Without gradients, a pass holds no more than it would with activation checkpointing.
         token_bytes = TokenCosts.of(model.config).checkpointed * model.dtype.itemsize
         tokens = budgets.tokens_per_pass(compute, free_memory(device), token_bytes)
