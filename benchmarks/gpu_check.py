@@ -1,4 +1,4 @@
-"""Checks the GPU path on all GPUs: its kernels, bf16 training, and a short run that learns.
+"""Checks the GPU path's kernels, bf16 training and a short run on all GPUs, and times it on one.
 
 It downloads nothing and needs no MLOps library: only torch, transformers, peft, DeepSpeed,
 pydantic, httpx, tenacity, diskcache and ruamel.yaml.
@@ -13,19 +13,23 @@ import os
 import random
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
+from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
+import bench
 from families import FAMILIES
 from lake_run import LakeRun, first_and_last_success
 from speed.our_side import Messages
 from speed.random_models import DEVICE, random_qwen3, synchronize
+from speed.workloads import GPU_WORKLOADS, Workload
 from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Row
 from trimtab.inference.base import SamplingRequest
@@ -183,9 +187,22 @@ def _tokens_a_second(sample: Callable[[list[SamplingRequest]], object]) -> float
     return len(requests) * REPLY_TOKENS / (time.perf_counter() - started)
 
 
-CHECKS = {
-    check.__name__: check for check in (kernels, out_of_memory, bf16_training, short_run, samplers)
-}
+def iteration(*_: object) -> CheckResult:
+    work = GPU_WORKLOADS["multiturn"] if HAS_GPU else Workload(2, 4, 20, 8, 4, turns=2)
+    own, machine = bench.ours(work, qwen3=SIZE), bench.measured("machine", device=DEVICE)
+    phases = ("rollout", "scoring", "update")
+    times = ", ".join(f"{name} {bench.typical(own, f'seconds_{name}'):.2f}" for name in phases)
+    note = f"{bench.typical(own):.2f} s ({times}) in {own['peak_gb']:.1f} GB, with the update at "
+    note += f"{bench.update_share(own, machine):.0%} of {machine['gflops']:,.0f} GFLOP/s"
+    return not own["messages"], " ".join([note, *own["messages"]])
+
+
+SIDE_BY_SIDE, TIMED = (
+    ([kernels, out_of_memory], [bf16_training], [short_run]),
+    [samplers, iteration],
+)
+"""Most of a check's time goes to compiling, so those that time nothing run at once."""
+CHECKS = {check.__name__: check for check in chain(*SIDE_BY_SIDE, TIMED)}
 
 
 def report(name: str, passed: bool, note: str) -> None:
@@ -197,7 +214,10 @@ def run_rank(rank: int, size: int, folder: str, names: list[str]) -> None:
     ranks, failures = join(torch.device(DEVICE), f"file://{folder}/ranks"), 0
     for name in names:
         started, MESSAGES.texts = time.perf_counter(), []
-        passed, note = CHECKS[name](ranks, Path(folder))
+        try:
+            passed, note = CHECKS[name](ranks, Path(folder))
+        except Exception:  # The other checks still have something to say.
+            passed, note = False, traceback.format_exc()
         failures += not passed
         if ranks.is_main_process:
             took = f"({time.perf_counter() - started:.0f} s)"
@@ -217,15 +237,27 @@ def main() -> None:
     processes = arguments.processes
     print(f"{processes} of {torch.cuda.get_device_name() if HAS_GPU else 'CPU'}", flush=True)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // processes)))
-    # The families mostly compile, so they run on spare cores beside the other checks.
-    with ProcessPoolExecutor(max(1, cores // 4), get_context("spawn")) as pool:
-        families = pool.map(check_family, arguments.families)
+
+    def run(checks: list[Callable[..., CheckResult]], size: int = processes) -> bool:
+        if not (names := [each.__name__ for each in checks if each.__name__ in arguments.checks]):
+            return True
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(run_rank, (processes, folder, arguments.checks), processes)
-        results = list(families)
-    for result in results:
-        report("errors in fp32", *result)
-    raise SystemExit(not all(passed for passed, _ in results))
+            try:
+                torch.multiprocessing.spawn(run_rank, (size, folder, names), size)
+            except torch.multiprocessing.ProcessExitedException:
+                return False
+        return True
+
+    with (
+        ProcessPoolExecutor(max(1, cores // 4), get_context("spawn")) as workers,
+        ThreadPoolExecutor(len(SIDE_BY_SIDE) if HAS_GPU else 1) as threads,
+    ):
+        families = workers.map(check_family, arguments.families)
+        results = list(threads.map(run, SIDE_BY_SIDE))
+        for passed, note in families:
+            report("errors in fp32", passed, note)
+            results.append(passed)
+    raise SystemExit(not all([*results, run(TIMED, 1)]))
 
 
 if __name__ == "__main__":
