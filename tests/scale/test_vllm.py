@@ -21,8 +21,9 @@ from trimtab.inference.vllm.pool import ServerPool
 from trimtab.inference.vllm.process import first_error
 from trimtab.inference.vllm.sampler import VllmSampler
 from trimtab.inference.vllm.transfer import buckets, update_info
+from trimtab.models.lora import add_adapters
 from trimtab.models.policy import Policy
-from trimtab.models.settings import ComputeSettings
+from trimtab.models.settings import ComputeSettings, LoraSettings
 from trimtab.models.weights import full_tensors
 from trimtab.rollout.actors import ModelActor
 from trimtab.utils.distributed import SINGLE_PROCESS
@@ -74,7 +75,7 @@ def sampler(pool, policy):
 
 def nudge(policy, size=1e-3):
     for parameter in policy.model.parameters():
-        parameter.data += size * torch.randn_like(parameter)
+        parameter.data += size * parameter.requires_grad * torch.randn_like(parameter)
     policy.logprob_model.revision += 1
 
 
@@ -170,26 +171,42 @@ def test_a_server_in_fp32_does_not_multiply_in_tf32(pool):
     assert "ieee" in {each.environ().get("TRITON_F32_DEFAULT") for each in servers}
 
 
-def test_a_server_that_would_take_the_long_rope_factors_is_refused(pool, tmp_path):
-    policy = Policy.of(FAMILIES["Phi"](), make_tokenizer(), PROMPT, ComputeSettings(device="cpu"))
+def policy_of(family):
+    return Policy.of(FAMILIES[family](), make_tokenizer(), PROMPT, ComputeSettings(device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [("Phi", f"--max-model-len {ORIGINAL_CONTEXT}"), ("gpt-oss", "does not reload the experts")],
+)
+def test_a_users_server_that_cannot_follow_the_model_is_refused(pool, family, cause, tmp_path):
     settings = SamplerSettings(engine="vllm", servers=[pool.clients[0].url])
     own = ServerPool(settings, ORIGINAL_CONTEXT, tmp_path / "weights", tmp_path, SINGLE_PROCESS)
-    with closing(own), pytest.raises(SettingsError, match=f"--max-model-len {ORIGINAL_CONTEXT}"):
-        own.load(policy)
+    with closing(own), pytest.raises(SettingsError, match=cause):
+        own.load(policy_of(family))
 
 
-def test_gemma_2_is_served_and_reloaded_with_its_tied_head(tmp_path):
-    model, compute = FAMILIES["Gemma 2"](), ComputeSettings(device="cpu")
-    policy, settings = (
-        Policy.of(model, make_tokenizer(), PROMPT, compute),
-        SamplerSettings(**STARTED),
-    )
+@pytest.mark.parametrize(
+    ("family", "lora", "restarts"),
+    [
+        ("Gemma 2", None, False),
+        ("GLM-MoE", LoraSettings(rank=2), True),
+        ("gpt-oss", LoraSettings(rank=2), False),
+        ("gpt-oss", None, True),
+    ],
+)
+def test_servers_follow_a_tied_head_and_experts(family, lora, restarts, tmp_path):
+    policy, settings, urls = policy_of(family), SamplerSettings(**STARTED), set()
+    if lora:
+        add_adapters(policy.model, lora, 0)
     with closing(ServerPool(settings, 64, tmp_path / "weights", tmp_path, SINGLE_PROCESS)) as pool:
         sampler = VllmSampler(pool, policy, 64)
         for version in range(2):
             nudge(policy, 0.02)
             sampler.update_weights(version)
             assert sampler.metrics["probe_gap"] < 1e-3
+            urls.add(pool.clients[0].url)
+        assert [VllmClient(url, 5).is_up() for url in urls].count(False) == restarts
 
 
 def test_a_failed_start_names_the_error_and_not_a_warning():

@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from weakref import ref
 
 import torch
+from transformers import PreTrainedModel
 
 from trimtab.errors import SettingsError
 from trimtab.inference.settings import SamplerSettings
@@ -53,12 +55,19 @@ class ServerPool:
             ranks,
         )
         self._shares_gpu = settings.shares_gpu(ranks.size)
-        self._cleanup = ExitStack()
+        self._cleanup, self._servers = ExitStack(), ExitStack()
         if ranks.is_main_process:
             self._cleanup.callback(remove, weights)
+        self._cleanup.enter_context(self._servers)
+        self._loaded: ref[PreTrainedModel] | None = None
+        self._has_restarted = False
 
     def load(self, policy: Policy) -> None:
         """Gives every server the policy's weights, and leaves it awake."""
+        is_same_model = self._loaded is not None and self._loaded() is policy.model
+        if fault := _reload_fault(policy.model, is_same_model):
+            self._stop_servers(policy, fault)
+        self._loaded = ref(policy.model)
         # The embeddings are untied, since on a CPU a reload skips a tied output layer.
         untie = policy.model.config.model_type not in _ALWAYS_TIED
         if self.clients and self.settings.sync == "transfer":
@@ -89,6 +98,20 @@ class ServerPool:
     def close(self) -> None:
         self._cleanup.close()
 
+    def _stop_servers(self, policy: Policy, fault: str) -> None:
+        """Stops any servers, so that new ones start on weights that a reload would get wrong."""
+        if self.settings.servers:
+            raise SettingsError(
+                f"sampler.servers: {fault}. Let Trimtab start the servers, or sample locally."
+            )
+        if self.clients and not self._has_restarted:
+            self._has_restarted = True
+            policy.logprob_model.callback.on_message(
+                f"The servers restart to take new weights, which is slow, because {fault}."
+            )
+        self._servers.close()
+        self.clients = []
+
     def _call_each_server(self, call: Callable[[VllmClient], object]) -> None:
         def call_all() -> None:
             with ThreadPoolExecutor(len(self.clients)) as pool:
@@ -114,7 +137,7 @@ class ServerPool:
         for gpu in settings.gpus:
             log = self._logs / f"vllm-{gpu}.log"
             processes.append(VllmProcess(settings, self._weights, flags, gpu, log))
-            self._cleanup.callback(processes[-1].close)
+            self._servers.callback(processes[-1].close)
         for process in processes:
             process.wait_until_up()
             if settings.sync == "transfer":
@@ -125,7 +148,7 @@ class ServerPool:
         settings = self.settings
         hint = "" if settings.servers else f" See {self._logs / 'vllm-*.log'}."
         clients = (VllmClient(url, settings.timeout, hint) for url in urls)
-        self.clients = [self._cleanup.enter_context(closing(client)) for client in clients]
+        self.clients = [self._servers.enter_context(closing(client)) for client in clients]
         self._call_each_server(partial(check_length, max_total_tokens=self._max_total_tokens))
 
 
@@ -136,6 +159,23 @@ def check_length(client: VllmClient, max_total_tokens: int) -> None:
             f"{client.url} takes {context} tokens, but a prompt and its reply may have "
             f"{max_total_tokens}. Raise its --max-model-len."
         )
+
+
+def _reload_fault(model: PreTrainedModel, is_same_model: bool) -> str | None:
+    """Says why a running vLLM 0.32 cannot take these weights, or returns None if it can.
+
+    Args:
+        model: The model whose weights are to be sent.
+        is_same_model: Whether the servers already have its frozen weights.
+    """
+    parameters = dict(model.named_parameters())
+    if model.config.model_type == "gpt_oss":
+        changed = [name for name, each in parameters.items() if each.requires_grad]
+        if not is_same_model or any(".experts." in each or "sinks" in each for each in changed):
+            return "vLLM does not reload the experts and attention sinks of gpt-oss"
+    elif model.device.type == "cpu" and any(".experts." in name for name in parameters):
+        return "vLLM on a CPU does not repack the experts that it reloads"
+    return None
 
 
 def _check_rope(client: VllmClient, short: int | None) -> None:

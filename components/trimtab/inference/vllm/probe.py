@@ -62,20 +62,12 @@ class Probe:
                     f"{gap.url} is not sampling from the policy: in a second probe, its log-probs "
                     f"are off by {excess}. Either the weights did not arrive, or it runs without "
                     "--logprobs-mode processed_logprobs, or in another precision."
-                    + self._known_cause()
                 )
         return {
             "probe_gap": max(gap.largest for gap in gaps),
             "probe_gap_mean": max(gap.mean for gap in gaps),
             "probe_repeated": float(is_repeated),
         }
-
-    def _known_cause(self) -> str:
-        model = self._policy.model
-        has_experts = any(".experts." in name for name, _ in model.named_parameters())
-        if has_experts and model.device.type == "cpu":
-            return " On a CPU, vLLM reloads experts wrongly. Use sampler.engine: local."
-        return ""
 
     def _excess(self, gap: Gap) -> str | None:
         """Describes the limit that the gap breaks, if any. NaN breaks every limit."""
