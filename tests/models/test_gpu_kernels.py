@@ -30,7 +30,8 @@ TRITON_PYTHON = ROOT / ".venv/vllm/bin/python"
 def compilations(monkeypatch):
     """Lets Dynamo trace as it would for a GPU, and runs its graphs as they are."""
     counter = CompileCounter()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    trace = partial(torch.compile, backend=counter)
+    monkeypatch.setattr(torch, "compile", lambda f, options=None, **rest: trace(f, **rest))
     yield counter
     compilation.compiled.cache_clear()
     torch.compiler.reset()

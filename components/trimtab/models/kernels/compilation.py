@@ -18,7 +18,8 @@ def compiled(function: Function) -> Function:
     config, shape_config = map(
         import_module, ("torch._dynamo.config", "torch.fx.experimental._config")
     )
-    optimized = torch.compile(function, dynamic=True)
+    # That fusion applies from a certain number of tokens, and each threshold would compile again.
+    optimized = torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with (
