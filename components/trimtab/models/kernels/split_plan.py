@@ -20,8 +20,8 @@ _MIN_PRODUCTS = 1 << 20
 """The multiplications of queries by keys that outweigh the overhead of a call."""
 _MIN_SHARED_KEYS = 64
 """The keys that outweigh the merging of one more output for each query."""
-_GATHERED_BYTES = 1 << 21
-"""The size of one call's keys, which with its values must stay in the processor's cache."""
+_GATHERED_BYTES = 1 << 20
+"""The size of one call's keys for each thread, so that they stay in the processor's cache."""
 
 
 class Part(NamedTuple):
@@ -109,7 +109,7 @@ def _masked_parts(branches: list[Branch], rows: slice, key: Tensor) -> Iterator[
     blocks, size, width = allowed.shape
     bias = torch.from_numpy(np.where(allowed, np.float32(0), np.float32(-np.inf))).to(key.dtype)
     widths = np.count_nonzero(allowed.any(axis=1), axis=1)
-    calls = -(-blocks * width * key[0].nbytes // _GATHERED_BYTES)
+    calls = -(-blocks * width * key[0].nbytes // (_GATHERED_BYTES * torch.get_num_threads()))
     step = -(-blocks // calls)
     for first in range(0, blocks, step):
         last = first + step
