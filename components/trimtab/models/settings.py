@@ -94,7 +94,7 @@ class ComputeSettings(Section):
     tokens_per_pass: Budget = "auto"
     """Tokens per micro-batch. `auto` is 2,048 on a CPU, and follows a GPU's free memory."""
     cache_tokens: Budget = "auto"
-    """Tokens in the local sampler's cache. `auto` is 32,768 on a CPU, and follows a GPU's too."""
+    """Tokens that the local sampler caches. `auto` is 32,768 on a CPU, and follows GPU memory."""
 
     @field_validator("tokens_per_pass", "cache_tokens", mode="wrap")
     @classmethod
