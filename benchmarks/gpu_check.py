@@ -40,6 +40,7 @@ from trimtab.models.logprobs import LogprobModel
 from trimtab.models.lora import add_adapters
 from trimtab.models.policy import Policy
 from trimtab.models.settings import ComputeSettings, LoraSettings
+from trimtab.models.weights import export
 from trimtab.training.engines.base import make_engine
 from trimtab.training.engines.process_group import join
 from trimtab.training.settings import SFTSettings
@@ -108,7 +109,10 @@ def kernels(*_: object) -> CheckResult:
 
 
 def check_family(name: str) -> CheckResult:
-    passed, note = compare_with_padded(make_policy(FAMILIES[name](), precision="fp32"), 1e-3)
+    policy = make_policy(FAMILIES[name](), precision="fp32")
+    passed, note = compare_with_padded(policy, 1e-3)
+    with tempfile.TemporaryDirectory() as folder:
+        export(policy, Path(folder) / "model")  # It raises unless the reloaded model agrees.
     said, MESSAGES.texts = MESSAGES.texts, []
     return passed, " ".join([f"{name}: {note}.", *said])
 

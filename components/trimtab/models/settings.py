@@ -71,7 +71,7 @@ class LoraSettings(Section):
     alpha: PositiveInt = 32
     """An adapter's output is scaled by `alpha / rank`."""
     targets: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """Names of linear layers, such as `q_proj`. By default, all but the output layer."""
+    """Names of layers, such as `q_proj` or `experts`. By default, all but the output layer."""
 
 
 class ComputeSettings(Section):
