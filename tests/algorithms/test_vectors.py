@@ -86,7 +86,8 @@ def batch_advantages(records, settings):
     entropy = [[records[at].get("entropy", {turn: 0})[turn]] for at, turn in order]
     entropy = torch.tensor(entropy, dtype=torch.float64)
     given = SimpleNamespace(
-        compute_logprobs=lambda *_: TokenLogprobs(entropy * 0, entropy, entropy > -1)
+        compute_logprobs=lambda *_: TokenLogprobs(entropy * 0, entropy, entropy > -1),
+        model=SimpleNamespace(dtype=torch.float64),
     )
     experience = build_training_batch(groups, given, given, RLSettings(advantage=settings), 1.0)
     return [value for _, value in sorted(zip(order, flat(experience.advantages), strict=True))]
