@@ -99,7 +99,7 @@ def update_share(own: Result, machine: Result, is_lora: bool = False) -> float:
 def beside_trl(name: str) -> tuple[Result, str]:
     work = WORKLOADS[name]
     iterations = ITERATIONS - (work.turns > 1)
-    theirs = trl(work, iterations, rows_per_pass=TRL_ROWS_PER_PASS, onednn=True)
+    theirs = trl(work, iterations, rows_per_pass=TRL_ROWS_PER_PASS, same_kernels=True)
     return compare(theirs, ours(work, iterations), measured("machine"))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from speed.random_models import synchronize
-from trimtab.models.kernels.onednn_linear import linear
+from trimtab.models.kernels.cpu_linear import linear
 from trimtab.utils.runtime import keep_freed_memory
 
 _REPEATS = 30

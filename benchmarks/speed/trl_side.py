@@ -48,7 +48,7 @@ def measure(
     rows_per_pass: int,
     qwen3: str | None = None,
     continuous_batching: bool = False,
-    onednn: bool = False,
+    same_kernels: bool = False,
 ) -> dict[str, Any]:
     """Returns the time of each iteration, and the tokens that it sampled and trained on.
 
@@ -58,7 +58,7 @@ def measure(
         rows_per_pass: The rows in a micro-batch.
         qwen3: The size of a random Qwen3 to train in place of `MODEL`, in bf16 on any GPU.
         continuous_batching: Whether to sample with it, in place of `generate`.
-        onednn: Whether the linear layers use the same CPU kernels as Trimtab's.
+        same_kernels: Whether the linear layers use the same CPU kernels as Trimtab's.
     """
     work, calls, counted = Workload(**shape), count(), {"sampled": 0, "trained": 0, "rows": 0}
     on_gpu, sampling = bool(qwen3) and DEVICE == "cuda", [0.0] * iterations
@@ -110,11 +110,11 @@ def measure(
             callbacks=[clock],
         )
         trainer.eos_token_ids = [-1]
-        if onednn:
-            from trimtab.models.kernels.onednn_linear import use_onednn_linear
+        if same_kernels:
+            from trimtab.models.kernels.cpu_linear import use_cpu_linear
 
-            use_onednn_linear(trainer.model)
-            use_onednn_linear(trainer.ref_model)
+            use_cpu_linear(trainer.model)
+            use_cpu_linear(trainer.ref_model)
         trainer.train()
     return {
         "seconds": [after - before for before, after in pairwise(clock.times)],

@@ -17,6 +17,7 @@ from trimtab.episodes import Row
 from trimtab.inference.base import SamplingRequest
 from trimtab.inference.paged.sampler import PagedSampler
 from trimtab.models import probes
+from trimtab.models.critic import Critic
 from trimtab.models.kernels import compilation, flex_attention
 from trimtab.models.kernels.flex_attention import BLOCK_SIZE, pad_to_blocks, tree_block_mask
 from trimtab.models.prefix_tree import PrefixTree
@@ -88,8 +89,9 @@ def test_flex_attention_passes_its_check(family, compilations, monkeypatch, mess
     logprob_model.use_flex, logprob_model.callback = True, messages
     probes.check_gpu_kernels(logprob_model, gradients=False)
     monkeypatch.setattr(flex_attention, "flex_attention", dense_flex)
-    probes.check_gpu_kernels(logprob_model, gradients=True)
-    assert (logprob_model.use_flex, messages.texts) == (True, [])
+    for trained in (logprob_model, Critic(logprob_model)):
+        probes.check_gpu_kernels(trained, gradients=True)
+        assert (trained.use_flex, messages.texts) == (True, [])
 
 
 @pytest.mark.parametrize("fault", ["forward", "backward"])

@@ -13,7 +13,7 @@ from helpers import PROMPT, gradient_of, make_policy, make_tokenizer
 from trimtab.episodes import Row
 from trimtab.inference.base import SamplingRequest
 from trimtab.inference.local import local_sampler
-from trimtab.models.kernels import chunked_logprobs, onednn_linear
+from trimtab.models.kernels import chunked_logprobs, cpu_linear
 from trimtab.models.kernels.tree_attention import run_tree
 from trimtab.models.logprobs import LogprobModel
 from trimtab.models.policy import Policy
@@ -183,7 +183,7 @@ def test_the_sliced_head_is_a_softmax_with_a_bias_and_with_extreme_logits(scale,
 def test_products_through_onednn_are_those_of_a_stock_layer(is_frozen, monkeypatch):
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(onednn_linear, "_prefers_onednn", lambda: True)
+    monkeypatch.setattr(cpu_linear, "_prefers_onednn", lambda: True)
     layer, rows = torch.nn.Linear(300, 250), torch.randn(2, 120, 300, requires_grad=True)
     layer.weight.requires_grad_(not is_frozen)
     inputs = [each for each in (rows, *layer.parameters()) if each.requires_grad]
@@ -194,7 +194,7 @@ def test_products_through_onednn_are_those_of_a_stock_layer(is_frozen, monkeypat
         return inferred, torch.autograd.grad(layer(rows).sin().sum(), inputs)
 
     stock = results()
-    onednn_linear.use_onednn_linear(layer)
+    cpu_linear.use_cpu_linear(layer)
     assert type(layer) is not torch.nn.Linear
     torch.testing.assert_close(results(), stock, atol=1e-4, rtol=1e-4)
 

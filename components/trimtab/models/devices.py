@@ -31,7 +31,7 @@ def choose_device(compute: ComputeSettings) -> torch.device:
     if not is_hidden and any(_DEVICE_FILES.glob("nvidia[0-9]*")):
         raise SettingsError(
             f"This machine has an NVIDIA GPU, but PyTorch cannot use it. {_why_unusable()} "
-            "To run without the GPU, set compute.device: cpu."
+            "To run without the GPU, set compute.device: cpu or CUDA_VISIBLE_DEVICES=-1."
         )
     if compute.device == "cuda":
         raise SettingsError("compute.device is cuda, but PyTorch finds no GPU. Use auto or cpu.")

@@ -14,7 +14,7 @@ from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.models import budgets
 from trimtab.models.budgets import TokenCosts
 from trimtab.models.devices import DTYPES, choose_device, choose_precision, free_memory
-from trimtab.models.kernels.onednn_linear import use_onednn_linear
+from trimtab.models.kernels.cpu_linear import use_cpu_linear
 from trimtab.models.loading import load_pretrained, prepare_model
 from trimtab.models.logprobs import LogprobModel
 from trimtab.models.probes import enable_fast_paths, enable_gpu_kernels
@@ -55,7 +55,7 @@ class Policy:
         logprob_model.callback = callback
         enable_fast_paths(logprob_model, compute.prefix_tree)
         if compute.prefix_tree:  # The padded path stays unmodified, as the tests' reference.
-            use_onednn_linear(model)
+            use_cpu_linear(model)
         stops = model.generation_config.eos_token_id
         stop_ids = [stops] if isinstance(stops, int) else stops or []
         chat_tokenizer = ChatTokenizer(tokenizer, prompt, stop_ids)

@@ -116,7 +116,9 @@ def check_gpu_kernels(logprob_model: LogprobModel, gradients: bool) -> None:
         return
 
     def compare() -> str | None:
-        logp, grad = _logp_and_gradient(logprob_model, rows, gradients)
+        candidate = LogprobModel(model, True, 0)  # A critic would give values, not log-probs.
+        candidate.use_flex, candidate.compile_layers = True, logprob_model.compile_layers
+        logp, grad = _logp_and_gradient(candidate, rows, gradients)
         if reason := describe_gap(logp, expected_logp, model):
             return reason
         error = float((grad - expected_grad).norm() / expected_grad.norm().clamp(min=1e-12))
@@ -155,7 +157,7 @@ def _logp_and_gradient(
 ) -> tuple[Tensor, Tensor]:
     """The gradient is the first trained layer's, since that has passed through all the others."""
     with torch.set_grad_enabled(gradients):
-        logp = LogprobModel.forward(logprob_model, rows).logp
+        logp = logprob_model(rows).logp
     layers = decoder_layers(logprob_model.model) if gradients else []
     by_layer = ([each for each in layer.parameters() if each.requires_grad] for layer in layers)
     if not (parameters := next(filter(None, by_layer), None)):

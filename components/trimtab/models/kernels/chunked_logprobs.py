@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from trimtab.models.devices import to_device
 from trimtab.models.kernels.compilation import compiled
-from trimtab.models.kernels.onednn_linear import linear
+from trimtab.models.kernels.cpu_linear import linear
 
 LOGITS_PER_SLICE = {"cpu": 1 << 20, "cuda": 1 << 27}
 _MIN_SLICE_WIDTH = 512

@@ -50,7 +50,7 @@ def _onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
     return output
 
 
-def use_onednn_linear(model: torch.nn.Module) -> None:
+def use_cpu_linear(model: torch.nn.Module) -> None:
     """Switches the model's large fp32 linear layers on a CPU to `linear`."""
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and _is_large_cpu_fp32(layer.weight):
