@@ -126,10 +126,10 @@ def sampo_shape() -> tuple[Result, str]:
     return {"ratio": ratio, "plain": plain, "tree": tree}, text
 
 
-def tenfold(name: str, field: str, **compute: int) -> tuple[Result, str]:
+def tenfold(name: str, field: str) -> tuple[Result, str]:
     work = WORKLOADS[name]
     larger = replace(work, **{field: 10 * getattr(work, field)})
-    small = partial(ours, architecture=SMALL, compute=compute)
+    small = partial(ours, architecture=SMALL)
     one, ten = small(work), small(larger, 2)
     growth = {
         key: typical(ten, key) / typical(one, key)
@@ -180,7 +180,6 @@ PARTS: dict[str, Callable[[], tuple[Result, str]]] = {
     "sampo_shape": sampo_shape,
     "tenfold_groups": partial(tenfold, "shared", "groups"),
     "tenfold_turns": partial(tenfold, "multiturn", "turns"),
-    "tenfold_cached": partial(tenfold, "multiturn", "turns", cache_tokens=65536),
     "vocabulary": vocabulary,
     "alfworld": partial(real_prompts, "alfworld", 4),
     "webshop": partial(real_prompts, "webshop", 3, nouns="approximate"),
