@@ -108,13 +108,18 @@ def kernels(*_: object) -> CheckResult:
     return passed and not MESSAGES.texts, f"errors in {policy.compute.precision}: {note}"
 
 
-def check_family(name: str) -> CheckResult:
-    policy = make_policy(FAMILIES[name](), precision="fp32")
-    passed, note = compare_with_padded(policy, 1e-3)
-    with tempfile.TemporaryDirectory() as folder:
-        export(policy, Path(folder) / "model")  # It raises unless the reloaded model agrees.
-    said, MESSAGES.texts = MESSAGES.texts, []
-    return passed, " ".join([f"{name}: {note}.", *said])
+def check_family(name: str, precision: str = "fp32") -> CheckResult:
+    MESSAGES.texts, limit = [], 1e-3 if precision == "fp32" else 0.25
+    try:
+        policy = make_policy(FAMILIES[name](), precision=precision)
+        passed, note = compare_with_padded(policy, limit)
+        with tempfile.TemporaryDirectory() as folder:
+            export(policy, Path(folder) / "model")  # It raises unless the reloaded model agrees.
+    except Exception:
+        return False, f"{name}: {traceback.format_exc()}"
+    # Experts may rule out CUDA graphs, but any other fallback leaves a kernel unchecked.
+    passed &= all("padded path" in each or "CUDA graphs" in each for each in MESSAGES.texts)
+    return passed, " ".join([f"{name} in {precision}: {note}.", *MESSAGES.texts])
 
 
 def bf16_training(ranks: Ranks, _: Path) -> CheckResult:
@@ -256,10 +261,11 @@ def main() -> None:
         ProcessPoolExecutor(max(1, cores // 4), get_context("spawn")) as workers,
         ThreadPoolExecutor(len(SIDE_BY_SIDE) if HAS_GPU else 1) as threads,
     ):
-        families = workers.map(check_family, arguments.families)
+        precisions = ["bf16" if "MoE" in name else "fp32" for name in arguments.families]
+        families = workers.map(check_family, arguments.families, precisions)
         results = list(threads.map(run, SIDE_BY_SIDE))
         for passed, note in families:
-            report("errors in fp32", passed, note)
+            report("errors", passed, note)
             results.append(passed)
     raise SystemExit(not all([*results, run(TIMED, 1)]))
 

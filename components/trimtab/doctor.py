@@ -82,6 +82,11 @@ class Doctor:
     def _check_model(self) -> str:
         check_context(self._config, self._settings.rollout)
         parameters = Shape.of(self._config, None).parameters
+        for name, stage in (("sft", self._settings.sft), ("rl", self._settings.rl)):
+            try:
+                Shape.of(self._config, stage.lora)
+            except SettingsError as error:
+                raise SettingsError(f"{name}.{error}") from error
         return f"{self._config.get_text_config().model_type}, {parameters:,} parameters"
 
     def _check_devices(self) -> str:

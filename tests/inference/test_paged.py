@@ -1,6 +1,8 @@
 """The GPU's sampler, run on a CPU without its kernel and its graphs, against the CPU's sampler."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -10,10 +12,12 @@ from hypothesis import strategies as st
 from helpers import NoReadBack, family_policy, make_policy
 from trimtab.errors import DivergedError, SettingsError
 from trimtab.inference.base import SamplingRequest
+from trimtab.inference.local import local_sampler
 from trimtab.inference.paged import cache, decoder
 from trimtab.inference.paged.sampler import PagedSampler
 from trimtab.inference.prefix_cache import PrefixCacheSampler
 from trimtab.inference.sampling import sample_tokens
+from trimtab.models.budgets import TokenCosts
 from trimtab.models.kernels import paged_attention
 
 
@@ -103,10 +107,10 @@ def test_a_step_reads_nothing_back(monkeypatch):
     monkeypatch.setattr(paged_attention, "reference_attention", lambda query, *_: query.clone())
     sampler = PagedSampler(make_policy())
     sampler.sample(requests_of(0, grammar=EvenThenFixed()), 1.0, 1)
-    ((buffers, run_step),) = sampler._decoder._steps.values()
+    ((buffers, _),) = sampler._decoder._steps.values()
     buffers.blocks[:, 2].sub_(1)
     with torch.no_grad(), NoReadBack():
-        run_step()
+        sampler._decoder.step(buffers, 1.0)
     assert buffers.step.item() == 2
 
 
@@ -147,3 +151,51 @@ def test_the_start_up_check_names_a_wrong_kernel(monkeypatch):
     assert PagedSampler(policy).check() is None
     monkeypatch.setattr(paged_attention, "reference_attention", lambda query, *_: query.clone())
     assert "log-probabilities are off by" in PagedSampler(policy).check()
+
+
+def test_sleeping_frees_the_pool_at_once():
+    sampler = PagedSampler(make_policy())
+    sampler.sample(requests_of(0), 1.0, 2)
+    pool = weakref.ref(sampler._cache.pool)
+    gc.disable()
+    try:
+        sampler.sleep()
+        assert pool() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma 4", "GLM-MoE-Lite"])
+def test_the_cache_budget_counts_what_the_pool_holds(family):
+    policy = family_policy(family)
+    sampler = PagedSampler(policy)
+    sampler.sample(requests_of(0, 1), 1.0, 1)
+    held = sum(each[0].numel() for layer in sampler._cache.pool._layers for each in layer)
+    assert TokenCosts.of(policy.model.config).cached == held
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix_tree"), [("Qwen3", True), ("Qwen3", False), ("Qwen3.5", True)]
+)
+def test_the_other_local_samplers_shrink_their_cache_too(family, prefix_tree, messages):
+    policy, requests = family_policy(family, prefix_tree=prefix_tree), requests_of(0, 50)
+    expected, policy.logprob_model.callback = (
+        local_sampler(policy).sample(requests, 1.0, 5),
+        messages,
+    )
+    seen = count_tokens(policy)
+
+    def fail_once(*_):
+        if len(seen) == 3:
+            raise torch.OutOfMemoryError
+
+    policy.model.get_input_embeddings().register_forward_pre_hook(fail_once)
+    assert_same(local_sampler(policy).sample(requests, 1.0, 5), expected)
+    assert len(messages.texts) == 1
+
+
+def test_a_recurrent_models_prefill_keeps_to_tokens_per_pass():
+    policy = family_policy("Qwen3.5", tokens_per_pass=100)
+    seen, requests = count_tokens(policy), [SamplingRequest((at,) * 40, 0) for at in range(5, 14)]
+    local_sampler(policy).sample(requests, 1.0, 1)
+    assert max(seen) == 80

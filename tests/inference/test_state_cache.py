@@ -94,7 +94,7 @@ def test_a_template_that_ends_each_prompt_in_tokens_that_it_later_drops_costs_on
 
 def test_the_kept_states_stay_within_the_capacity_and_keep_the_instructions():
     policy = policy_of()
-    cache, seen = StateCache(policy.model, 400), count_tokens(policy)
+    cache, seen = StateCache(policy.model, 400, 2048), count_tokens(policy)
     for task in range(0, 40, 2):
         cache.prefill([(*INSTRUCTIONS, task), (*INSTRUCTIONS, task + 1)])
         assert 0 < cache.size <= 400

@@ -8,34 +8,31 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
-from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
+from trimtab.inference.base import SamplingRequest, SamplingResult
+from trimtab.inference.cache_budget import BudgetedSampler
 from trimtab.inference.sampling import SequenceState, extend_sequences
 from trimtab.inference.state_cache import MODEL_TYPES, StateCache
 from trimtab.models.policy import Policy
 from trimtab.models.prefix_tree import pack_padded
 
 
-class HFSampler(Sampler):
+class HFSampler(BudgetedSampler):
     """Works with any causal language model, and is the reference for `PrefixCacheSampler`.
 
     With `compute.prefix_tree`, the recurrent models that `StateCache` knows share their prefixes.
     """
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        super().__init__(policy)
         model_type = policy.model.config.model_type
         self._shares_states = policy.compute.prefix_tree and model_type in MODEL_TYPES
         self._states: StateCache | None = None
 
-    def update_weights(self, version: int) -> None:
-        self.version = version
-        self.sleep()
-
-    def sleep(self) -> None:
+    def _empty_cache(self) -> None:
         self._states = None
 
-    def sample(
-        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
+    def _sample(
+        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int, budget: int
     ) -> list[SamplingResult]:
         stop_ids = self._policy.chat_tokenizer.stop_ids
         sequences = [
@@ -44,9 +41,8 @@ class HFSampler(Sampler):
         lengths = [len(request.prompt) + max_tokens for request in requests]
         if self._shares_states:
             # One half of the budget is for earlier prompts, and one for the running batch.
-            states = self._states or StateCache(
-                self._policy.model, self._policy.cache_tokens() // 2
-            )
+            per_pass = self._policy.logprob_model.tokens_per_pass
+            states = self._states or StateCache(self._policy.model, budget // 2, per_pass)
             self._states = states
             # Neighbours in this order share the most, and `pack_padded` keeps it among equal sizes.
             order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
@@ -55,7 +51,7 @@ class HFSampler(Sampler):
             ):
                 _decode(states, [sequences[order[index]] for index in batch], temperature)
         else:
-            for batch in pack_padded(lengths, self._policy.cache_tokens()):
+            for batch in pack_padded(lengths, budget):
                 self._generate([sequences[index] for index in batch], temperature, max_tokens)
         return [sequence.result(self.version) for sequence in sequences]
 

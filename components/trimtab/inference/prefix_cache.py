@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trimtab.episodes import Ids
-from trimtab.errors import DivergedError
-from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
+from trimtab.inference.base import SamplingRequest, SamplingResult
+from trimtab.inference.cache_budget import BudgetedSampler
 from trimtab.inference.sampling import SequenceState, extend_sequences
 from trimtab.models.kernels.chunked_logprobs import OutputHead
 from trimtab.models.kernels.tree_attention import run_tree
@@ -126,23 +126,19 @@ class NgramProposer:
         return proposal
 
 
-class PrefixCacheSampler(Sampler):
+class PrefixCacheSampler(BudgetedSampler):
     """Samples through a `PrefixKVCache`, so that episodes and their turns share computation.
 
     It also caches each node's likeliest token, which answers most steps without any logits.
     """
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        super().__init__(policy)
         self.update_weights(0)
 
     def update_weights(self, version: int) -> None:
-        self.version = version
+        super().update_weights(version)
         self._proposer = NgramProposer(self._policy.chat_tokenizer.stop_ids)
-        self._empty_cache()
-
-    def sleep(self) -> None:
-        self._empty_cache()
 
     def _empty_cache(self) -> None:
         self._cache = PrefixKVCache(self._policy.model, self._policy.logprob_model.tokens_per_pass)
@@ -153,10 +149,10 @@ class PrefixCacheSampler(Sampler):
         self._top_tokens: dict[tuple[int, float], tuple[int, float]] = {}
 
     @torch.inference_mode()
-    def sample(
-        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
+    def _sample(
+        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int, budget: int
     ) -> list[SamplingResult]:
-        stop_ids, budget = self._policy.chat_tokenizer.stop_ids, self._policy.cache_tokens()
+        stop_ids = self._policy.chat_tokenizer.stop_ids
         sequences = [
             SequenceState(request, temperature, max_tokens, stop_ids) for request in requests
         ]
@@ -168,11 +164,7 @@ class PrefixCacheSampler(Sampler):
                 kept = chain.from_iterable(batches[: 2 if number < 2 else 1])
                 self._cache.keep_only([requests[index].prompt for index in kept])
                 self._clear_node_lookups()
-            try:
-                self._generate([sequences[index] for index in batch], temperature, max_tokens)
-            except DivergedError:
-                self._empty_cache()  # The failed pass left it incomplete.
-                raise
+            self._generate([sequences[index] for index in batch], temperature, max_tokens)
         for ids, count in Counter(tuple(sequence.ids) for sequence in sequences).items():
             self._proposer.update(ids, count)
         return [sequence.result(self.version) for sequence in sequences]

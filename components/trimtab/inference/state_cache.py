@@ -111,10 +111,11 @@ class StateCache:
     Args:
         model: One of the `MODEL_TYPES`.
         capacity: The size of the states to keep between calls. The oldest go first.
+        tokens_per_pass: The most tokens in a pass of the prefill, unless one row has more.
     """
 
-    def __init__(self, model: PreTrainedModel, capacity: int) -> None:
-        self._model, self.capacity = model, capacity
+    def __init__(self, model: PreTrainedModel, capacity: int, tokens_per_pass: int) -> None:
+        self._model, self.capacity, self._tokens_per_pass = model, capacity, tokens_per_pass
         self._states: dict[Ids, PrefixState] = {}
         (batch := StateBatch(model, [None])).extend([(0,)])
         state, kinds = batch.state(0), model.config.get_text_config().layer_types
@@ -187,7 +188,11 @@ class StateCache:
             for prefix, count in counts.items():
                 if count >= step:
                     groups[states[prefix] is None].append(prefix)
-            for group in groups.values():
+            rows = max(1, self._tokens_per_pass // step)
+            passes = (
+                each[at : at + rows] for each in groups.values() for at in range(0, len(each), rows)
+            )
+            for group in passes:
                 batch = StateBatch(self._model, [states[prefix] for prefix in group])
                 batch.extend([prefix[-counts[prefix] :][:step] for prefix in group])
                 for row, prefix in enumerate(group):

@@ -32,9 +32,11 @@ class TokenCosts:
             layer = text.per_layer_config[index]
             heads = getattr(layer, "num_attention_heads", 1)
             head_dim = getattr(layer, "head_dim", None) or width // heads
+            key_dim = getattr(layer, "qk_head_dim", None) or head_dim  # Latent attention has these.
+            both_dims = key_dim + (getattr(layer, "v_head_dim", None) or head_dim)
             inner = getattr(layer, "intermediate_size", None) or 4 * width
-            activations.append(8 * width + 8 * heads * head_dim + 4 * inner)
-            cached += 2 * head_dim * (getattr(layer, "num_key_value_heads", None) or heads)
+            activations.append(8 * width + 4 * heads * both_dims + 4 * inner)
+            cached += both_dims * (getattr(layer, "num_key_value_heads", None) or heads)
         return cls(sum(activations), len(activations) * width + 2 * max(activations), cached)
 
 

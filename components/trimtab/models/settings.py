@@ -71,7 +71,7 @@ class LoraSettings(Section):
     alpha: PositiveInt = 32
     """An adapter's output is scaled by `alpha / rank`."""
     targets: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """Names of layers, such as `q_proj` or `experts`. By default, all but the output layer."""
+    """A list of layers, such as `[q_proj, experts]`. By default, the body's linear layers."""
 
 
 class ComputeSettings(Section):
@@ -102,7 +102,8 @@ class ComputeSettings(Section):
         try:
             return validate(given)
         except ValidationError:
-            raise ValueError("should be a positive whole number or 'auto'") from None
+            choices = "a positive whole number or 'auto'"
+            raise ValueError(f"should be {choices}, not {given!r}") from None
 
     def zero_stage(self, processes: int) -> int:
         """Returns the ZeRO stage to use, which is 0 for one fp32 process without offload."""

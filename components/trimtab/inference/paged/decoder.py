@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.cuda import CUDAGraph
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
@@ -77,7 +78,7 @@ class Decoder:
         self._model, self._pool, self._head = model, pool, OutputHead.of(model)
         self._compile, self._capture = compile, capture
         self._table = torch.empty(0, dtype=torch.int32, device=model.device)
-        self._steps: dict[tuple[int, float, bool], tuple[_Buffers, Callable[[], None]]] = {}
+        self._steps: dict[tuple[int, float, bool], tuple[_Buffers, CUDAGraph | None]] = {}
         self._pool_slots = pool.slots
         self._graph_memory: torch.cuda._POOL_HANDLE | None = None
 
@@ -113,7 +114,7 @@ class Decoder:
         # Padding repeats the last sequence, and so writes the same values to the same slots.
         repeated = np.minimum(np.arange(size), count - 1)
         key = size, temperature, any(each is not None for each in allowed)
-        buffers, run_step = self._steps.get(key) or (self._new_buffers(size, key[2]), None)
+        buffers, graph = self._steps.get(key) or (self._new_buffers(size, key[2]), None)
         starts, positions, tokens = rows[repeated].T
         blocks = np.stack([starts, np.arange(size), positions, np.ones_like(starts)], axis=1)
         buffers.blocks.copy_(to_device(blocks, device))
@@ -122,12 +123,11 @@ class Decoder:
         buffers.step.zero_()
         if buffers.allowed is not None:
             _fill_allowed(buffers.allowed, [allowed[index] for index in repeated])
-        done = 0
-        if run_step is None:
-            run_step, done = self._first_step(partial(self.step, buffers, temperature)), 1
-            self._steps[key] = buffers, run_step
-        for _ in range(done, steps):
-            run_step()
+        step, is_new = partial(self.step, buffers, temperature), key not in self._steps
+        if is_new:
+            self._steps[key] = buffers, (graph := self._first_step(step))
+        for _ in range(is_new, steps):
+            graph.replay() if graph else step()
         return buffers.ids[:count, :steps].tolist(), buffers.logprobs[:count, :steps].tolist()
 
     def step(self, buffers: _Buffers, temperature: float) -> None:
@@ -154,31 +154,34 @@ class Decoder:
         with warnings.catch_warnings(action="ignore"):  # It warns that it is a prototype.
             torch.cuda.set_sync_debug_mode("error")
         try:
-            for buffers, run_step in self._steps.values():
+            for (_, temperature, _), (buffers, _) in self._steps.items():
                 buffers.blocks[:, 2].sub_(1)
                 buffers.step.zero_()
-                run_step()
+                self.step(buffers, temperature)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
-    def _first_step(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Runs a step, which compiles what it needs, and returns the fastest way to run more."""
+    def _first_step(self, step: Callable[[], None]) -> CUDAGraph | None:
+        """Runs a step, which compiles what it needs, and then captures one if it may."""
         if not self._capture:
             step()
-            return step
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._model.device)
-        self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
+            return None
+        graph, stream = CUDAGraph(), _capture_stream(self._model.device)
+        if self._graph_memory is None:
+            # Nothing else frees the memory of earlier graphs, and a capture cannot reclaim any.
+            torch.cuda.empty_cache()
+            self._graph_memory = torch.cuda.graph_pool_handle()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()
-            # `torch.cuda.graph` would first empty the allocator's cache, which takes long.
+            # `torch.cuda.graph` would empty the allocator's cache again for every batch size.
             graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
             try:
                 step()
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
-        return graph.replay
+        return graph
 
     def _new_buffers(self, size: int, has_grammar: bool) -> _Buffers:
         zeros = partial(torch.zeros, dtype=torch.int64, device=self._model.device)

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from trimtab.episodes import Row
-from trimtab.errors import DivergedError, SettingsError
-from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
+from trimtab.errors import DivergedError
+from trimtab.inference.base import SamplingRequest, SamplingResult
+from trimtab.inference.cache_budget import BudgetedSampler
 from trimtab.inference.paged.cache import PagedKVCache
 from trimtab.inference.paged.decoder import MAX_STEPS, Decoder
 from trimtab.inference.sampling import SequenceState
@@ -17,60 +18,27 @@ from trimtab.models.prefix_tree import pack_by_prefix
 from trimtab.models.probes import describe_gap, failure_of, probe_rows
 
 _MAX_LOGITS, _MAX_BATCH = 1 << 27, 1024
-_MAX_PREFILL_TOKENS, _MIN_CACHE_TOKENS = 8192, 512
+_MAX_PREFILL_TOKENS = 8192
 
 
-class PagedSampler(Sampler):
+class PagedSampler(BudgetedSampler):
     """Samples what `PrefixCacheSampler` samples, up to rounding. A CPU runs it only in tests."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy, self._say = policy, policy.logprob_model.callback.on_message
+        super().__init__(policy)
+        self._say = policy.logprob_model.callback.on_message
         self._compile, self._capture = policy.logprob_model.compile_layers, False
         vocab_size = policy.model.config.get_text_config().vocab_size
         self._max_batch = min(_MAX_BATCH, 1 << (_MAX_LOGITS // vocab_size).bit_length() - 1)
         self._most_slots = 0
-        self._budget_that_fits: int | None = None
-        self.sleep()
+        self._empty_cache()
 
-    def update_weights(self, version: int) -> None:
-        self.version = version
-        self.sleep()
-
-    def sleep(self) -> None:
+    def _empty_cache(self) -> None:
         # The next pool starts as large as the last, since growing means capturing graphs again.
         self._cache = PagedKVCache(self._policy.model, self._compile, self._most_slots)
         self._decoder = Decoder(self._policy.model, self._cache.pool, self._compile, self._capture)
-        self._budget = self._budget_that_fits
 
     @torch.no_grad()
-    def sample(
-        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
-    ) -> list[SamplingResult]:
-        device = self._policy.model.device
-        while True:
-            self._budget = budget = self._budget or self._policy.cache_tokens()
-            try:
-                # A new thread starts on the first GPU, whichever its process uses.
-                with torch.cuda.device(device if device.type == "cuda" else -1):
-                    return self._sample(requests, float(temperature), max_tokens, budget)
-            except torch.OutOfMemoryError:
-                smaller = min(budget, sum(len(each.prompt) + max_tokens for each in requests)) // 2
-            except BaseException:
-                self.sleep()  # The cache may list nodes that were not computed.
-                raise
-            if smaller < _MIN_CACHE_TOKENS:
-                self.sleep()
-                raise SettingsError(
-                    "The GPU ran out of memory while sampling a single reply. "
-                    "Lower rollout.max_prompt_tokens or rollout.max_reply_tokens."
-                )
-            self._budget_that_fits = smaller
-            self.sleep()
-            self._say(
-                f"The GPU ran out of memory. Sampling starts again, and its cache now holds "
-                f"{smaller:,} tokens (compute.cache_tokens)."
-            )
-
     def _sample(
         self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int, budget: int
     ) -> list[SamplingResult]:

@@ -123,7 +123,10 @@ def make_engine(
     """Builds the engine that `settings.engine` names, around a policy or a critic."""
     precision = "bf16" if logprob_model.model.dtype == torch.bfloat16 else "fp32"
     compute = compute.model_copy(update={"precision": precision})
-    if compute.zero == 3:  # It gathers weights in hooks, which cannot be compiled.
+    # ZeRO-3 gathers weights in hooks, and peft makes a new class for experts in every pass.
+    if compute.zero == 3 or any(
+        hasattr(each, "parameter_name") for each in logprob_model.modules()
+    ):
         logprob_model.compile_layers = False
     check_gpu_kernels(logprob_model, gradients=True)
     if compute.activation_checkpointing:
