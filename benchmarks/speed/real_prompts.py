@@ -60,7 +60,7 @@ def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> di
         )
         for number, turn in enumerate(turns_of(group.episodes))
     ]
-    plain = LogprobModel(policy.model, False, policy.compute.tokens_per_pass)
+    plain = LogprobModel(policy.model, False, policy.logprob_model.tokens_per_pass)
     _seconds(policy.logprob_model, rows[:1])
     return {
         "rows": len(rows),
