@@ -117,7 +117,7 @@ def run_case(folder, name, zero, ranks):
 
 
 def main(folder, names):
-    chunked_logprobs._MIN_SLICE_WIDTH, chunked_logprobs._LOGITS_PER_SLICE["cpu"] = (
+    chunked_logprobs._MIN_SLICE_WIDTH, chunked_logprobs.LOGITS_PER_SLICE["cpu"] = (
         64,
         4096,
     )  # So that ranks slice unequally.
