@@ -29,6 +29,7 @@ def job(warm_start, tmp_path_factory):
     policy.model.tie_weights()
     export(policy, folder / "tied")
     common = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    common["PYTHONPATH"] = str(ROOT / "benchmarks")
     command = [sys.executable, ROOT / "tests/zero_job.py", folder, *zero_job.CASES]
     ranks = [subprocess.Popen(command, env=common | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
     try:
