@@ -1,14 +1,9 @@
 """Trains and exports families under ZeRO-3, as one rank: `python export_job.py FOLDER`."""
 
-import os
-import sys
-import traceback
-from pathlib import Path
-
 import torch
 
 from families import FAMILIES
-from helpers import PROMPT, make_tokenizer
+from helpers import PROMPT, make_tokenizer, run_as_rank
 from trimtab.episodes import Row
 from trimtab.errors import DataError
 from trimtab.models.lora import add_adapters
@@ -66,9 +61,4 @@ def main(folder, names):
 
 
 if __name__ == "__main__":
-    try:
-        main(Path(sys.argv[1]), sys.argv[2:])
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+    run_as_rank(main)

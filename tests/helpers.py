@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import subprocess
+import sys
+import traceback
 from contextlib import suppress
 from functools import cache, partial
 from importlib.util import find_spec
@@ -180,3 +182,26 @@ class NoReadBack(TorchDispatchMode):
         if name.startswith(("index.", "index_put")):
             assert all(each is None or each.dtype != torch.bool for each in args[1]), name
         return function(*args, **(kwargs or {}))
+
+
+def run_two_ranks(script, *arguments):
+    """Runs a script of this folder as two ranks, which must both succeed."""
+    paths = os.pathsep.join([str(ROOT / "benchmarks"), *filter(None, [os.getenv("PYTHONPATH")])])
+    common = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
+    command = [sys.executable, ROOT / "tests" / script, *arguments]
+    ranks = [subprocess.Popen(command, env=common | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def run_as_rank(main):
+    """Calls `main` with a folder and case names from the command line, and exits at once."""
+    try:
+        main(Path(sys.argv[1]), sys.argv[2:])
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

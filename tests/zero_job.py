@@ -1,16 +1,12 @@
 """Trains one batch in many ways, alone or as one rank: `python zero_job.py FOLDER`."""
 
 import math
-import os
 import pickle
-import sys
-import traceback
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
-from helpers import LIMITS, PROMPT
+from helpers import LIMITS, PROMPT, run_as_rank
 from trimtab.algorithms.filters import RolloutBatch
 from trimtab.algorithms.schedules import ScheduleState
 from trimtab.models.critic import Critic
@@ -132,9 +128,4 @@ def alone(folder, name):
 
 
 if __name__ == "__main__":
-    try:
-        main(Path(sys.argv[1]), sys.argv[2:])
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+    run_as_rank(main)

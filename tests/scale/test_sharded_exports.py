@@ -1,14 +1,10 @@
 """Exports of unusual families from two ranks under ZeRO-3, against one process of plain PyTorch."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 from export_job import CASES, ROWS, train_and_export
 from families import FAMILIES
-from helpers import PROMPT, ROOT, make_tokenizer
+from helpers import PROMPT, make_tokenizer, run_two_ranks
 from trimtab.models.policy import Policy
 from trimtab.utils.distributed import SINGLE_PROCESS
 
@@ -18,15 +14,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
-    paths = os.pathsep.join([str(ROOT / "benchmarks"), *filter(None, [os.getenv("PYTHONPATH")])])
-    common = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
-    command = [sys.executable, ROOT / "tests/export_job.py", folder, *CASES]
-    ranks = [subprocess.Popen(command, env=common | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks("export_job.py", folder, *CASES)
     return folder
 
 

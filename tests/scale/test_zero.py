@@ -1,9 +1,6 @@
 """Two real ranks, under each ZeRO stage, against one process of plain PyTorch."""
 
-import os
 import pickle
-import subprocess
-import sys
 from functools import cache, partial
 
 import pytest
@@ -12,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import zero_job
-from helpers import LIMITS, ROOT, lake_tasks, make_rollouts
+from helpers import LIMITS, lake_tasks, make_rollouts, run_two_ranks
 from trimtab.models.prefix_tree import PrefixTree, pack_by_prefix, partition_micro_batches
 from trimtab.models.weights import export
 from trimtab.rollout.actors import local_actor
@@ -28,15 +25,7 @@ def job(warm_start, tmp_path_factory):
     policy.model.config.tie_word_embeddings = True
     policy.model.tie_weights()
     export(policy, folder / "tied")
-    common = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    common["PYTHONPATH"] = str(ROOT / "benchmarks")
-    command = [sys.executable, ROOT / "tests/zero_job.py", folder, *zero_job.CASES]
-    ranks = [subprocess.Popen(command, env=common | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks("zero_job.py", folder, *zero_job.CASES)
     results = [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]
     return results, cache(partial(zero_job.alone, folder))
 

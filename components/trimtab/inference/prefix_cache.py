@@ -1,6 +1,5 @@
 """A local sampler that runs the model only once on each prefix, until the weights change."""
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -18,7 +17,7 @@ from trimtab.inference.sampling import SequenceState, extend_sequences
 from trimtab.models.kernels.chunked_logprobs import OutputHead
 from trimtab.models.kernels.tree_attention import run_tree
 from trimtab.models.policy import Policy
-from trimtab.models.prefix_tree import Branch, PrefixTree, pack_by_prefix
+from trimtab.models.prefix_tree import Branch, PrefixTree, pack_by_prefix, subtree
 
 _MAX_LOGITS_PER_CHUNK = 1 << 23
 _MIN_EVICTED_SHARE = 1 / 8
@@ -53,12 +52,8 @@ class PrefixKVCache:
         paths = [self.tree.find(ids) for ids in sequences]
         if len(set().union(*paths)) > (1 - _MIN_EVICTED_SHARE) * len(self.tree):
             return
-        tree, kept = PrefixTree(), list[int]()
-        for ids, path in zip(sequences, paths, strict=True):
-            del path[bisect_left(path, self._computed) :]  # Proposals may not have run.
-            tree.add(ids[: len(path)])
-            for branch in tree.take_new():
-                kept += path[branch.start :]
+        # Proposals may not have run.
+        tree, kept = subtree(zip(sequences, paths, strict=True), self._computed)
         rows = torch.tensor(kept, dtype=torch.int64, device=self._model.device)
         for states in self._states.values():
             states[: len(kept)] = states.index_select(0, rows)

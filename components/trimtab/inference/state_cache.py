@@ -17,6 +17,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionLayer
 
 from trimtab.episodes import Ids
+from trimtab.models.prefix_tree import shared_length
 
 MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 """The models whose recurrent layers are known to continue from a state by several tokens."""
@@ -156,7 +157,7 @@ class StateCache:
         """Maps each prefix that needs a new state to the longest one that it can start from."""
         new = {prompt for prompt in prompts if prompt not in self._states}
         forks = {
-            _common_prefix(first, second)
+            first[: shared_length(first, second)]
             for first, second in pairwise(sorted({*new, *self._states}))
             if first in new or second in new
         }
@@ -198,8 +199,3 @@ class StateCache:
                 for row, prefix in enumerate(group):
                     states[prefix], counts[prefix] = batch.state(row), counts[prefix] - step
         return cast(dict[Ids, PrefixState], states)
-
-
-def _common_prefix(first: Ids, second: Ids) -> Ids:
-    pairs = enumerate(zip(first, second, strict=False))
-    return first[: next((at for at, (one, other) in pairs if one != other), len(second))]

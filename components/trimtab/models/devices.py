@@ -1,4 +1,4 @@
-"""Chooses the device, and the precision and token budgets that `auto` gives on it."""
+"""Chooses the device and the precision that `auto` gives on it, and copies arrays to it."""
 
 import os
 import warnings

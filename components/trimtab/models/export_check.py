@@ -12,6 +12,7 @@ from trimtab.episodes import Row
 from trimtab.errors import DataError
 from trimtab.models.loading import load_model, prepare_model
 from trimtab.models.policy import Policy
+from trimtab.models.probes import MAX_MEAN_GAP
 from trimtab.models.rope import short_context
 
 # Rounding moves a log-prob least on text that a model finds likely.
@@ -22,8 +23,6 @@ _ANSWER = (
     "step is to pick up the key, walk to the door and try to open it."
 )
 _MAX_TOKENS = 128
-# In bf16, merging an adapter rounds each weight, and one token's routing to experts can flip.
-_MAX_MEAN_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 _LARGE_LOGPROB = 10.0
 
 
@@ -65,7 +64,7 @@ class ExportCheck:
         if not expected.isfinite().all() and not found.isfinite().all():
             return  # It is a true copy of a policy that has diverged, which the guard reports.
         # Rounding grows with the logits, which are huge in a policy that has collapsed.
-        limit = _MAX_MEAN_GAP[self._dtype] * max(1.0, -float(expected.mean()) / _LARGE_LOGPROB)
+        limit = MAX_MEAN_GAP[self._dtype] * max(1.0, -float(expected.mean()) / _LARGE_LOGPROB)
         if not (gap := float((found - expected).abs().mean())) <= limit:
             raise DataError(
                 f"Its log-probs differ from the trainer's by {gap:.2g} on average, "

@@ -110,10 +110,9 @@ class LogprobModel(torch.nn.Module):
                 for batch in self.micro_batches(rows)
             ]
 
-        is_sharded = hasattr(next(self.parameters()), "ds_id")
         local = [
             (batch, TokenLogprobs(*(each.cpu() for each in output)))
-            for batch, output in self.shrinking_passes(run_passes, can_repeat=not is_sharded)
+            for batch, output in self.shrinking_passes(run_passes, can_repeat=not is_sharded(self))
             if batch
         ]
         batches, parts = zip(*chain.from_iterable(self.ranks.gather(local)), strict=True)
@@ -223,6 +222,11 @@ def pad_rows(logp: Tensor, entropy: Tensor, counts: Sequence[int]) -> TokenLogpr
         for each in (logp, entropy)
     )
     return TokenLogprobs(logp, entropy, to_device(mask, logp.device))
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Returns whether ZeRO-3 has partitioned the model's parameters."""
+    return hasattr(next(model.parameters()), "ds_id")
 
 
 def sliding_window(model: PreTrainedModel) -> int | None:

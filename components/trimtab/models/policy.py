@@ -85,7 +85,5 @@ class Policy:
 
     def cache_tokens(self) -> int:
         """Returns how many tokens a local sampler may cache, given the memory that is free now."""
-        if (free := free_memory(self.model.device)) is None:
-            return budgets.cache_tokens(self.compute, None, 0)
         token_bytes = TokenCosts.of(self.model.config).cached * self.model.dtype.itemsize
-        return budgets.cache_tokens(self.compute, free, token_bytes)
+        return budgets.cache_tokens(self.compute, free_memory(self.model.device), token_bytes)

@@ -1,7 +1,7 @@
 """The prefix tree of token sequences, and the packing of sequences into micro-batches."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, starmap
 
@@ -78,6 +78,20 @@ class PrefixTree:
         """Returns the nodes created since the last call, in order."""
         new, self._new = self._new, []
         return new
+
+
+def subtree(paths: Iterable[tuple[Ids, list[int]]], nodes: int) -> tuple[PrefixTree, list[int]]:
+    """Returns a new tree of these sequences, and the old number of each of its nodes.
+
+    Each sequence comes with its path in the old tree, of which only the first `nodes` are kept.
+    """
+    tree, kept = PrefixTree(), list[int]()
+    for ids, path in paths:
+        length = bisect_left(path, nodes)
+        tree.add(ids[:length])
+        for branch in tree.take_new():
+            kept += path[branch.start : length]
+    return tree, kept
 
 
 def pass_limit(budget: int, longest: int) -> int:

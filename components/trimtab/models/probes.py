@@ -22,7 +22,8 @@ from trimtab.models.logprobs import LogprobModel, rounding_error, sliding_window
 from trimtab.models.prefix_tree import PrefixTree
 
 _SHORT_ROWS = [Row.of_turn((5, 6, 7), reply) for reply in ((8, 9, 10), (8, 11, 12), (13, 14, 15))]
-_MAX_MEAN_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.2}
+# In bf16, merging an adapter rounds each weight, and one token's routing to experts can flip.
+MAX_MEAN_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 _MAX_GRADIENT_ERROR = {torch.float32: 1e-2, torch.bfloat16: 0.4}
 
 
@@ -148,7 +149,7 @@ def probe_rows(model: PreTrainedModel) -> list[Row]:
 def describe_gap(found: Tensor, expected: Tensor, model: PreTrainedModel) -> str | None:
     """Says how far two sets of log-probabilities are apart, if that is more than rounding."""
     gap = float((found - expected).abs().mean())
-    is_close = gap <= _MAX_MEAN_GAP[model.dtype] or not expected.isfinite().all()
+    is_close = gap <= MAX_MEAN_GAP[model.dtype] or not expected.isfinite().all()
     return None if is_close else f"the log-probabilities are off by {gap:.2g} on average"
 
 

@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from trimtab.errors import DataError
 from trimtab.models.export_check import ExportCheck
+from trimtab.models.logprobs import is_sharded
 from trimtab.models.lora import adapted_layers, adapted_weight, merged_weight
 from trimtab.models.policy import Policy
 from trimtab.models.processor import write_processor
@@ -24,11 +25,6 @@ from trimtab.utils.runtime import skip_optional_import
 
 Tensors = Iterator[tuple[str, Tensor]]
 _UNTIED = {"tie_word_embeddings": False}
-
-
-def is_sharded(model: torch.nn.Module) -> bool:
-    """Returns whether ZeRO-3 has partitioned the model's parameters."""
-    return hasattr(next(model.parameters()), "ds_id")
 
 
 def full_tensors(model: PreTrainedModel, untie: bool = False) -> Tensors:

@@ -10,7 +10,7 @@ from trimtab.episodes import Ids
 from trimtab.models.devices import to_device
 from trimtab.models.kernels.paged_attention import PREFILL_QUERIES, KVPool, PagedBatch, run_paged
 from trimtab.models.kernels.tree_attention import positions_of
-from trimtab.models.prefix_tree import Branch, PrefixTree
+from trimtab.models.prefix_tree import Branch, PrefixTree, subtree
 
 Slots = NDArray[np.int64]
 
@@ -69,13 +69,8 @@ class PagedKVCache:
 
     def _keep_only(self, paths: Iterable[tuple[Ids, list[int]]]) -> None:
         """Starts a new tree, with those nodes of these paths that have been computed."""
-        tree, kept, computed = PrefixTree(), list[int](), len(self._slot_of_node)
-        for ids, path in paths:
-            length = int(np.searchsorted(path, computed))
-            tree.add(ids[:length])
-            for branch in tree.take_new():
-                kept += path[branch.start : length]
-        self.tree, self._slot_of_node = tree, self.slots_of(kept)
+        self.tree, kept = subtree(paths, len(self._slot_of_node))
+        self._slot_of_node = self.slots_of(kept)
         self._free = np.setdiff1d(np.arange(self.pool.slots), self._slot_of_node)
 
     def _allocate(self, count: int, budget: int) -> Slots:
