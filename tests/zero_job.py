@@ -60,6 +60,7 @@ def run_case(folder, name, zero, ranks):
     def load(trained=True):
         policy = Policy.load(folder / source, PROMPT, compute)
         policy.logprob_model.ranks = ranks
+        policy.logprob_model.tokens_per_pass += 200 * ranks.rank  # As unequal free memory would.
         if trained and settings.lora:
             add_adapters(policy.model, settings.lora, 0)
         return policy

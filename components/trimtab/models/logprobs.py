@@ -138,6 +138,8 @@ class LogprobModel(torch.nn.Module):
             can_repeat: False if the ranks communicate within a pass, so that none can stop early.
             undo: Discards what an abandoned call has accumulated.
         """
+        # Each rank sized its passes by its own free memory, but all must cut the rows alike.
+        self.tokens_per_pass = min(self.ranks.gather(self.tokens_per_pass))
         while True:
             results = []
             try:

@@ -143,7 +143,7 @@ def make_engine(
 
 
 def _size_passes(logprob_model: LogprobModel, compute: ComputeSettings) -> None:
-    """Fits `tokens_per_pass` to the GPU memory that the optimizer leaves, equally on all ranks."""
+    """Fits `tokens_per_pass` to the GPU memory that the optimizer leaves."""
     model, ranks = logprob_model.model, logprob_model.ranks
     if compute.tokens_per_pass != "auto" or (free := free_memory(model.device)) is None:
         return
@@ -152,5 +152,5 @@ def _size_passes(logprob_model: LogprobModel, compute: ComputeSettings) -> None:
     later = trained * (model.dtype.itemsize + (compute.offload == "none") * 8 / ranks.size)
     costs = TokenCosts.of(model.config)
     kept = costs.checkpointed if compute.activation_checkpointing else costs.activations
-    fitting = tokens_per_pass(compute, free - later, kept * model.dtype.itemsize)
-    logprob_model.tokens_per_pass = min(ranks.gather(fitting))
+    token_bytes = kept * model.dtype.itemsize
+    logprob_model.tokens_per_pass = tokens_per_pass(compute, free - later, token_bytes)
