@@ -1,9 +1,19 @@
 """Formats episodes as readable text."""
 
 from collections.abc import Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, groupby, islice, zip_longest
+from typing import TYPE_CHECKING
 
-from trimtab.episodes import Episode
+from trimtab.episodes import Episode, Row
+
+if TYPE_CHECKING:
+    from trimtab.chat.tokenization import ChatTokenizer
+
+_MARKS, _GREEN_MARKS = "⟦{}⟧", "\x1b[32m⟦{}⟧\x1b[0m"
+# A terminal would act on these characters, and the user would not see them.
+_ESCAPES = {
+    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"
+}
 
 
 def outcome(episode: Episode) -> str:
@@ -36,3 +46,40 @@ def sample_transcripts(episodes: Sequence[Episode], count: int = 8) -> str:
     failures = [episode for episode in episodes if not episode.success]
     mixed = filter(None, chain.from_iterable(zip_longest(successes, failures)))
     return f"\n\n{'=' * 60}\n".join(map(transcript, islice(mixed, count))) + "\n"
+
+
+def trained_text(chat_tokenizer: "ChatTokenizer", episode: Episode, colour: bool = False) -> str:
+    """Decodes the tokens that the model trains on, with those in the loss between ⟦ and ⟧.
+
+    A turn that only extends the tokens of the one before is shown in the same sequence.
+
+    Args:
+        chat_tokenizer: The model's tokenizer and chat template.
+        episode: The episode. Only the turns with `train` set enter the loss.
+        colour: Whether to also make those tokens green, for a terminal.
+    """
+    rows: list[Row] = []
+    for row in (chat_tokenizer.row(turn) for turn in episode.turns if turn.train):
+        if rows and row.ids[: len(rows[-1].ids)] == rows[-1].ids:
+            shared = rows.pop().mask
+            row = Row(row.ids, shared + row.mask[len(shared) :])
+        rows.append(row)
+    lines = [f"=== Task {episode.task_id}".translate(_ESCAPES)]
+    for number, row in enumerate(rows, start=1):
+        counts = f"{len(row.ids)} tokens, of which the {sum(row.mask)} in ⟦ ⟧ are trained"
+        lines.append(f"--- Sequence {number} of {len(rows)}: {counts}")
+        lines.append(_mark_trained(chat_tokenizer, row, _GREEN_MARKS if colour else _MARKS))
+    return "\n".join(lines if rows else [*lines, "No turn of this episode is trained."])
+
+
+def _mark_trained(chat_tokenizer: "ChatTokenizer", row: Row, marks: str) -> str:
+    marked, decoded, end = "", "", 0
+    for is_trained, run in groupby(row.mask):
+        end += len(list(run))
+        # Decoded alone, a run would lose its leading space under SentencePiece.
+        text = str(
+            chat_tokenizer.tokenizer.decode(list(row.ids[:end]), clean_up_tokenization_spaces=False)
+        )
+        piece, decoded = text[len(decoded) :].translate(_ESCAPES), text
+        marked += marks.format(piece) if is_trained else piece
+    return marked
