@@ -118,8 +118,7 @@ def test_dvc_shows_the_metrics_and_plots(trained):
 
 def test_git_sees_only_the_files_that_define_the_run_and_no_checkpoint_is_left(trained):
     untracked = call(trained, "git", "ls-files", "--others", "--exclude-standard").stdout.split()
-    visible = {name for name in untracked if not name.endswith(".gitignore")}
-    assert visible == {"dvc.lock", "dvc.yaml", "params.yaml"}
+    assert set(untracked) == {".gitignore", "dvc.lock", "dvc.yaml", "params.yaml"}
     assert not list((trained / ".trimtab/checkpoints").iterdir())
 
 

@@ -11,6 +11,7 @@ from trimtab.registry.sources import locate_model
 from trimtab.rollout.env_runner import EnvRunnerFactory
 from trimtab.settings import parse_yaml
 from trimtab.stages.context import Context, sections_of, stage_names
+from trimtab.stages.gitignore import ignore_outputs
 from trimtab.stages.reruns import last_record
 from trimtab.stages.versions import take_upgrade_notice
 from trimtab.tracking.provenance import locked_stages
@@ -27,6 +28,8 @@ def run(context: Context) -> None:
     fingerprints = check_data(context)
     if sampler.starts_servers:
         server_command(sampler)
+    if (workspace.root / ".git").exists() and ignore_outputs(workspace):
+        context.callback.on_message("Added the files that Trimtab writes to .gitignore.")
     lock = locked_stages(workspace.root)
     for stage, fingerprint in fingerprints.items():
         _keep_record(replace(context, stage=stage), lock)

@@ -17,10 +17,10 @@ from trimtab.errors import SettingsError
 from trimtab.recipes import recipe_text
 from trimtab.settings import Settings, check_settings, dump_yaml, parse_yaml
 from trimtab.stages.context import pipeline_text
+from trimtab.stages.gitignore import ignore_outputs
 from trimtab.tracking.provenance import git
 from trimtab.utils.files import write_text
-
-_IGNORED = "\n# Trimtab's checkpoints, locks and embedded services\n/.trimtab/\n__pycache__/\n"
+from trimtab.workspace import Workspace
 
 
 def main(folder: Path, recipe: str, changes: list[str]) -> None:
@@ -53,9 +53,8 @@ def make_repositories(folder: Path) -> None:
         logging.getLogger("dvc").setLevel(logging.ERROR)
         with Repo.init(str(folder)) as repo, repo.config.edit() as config:
             config["core"].update(analytics=False, check_update=False)
-    if git(folder, "check-ignore", "--quiet", ".trimtab/") is None:
-        with (folder / ".gitignore").open("a", encoding="utf-8") as ignored:
-            ignored.write(_IGNORED if ignored.tell() else _IGNORED.lstrip())
+        git(folder, "add", ".dvc/config")  # DVC has staged it as it was before the edit.
+    ignore_outputs(Workspace(folder))
 
 
 def _check(params: Any, folder: Path, where: str) -> Settings | None:
