@@ -97,7 +97,7 @@ class Turn:
     actions: tuple[str, ...]
     rewards: Mapping[str, float]
     valid: bool
-    """Whether the reply was well formed and its actions were admissible."""
+    """Whether the reply was well formed, its actions admissible and its calls fit their tools."""
     stop_reason: StopReason = StopReason.END_OF_REPLY
     tokens: Tokens | None = None
     """The token ids, or None if the reply was never tokenized, as with an endpoint's."""
@@ -107,6 +107,8 @@ class Turn:
     """Whether the turn enters the loss."""
     tools: tuple[dict[str, Any], ...] = ()
     """The schemas of the tools that the prompt offered."""
+    invalid_reason: str = ""
+    """Why the turn is not valid. The kind of fault comes first, and any details after a colon."""
 
     @property
     def reward(self) -> float:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from trimtab.chat.markup import BOX, first_code_block, split_reasoning
+from trimtab.chat.arguments import Tools, check_call
+from trimtab.chat.markup import BOX, first_code_block, reasoning_text, split_reasoning
 from trimtab.chat.settings import PromptSettings
-from trimtab.chat.tool_calls import read_calls, write_calls
-from trimtab.episodes import ToolCall
+from trimtab.chat.tool_calls import CALL_OPENING, read_calls, write_calls
+from trimtab.episodes import StopReason, ToolCall
 
 
 @dataclass(frozen=True)
@@ -16,12 +17,20 @@ class ParsedReply:
     """Holds the actions or tool calls found in a reply."""
 
     actions: tuple[str, ...]
-    well_formed: bool
+    invalid_reason: str = ""
+    """Why the reply is not well formed, in the form of `Turn.invalid_reason`."""
     calls: tuple[ToolCall, ...] = ()
+    """The calls that could be read, including any that do not fit a tool."""
     content: str = ""
     """The reply without its tool calls."""
     error: str = ""
-    """The message that the model gets if its reply holds nothing that can be run."""
+    """What to tell the model if its reply is empty, or a call is broken or fits no tool."""
+    call_errors: tuple[str, ...] = ()
+    """For each call, why it fits no tool, or an empty string."""
+
+    @property
+    def well_formed(self) -> bool:
+        return not self.invalid_reason
 
 
 class ReplyFormat(Protocol):
@@ -31,8 +40,13 @@ class ReplyFormat(Protocol):
     def instruction(self) -> str:
         """The sentence in the system message that asks for this format."""
 
-    def parse(self, reply: str) -> ParsedReply:
-        """Parses any text. A malformed reply is marked as such, and never raises."""
+    def parse(self, reply: str, tools: Tools = ()) -> ParsedReply:
+        """Parses any text. A malformed reply is marked as such, and never raises.
+
+        Args:
+            reply: The text, as a `Turn` stores it.
+            tools: The schemas by which calls are converted and checked. Without any, they are not.
+        """
 
     def write(self, action: str, reasoning: str = "") -> str:
         """Returns a well-formed reply that takes this action."""
@@ -42,6 +56,12 @@ TAGS = ("<think>", "</think>", "<action>", "</action>")
 _TAG = re.compile(f"({'|'.join(TAGS)})", re.IGNORECASE | re.ASCII)
 _CJK = re.compile("[\u4e00-\u9fff]")
 _FALLBACK_CHARACTERS = 30
+# What remains of a call that lacks its opening, or that is in JSON without its tags.
+_STRAY_CALL = re.compile(
+    r"<function=[\w.-]+>|</parameter>|<arg_key>|<\|tool_call>|<tool_call\|>|\[ARGS\]"
+    r"| to=functions\.|<tool_response>"
+)
+_UNTAGGED_CALL = re.compile(r'\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:')
 
 
 @dataclass(frozen=True)
@@ -59,17 +79,21 @@ class TagFormat:
             instruction += f" You may give up to {self.actions_per_turn} actions, joined by ||."
         return instruction
 
-    def parse(self, reply: str) -> ParsedReply:
+    def parse(self, reply: str, tools: Tools = ()) -> ParsedReply:
         pieces = _TAG.split(reply)
         texts, tags = pieces[::2], tuple(tag.lower() for tag in pieces[1::2])
-        # With the tags in order, every other text lies outside the blocks.
-        in_order = tags == (TAGS if self.thinking else TAGS[2:])
-        well_formed = in_order and not "".join(texts[::2]).strip()
         blocks = (texts[i + 1] for i in range(len(tags)) if tags[i : i + 2] == TAGS[2:])
         block = next(blocks, reply[-_FALLBACK_CHARACTERS:])
         listed = block.split("||") if self.actions_per_turn > 1 else [block]
         actions = tuple(filter(None, map(str.strip, listed)))[: self.actions_per_turn] or ("",)
-        return ParsedReply(actions, well_formed and not (self.forbid_cjk and _CJK.search(reply)))
+        if tags != (expected := TAGS if self.thinking else TAGS[2:]):
+            found = "".join(tags[:8]) or "none"
+            return ParsedReply(actions, f"The tags are not {''.join(expected)}: found {found}.")
+        if "".join(texts[::2]).strip():  # With the tags in order, these lie outside the blocks.
+            return ParsedReply(actions, "The reply has text outside its tags.")
+        if self.forbid_cjk and _CJK.search(reply):
+            return ParsedReply(actions, "The reply has Chinese characters (prompt.forbid_cjk).")
+        return ParsedReply(actions)
 
     def write(self, action: str, reasoning: str = "") -> str:
         thought = f"<think>{reasoning}</think>" if self.thinking else ""
@@ -83,23 +107,46 @@ class ToolFormat:
     thinking: bool = True
     instruction = ""
 
-    def parse(self, reply: str) -> ParsedReply:
-        reasoning, rest = split_reasoning(reply)
+    def parse(self, reply: str, tools: Tools = ()) -> ParsedReply:
+        reasoning, rest = split_tool_reply(reply)
         try:
-            content, calls = read_calls(rest)
+            content, calls = read_calls(rest, tools)
+            _refuse_stray_calls(content, tools)
         except ValueError as error:
-            return ParsedReply((), False, error=f"Your tool call could not be read: {error}.")
+            reason = f"The tool call could not be read: {error}."
+            return ParsedReply((), reason, error=f"Your tool call could not be read: {error}.")
         if not content and not calls:
-            return ParsedReply((), False, error="Your reply was empty.")
-        thought = reasoning.removesuffix("</think>").replace("<think>", "", 1).strip()
-        return ParsedReply(
-            () if calls else (content,), self.thinking or not thought, calls, reasoning + content
-        )
+            reason = "The reply has only reasoning." if reasoning else "The reply is empty."
+            return ParsedReply((), reason, error="Your reply was empty.")
+        call_errors = tuple(check_call(call, tools) if tools else "" for call in calls)
+        reason = errors = " ".join(filter(None, call_errors))
+        if not errors and not self.thinking and reasoning_text(reasoning):
+            reason = "The reply has reasoning, but prompt.thinking is off."
+        actions = () if calls else (content,)
+        return ParsedReply(actions, reason, calls, reasoning + content, errors, call_errors)
 
     def write(self, action: str, reasoning: str = "") -> str:
         return (
             f"<think>\n{reasoning}\n</think>\n\n{action}" if reasoning and self.thinking else action
         )
+
+
+def split_tool_reply(reply: str) -> tuple[str, str]:
+    """Works like `split_reasoning`, but ignores a closing tag in the argument of a call."""
+    start = reply.find("</think>") if reply.lstrip().startswith("<think>") else 0
+    call = CALL_OPENING.search(reply, start) if start >= 0 else None
+    end = call.start() if call else len(reply)
+    reasoning, rest = split_reasoning(reply[:end])
+    return reasoning, rest + reply[end:]
+
+
+def _refuse_stray_calls(content: str, tools: Tools) -> None:
+    """Raises a ValueError if text that would go to the user is a failed attempt at a call."""
+    names = {tool.get("function", tool).get("name") for tool in tools}
+    if tools and (stray := _STRAY_CALL.search(content)):
+        raise ValueError(f"{stray[0].strip()} stands outside a call")
+    if any(name in names for name in _UNTAGGED_CALL.findall(content)):
+        raise ValueError("its JSON is not marked as a call")
 
 
 @dataclass(frozen=True)
@@ -108,8 +155,10 @@ class CodeFormat:
 
     instruction = ""
 
-    def parse(self, reply: str) -> ParsedReply:
-        return ParsedReply((self.write(reply),), bool(first_code_block(reply)) or BOX in reply)
+    def parse(self, reply: str, tools: Tools = ()) -> ParsedReply:
+        if first_code_block(reply) or BOX in reply:
+            return ParsedReply((self.write(reply),))
+        return ParsedReply((reply,), "The reply has neither a Python block nor a boxed answer.")
 
     def write(self, action: str, reasoning: str = "") -> str:
         block = first_code_block(action)
@@ -121,6 +170,15 @@ FORMATS: dict[str, Callable[[PromptSettings], ReplyFormat]] = {
     "tools": lambda prompt: ToolFormat(prompt.thinking),
     "code": lambda _: CodeFormat(),
 }
+
+
+def why_invalid(reply_format: ReplyFormat, parsed: ParsedReply, stop_reason: StopReason) -> str:
+    """Returns why a reply is not well formed, given how it ended, or an empty string if it is."""
+    # Plain text has no closing tag, so only its end token shows that it is complete.
+    needs_end = isinstance(reply_format, ToolFormat)
+    if stop_reason is StopReason.REPLY_LIMIT and (needs_end or not parsed.well_formed):
+        return "The reply was cut at rollout.max_reply_tokens."
+    return parsed.invalid_reason
 
 
 def write_action(reply_format: ReplyFormat, action: str | ToolCall) -> str:

@@ -15,6 +15,11 @@ def split_reasoning(reply: str) -> tuple[str, str]:
     return reasoning + closing, rest
 
 
+def reasoning_text(reasoning: str) -> str:
+    """Returns the reasoning that `split_reasoning` found, without its tags."""
+    return reasoning.removesuffix("</think>").replace("<think>", "", 1).strip()
+
+
 def first_code_block(text: str) -> tuple[str, int] | None:
     """Returns the code of the first Python or untagged block, and the index where it ends."""
     for block in _CODE_BLOCK.finditer(text):

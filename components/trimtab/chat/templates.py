@@ -4,16 +4,14 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from trimtab.chat.arguments import Tools
 from trimtab.chat.tool_calls import as_call, calls_message, read_calls, write_calls
 from trimtab.episodes import Message, ToolCall
 from trimtab.errors import EpisodeError, SettingsError
-
-Tools = Sequence[dict[str, Any]]
 
 _PLAIN_CHAT = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\n{% endfor %}"

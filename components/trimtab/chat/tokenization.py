@@ -3,14 +3,17 @@
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
+from itertools import takewhile
 
 from transformers import PreTrainedTokenizerBase
 
+from trimtab.chat.arguments import Tools
 from trimtab.chat.formats import ToolFormat
 from trimtab.chat.markup import first_code_block, split_reasoning
 from trimtab.chat.settings import PromptSettings
-from trimtab.chat.templates import ChatTemplate, Tools
-from trimtab.episodes import Ids, Message, Row, Tokens, Turn
+from trimtab.chat.templates import ChatTemplate
+from trimtab.chat.tool_calls import write_calls
+from trimtab.episodes import Ids, Message, Row, Tokens, ToolCall, Turn
 from trimtab.errors import SettingsError
 from trimtab.utils.hashing import digest
 
@@ -73,6 +76,18 @@ class ChatTokenizer:
     def decode_reply(self, ids: Ids) -> str:
         """Decodes a sampled reply, without its stop token."""
         return self._prefill + self._decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+
+    def call_opening(self, name: str | None) -> Ids:
+        """Returns the ids that, appended to a prompt, force the reply to be a tool call.
+
+        Args:
+            name: The tool to call, or None to leave the choice to the model.
+        """
+        # What two different calls have in common ends where the model would end a token too.
+        calls = ToolCall(name or "ask", {"word": "ice"}), ToolCall(name or "look", {})
+        first, second = (self.encode_reply(write_calls("", [call])) for call in calls)
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+        return tuple(token for token, _ in shared)
 
     @property
     def stops_at_code(self) -> bool:

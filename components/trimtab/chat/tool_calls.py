@@ -1,63 +1,85 @@
 """Parses tool calls in the syntaxes of common chat templates, and writes the Hermes syntax."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
+from trimtab.chat.arguments import Tools, Unquoted, convert_call, load_json
 from trimtab.episodes import Message, ToolCall
 
-_TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _MISTRAL = "[TOOL_CALLS]"
-_MISTRAL_NAMED = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](.*)", re.DOTALL)
+CALL_OPENING = re.compile(f"{_OPEN}|{re.escape(_MISTRAL)}")
 _BARE = re.compile(r'\s*(?:<\|python_tag\|>)?\s*(\{\s*"(?:name|type)".*"parameters".*)', re.DOTALL)
+_MISTRAL_NAMED = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](.*)", re.DOTALL)
+# In these two syntaxes, Qwen's XML and GLM's, a name is followed by arguments without quotes.
+_XML_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
+_XML_ARGUMENT = re.compile(
+    r"\s*<parameter=([^>\n]+)>\n?((?:(?!<parameter=).)*?)\n?</parameter>", re.DOTALL
+)
+_GLM_FUNCTION = re.compile(r"([\w.-]+)\s*(<arg_key>.*|)", re.DOTALL)
+_GLM_ARGUMENT = re.compile(
+    r"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>((?:(?!<arg_key>).)*?)</arg_value>", re.DOTALL
+)
+# A closing tag inside a JSON string is part of an argument.
+_JSON_BODY = re.compile(rf'\s*[\[{{](?:[^"<]++|"(?:[^"\\]++|\\.)*+")*+(?={_CLOSE})', re.DOTALL)
 
 
-def read_calls(text: str) -> tuple[str, tuple[ToolCall, ...]]:
-    """Returns the text outside the calls, and the calls. A malformed call raises ValueError."""
-    if "tool_call>" in text:
-        if not text.count("<tool_call>") == text.count("</tool_call>"):
-            raise ValueError("a <tool_call> tag is not closed")
-        content, bodies = _TAGGED.sub("", text), _TAGGED.findall(text)
-        if "tool_call>" in content:
-            raise ValueError("the <tool_call> tags are out of order")
-    elif _MISTRAL in text:
-        content, *bodies = text.split(_MISTRAL)
-    elif bare := _BARE.match(text):
+def read_calls(text: str, tools: Tools = ()) -> tuple[str, tuple[ToolCall, ...]]:
+    """Returns the text outside the calls, and the calls. A malformed call raises ValueError.
+
+    Args:
+        text: A reply without its reasoning.
+        tools: The schemas that give the arguments their types.
+    """
+    opening = CALL_OPENING.search(text)
+    if bare := _BARE.match(text):
         content, bodies = "", [bare[1]]
+    elif opening and opening[0] == _MISTRAL:
+        content, *bodies = text.split(_MISTRAL)
     else:
-        return text.strip(), ()
-    return content.strip(), tuple(call for body in bodies for call in _read_body(body.strip()))
+        content, bodies = _split_tagged(text)
+    calls = (call for body in bodies for call in _read_body(body.strip()))
+    return content.strip(), tuple(convert_call(call, tools) for call in calls)
+
+
+def _split_tagged(text: str) -> tuple[str, list[str]]:
+    outside, bodies, position = "", [], 0
+    while (opening := text.find(_OPEN, position)) >= 0:
+        start = opening + len(_OPEN)
+        as_json = _JSON_BODY.match(text, start)
+        if (end := as_json.end() if as_json else text.find(_CLOSE, start)) < 0:
+            raise ValueError(f"a {_OPEN} tag is not closed")
+        outside += text[position:opening]
+        bodies.append(text[start:end])
+        position = end + len(_CLOSE)
+    if _CLOSE in (outside := outside + text[position:]):
+        raise ValueError(f"a {_CLOSE} tag closes nothing")
+    return outside, bodies
 
 
 def _read_body(body: str) -> Iterator[ToolCall]:
-    if found := _FUNCTION.fullmatch(body):
-        yield ToolCall(found[1], {k: _guess_type(v) for k, v in _PARAMETER.findall(found[2])})
+    if found := _XML_FUNCTION.fullmatch(body):
+        yield ToolCall(found[1], _read_unquoted(found[2], _XML_ARGUMENT))
+    elif found := _GLM_FUNCTION.fullmatch(body):
+        yield ToolCall(found[1], _read_unquoted(found[2], _GLM_ARGUMENT))
     elif found := _MISTRAL_NAMED.fullmatch(body):
         yield as_call({"name": found[1], "arguments": found[2]})
     else:
-        parsed = _loads(body)
+        parsed = load_json(body)
         yield from map(as_call, parsed if isinstance(parsed, list) and parsed else [parsed])
 
 
-def _guess_type(value: str) -> Any:
-    """This syntax writes lists and objects as JSON. The tool's types convert plain values."""
-    with suppress(ValueError):
-        return _loads(value) if value.startswith(("[", "{")) else value
-    return value
-
-
-def _loads(text: str) -> Any:
-    try:
-        parsed = json.loads(text, strict=False)
-        # This raises on NaN and on lone surrogates.
-        json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    return parsed
+def _read_unquoted(text: str, argument: re.Pattern[str]) -> dict[str, Unquoted]:
+    """Reads all of the text. transformers' parser would skip an argument that is not closed."""
+    arguments, position = {}, 0
+    while found := argument.match(text, position):
+        if found[1] in arguments:
+            raise ValueError(f"the argument '{found[1]}' is given twice")
+        arguments[found[1]], position = Unquoted(found[2]), found.end()
+    if rest := text[position:].strip():
+        raise ValueError(f"this is not a complete argument: {rest[:60]!r}")
+    return arguments
 
 
 def as_call(given: Any) -> ToolCall:
@@ -65,7 +87,7 @@ def as_call(given: Any) -> ToolCall:
     if not isinstance(given, dict) or not isinstance(given.get("name"), str):
         raise ValueError("a call needs a name")
     arguments = given.get("arguments", given.get("parameters")) or {}
-    arguments = _loads(arguments) if isinstance(arguments, str) else arguments
+    arguments = load_json(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise ValueError("a call's arguments should be an object")
     return ToolCall(given["name"], arguments)
