@@ -94,5 +94,6 @@ stages:
       - reports/rl.jsonl
     outs:
       - reports/index.html
+      - reports/episodes.jsonl
     metrics:
       - reports/evaluation.json

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trimtab.episodes import Episode
+from trimtab.episodes import Episode, Group
 
 
 class Callback:
@@ -20,6 +20,14 @@ class Callback:
 
     def on_episodes(self, name: str, episodes: Sequence[Episode]) -> None:
         """Receives the demonstrations, or a validation's episodes (`validation-0010`)."""
+
+    def on_groups(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
+        """Receives the groups that an RL iteration trains on, before the update.
+
+        Args:
+            metrics: The iteration's number, and the metrics of its rollouts.
+            groups: The groups that the filter kept. Each trained turn has its `advantage`.
+        """
 
     def on_progress(self, label: str, done: int, total: int, note: str = "") -> None:
         """Reports that `done` of the `total` units of the work called `label` are finished."""
@@ -41,6 +49,10 @@ class CallbackList(Callback):
     def on_episodes(self, name: str, episodes: Sequence[Episode]) -> None:
         for callback in self._callbacks:
             callback.on_episodes(name, episodes)
+
+    def on_groups(self, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
+        for callback in self._callbacks:
+            callback.on_groups(metrics, groups)
 
     def on_progress(self, label: str, done: int, total: int, note: str = "") -> None:
         for callback in self._callbacks:

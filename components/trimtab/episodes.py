@@ -109,6 +109,8 @@ class Turn:
     """The schemas of the tools that the prompt offered."""
     invalid_reason: str = ""
     """Why the turn is not valid. The kind of fault comes first, and any details after a colon."""
+    advantage: float | None = None
+    """The mean advantage of the reply's tokens, once an RL iteration has computed it."""
 
     @property
     def reward(self) -> float:

@@ -60,6 +60,15 @@ class Workspace:
     def reports(self) -> Path:
         return self.root / "reports"
 
+    @property
+    def test_episodes(self) -> Path:
+        return self.reports / "episodes.jsonl"
+
+    @property
+    def group_samples(self) -> Path:
+        """The folder with a few groups of each RL iteration."""
+        return self.state / "groups"
+
     def fingerprint(self, stage: str) -> Path:
         return self.state / "fingerprints" / f"{stage}.json"
 

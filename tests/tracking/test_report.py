@@ -3,7 +3,8 @@ from html.parser import HTMLParser
 
 from helpers import make_group
 from trimtab.evaluation.results import Results
-from trimtab.tracking.report import curve, render_report
+from trimtab.tracking.charts import curve
+from trimtab.tracking.report import render_report
 
 RECORDS = [
     {"iteration": 1, "success": 0.2, "validation_success": 0.1, "entropy": 0.0},

@@ -13,7 +13,7 @@ from trimtab.arena.plan import RunMatrix
 from trimtab.arena.runs import Trial
 from trimtab.datasets.tasks import read_tasks
 from trimtab.evaluation.intervals import Interval
-from trimtab.tracking.report import Chart, Line, curve, render
+from trimtab.tracking.charts import Chart, Line, curve, render
 from trimtab.training.state import events_of
 from trimtab.utils.files import write_json, write_text
 

@@ -12,7 +12,7 @@ from trimtab.datasets.tasks import read_tasks
 from trimtab.evaluation.results import Results, evaluate
 from trimtab.rollout.actors import DivergenceSafeActor
 from trimtab.tracking.callback import MlflowCallback
-from trimtab.tracking.report import curve
+from trimtab.tracking.charts import curve
 from trimtab.tracking.store import open_store
 from trimtab.training.guard import find_regression
 from trimtab.training.state import RLState, ValidationResult

@@ -6,6 +6,7 @@ from trimtab.evaluation.contamination import count_contamination, observation_ha
 from trimtab.models.card import ModelCard
 from trimtab.stages.context import Context
 from trimtab.tracking.report import render_report
+from trimtab.tracking.stored_episodes import to_stored, write_stored
 from trimtab.utils.files import read_json, read_jsonl, write_json, write_text
 
 
@@ -25,6 +26,13 @@ def run(context: Context) -> None:
         "observations": count_contamination(rl.episodes, trained_on),
     }
     write_json(workspace.reports / "evaluation.json", measured | build.versions())
+    tested = {"base": base, "sft": sft, "rl": rl}
+    episodes = [
+        each
+        for model, results in tested.items()
+        for each in to_stored(results.groups, settings.tracking.episode_text, model)
+    ]
+    write_stored(workspace.test_episodes, episodes)
     records = read_jsonl(workspace.reports / "rl.jsonl")
     title = f"{settings.model.name} on {settings.env.name}"
     shown = rl.episodes if settings.tracking.episode_text else []

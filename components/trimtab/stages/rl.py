@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from trimtab.callbacks import NO_CALLBACK, CallbackList
+from trimtab.callbacks import CallbackList
 from trimtab.datasets.verdicts import require_passed
 from trimtab.stages.context import Context
-from trimtab.tracking.report import write_plots
+from trimtab.tracking.charts import write_plots
+from trimtab.tracking.group_samples import GroupSamples, remove_other_samples
 from trimtab.tracking.webhook import GuardWebhook
 from trimtab.training.state import RLState
 from trimtab.utils.files import atomic_write, write_json
@@ -17,12 +18,10 @@ from trimtab.utils.files import atomic_write, write_json
 def run(context: Context) -> None:
     workspace, warm_start = context.workspace, context.workspace.model("sft")
     require_passed(workspace.validation("rollouts"), warm_start)
-    webhook = (
-        GuardWebhook(context.settings.registry.name)
-        if context.ranks.is_main_process
-        else NO_CALLBACK
-    )
-    callback = CallbackList(webhook, context.callback)
+    callback = context.callback
+    if context.ranks.is_main_process:
+        samples = GroupSamples(workspace.group_samples, context.settings.tracking)
+        callback = CallbackList(GuardWebhook(context.settings.registry.name), samples, callback)
     with (
         context.training_run("rl") as (tracker, checkpoints),
         replace(context.build.resuming(checkpoints.folder), callback=callback) as build,
@@ -47,6 +46,7 @@ def _write_outputs(context: Context, state: RLState, best: Path) -> None:
         context.model_card(state.best.iteration).write(draft)
     write_json(workspace.rl_observations, {"hashes": sorted(state.observations)})
     write_plots(workspace.reports / "plots", state.records)
+    remove_other_samples(workspace.group_samples, state.records)
     summary = {
         "iterations": state.iteration,
         "best_iteration": state.best.iteration,

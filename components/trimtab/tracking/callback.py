@@ -5,7 +5,7 @@ from typing import Any
 
 from trimtab.callbacks import Callback
 from trimtab.episodes import Episode
-from trimtab.tracking.report import points
+from trimtab.tracking.charts import points
 from trimtab.tracking.runs import Run
 from trimtab.training.state import events_of
 from trimtab.transcripts import sample_transcripts

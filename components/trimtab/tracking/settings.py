@@ -17,6 +17,8 @@ class RegistrySettings(Section):
 class TrackingSettings(Section):
     episode_text: bool = True
     """False keeps observations, replies and logged conversations out of MLflow and `reports/`."""
+    groups_per_iteration: NonNegativeInt = 2
+    """How many of each RL iteration's groups are stored, for `trimtab episodes --iteration`."""
 
 
 class RetentionSettings(Section):

@@ -24,7 +24,7 @@ from trimtab.algorithms.losses import (
     row_means,
 )
 from trimtab.algorithms.settings import AdvantageSettings, CorrectionSettings
-from trimtab.episodes import Group, Row, Turn, episodes_of, turns_of
+from trimtab.episodes import Episode, Group, Row, Turn, episodes_of, turns_of
 from trimtab.models.devices import to_device
 from trimtab.models.logprobs import LogprobModel, LogprobProvider, TokenLogprobs, mask_of, pad_rows
 from trimtab.models.prefix_tree import partition_micro_batches, prefix_packer
@@ -214,6 +214,21 @@ def build_training_batch(
         batch = _add_group_advantages(batch, groups, units, kl_penalties, settings.advantage)
     bounds = settings.advantage.clip
     return replace(batch, advantages=batch.advantages.clamp(*bounds)) if bounds else batch
+
+
+def with_advantages(groups: Sequence[Group], batch: TrainingBatch) -> list[Group]:
+    """Returns the groups that a batch was built from, with each trained turn's mean advantage."""
+    by_token = batch.advantages.double().cpu()[batch.old.mask.cpu()]
+    by_turn = iter(by_token.split([sum(row.mask) for row in batch.sequences.rows]))
+
+    def annotate(episode: Episode) -> Episode:
+        turns = (
+            replace(turn, advantage=next(by_turn).mean().item()) if _is_trained(turn) else turn
+            for turn in episode.turns
+        )
+        return replace(episode, turns=tuple(turns))
+
+    return [replace(group, episodes=tuple(map(annotate, group.episodes))) for group in groups]
 
 
 def _old_source(settings: RLSettings, sequences: int, is_gap_known: bool) -> OldSource:

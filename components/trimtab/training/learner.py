@@ -1,7 +1,7 @@
 """Updates the policy and its critic on one batch of rollouts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import add
@@ -16,11 +16,11 @@ from trimtab.algorithms.filters import RolloutBatch
 from trimtab.algorithms.gae import value_loss
 from trimtab.algorithms.losses import LossDenominators, LossInputs, aggregate, objective
 from trimtab.algorithms.schedules import ScheduleState, scheduled_grad_norm
-from trimtab.episodes import episodes_of, mean
+from trimtab.episodes import Group, episodes_of, mean
 from trimtab.models.devices import to_device
 from trimtab.models.logprobs import LogprobProvider, TokenLogprobs
 from trimtab.rollout.settings import RolloutSettings
-from trimtab.training.batch import TrainingBatch, build_training_batch
+from trimtab.training.batch import TrainingBatch, build_training_batch, with_advantages
 from trimtab.training.engines.base import Engine, accumulate, dummy_forward_backward
 from trimtab.training.metrics import RatioStats, timed
 from trimtab.training.settings import RLSettings
@@ -47,6 +47,7 @@ class Learner:
         iteration: int,
         seed: int,
         is_on_policy: bool = False,
+        on_groups: Callable[[list[Group]], object] | None = None,
     ) -> Record:
         """Computes the advantages of the kept groups, trains on them, and returns the metrics.
 
@@ -58,6 +59,7 @@ class Learner:
             iteration: The number of finished iterations.
             seed: Decides the order of the mini-batches.
             is_on_policy: Whether exactly the policy's current weights sampled the rollouts.
+            on_groups: Is called with the kept groups, once their turns have advantages.
         """
         record: Record = {}
         scores = episode_scores(episodes_of(rollouts.sampled), settings.advantage)
@@ -74,6 +76,8 @@ class Learner:
                 baseline,
                 is_on_policy,
             )
+        if on_groups:
+            on_groups(with_advantages(rollouts.kept, batch) if batch else rollouts.kept)
         if batch is None:
             return record
         entropy = batch.metrics()["entropy"]

@@ -53,6 +53,8 @@ def rollout_metrics(groups: Sequence[Group], tolerance: float = FLAT_TOLERANCE) 
         ),
         "valid_format": valid_share(episodes),
         "turns": mean(len(episode.turns) for episode in episodes),
+        "reply_tokens": mean(len(turn.tokens.reply) for turn in turns if turn.tokens),
+        "top_action_share": _top_action_share(turns),
         "flat_share": mean(is_flat(group, tolerance) for group in groups),
         "revisited_share": sum(map(_revisits, groups)) / max(len(turns), 1),
         "reply_limit_share": mean(turn.stop_reason is StopReason.REPLY_LIMIT for turn in turns),
@@ -66,6 +68,16 @@ def rollout_metrics(groups: Sequence[Group], tolerance: float = FLAT_TOLERANCE) 
         "score": mean(episode.score for episode in episodes),
         **{f"reward/{name}": value for name, value in reward_parts(episodes).items()},
     }
+
+
+def _top_action_share(turns: Sequence[Turn]) -> float:
+    """Returns the most common action's share. A tool's calls are one action, whatever they pass."""
+    counts = Counter(
+        action.partition(', "arguments": ')[0] if turn.tools else action
+        for turn in turns
+        for action in turn.actions
+    )
+    return max(counts.values(), default=0) / max(counts.total(), 1)
 
 
 def _revisits(group: Group) -> int:

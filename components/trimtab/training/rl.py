@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from trimtab.algorithms.filters import RolloutBatch, skip_certain_turns
@@ -30,6 +31,7 @@ from trimtab.training.metrics import (
     timed,
     token_accounting,
 )
+from trimtab.training.reward_hacking import latest_warnings
 from trimtab.training.settings import RLSettings
 from trimtab.training.state import Record, RLState, ValidationResult, events_of
 from trimtab.utils.hashing import derive_seed
@@ -157,8 +159,16 @@ class RLTrainer:
             batch, skipped = skip_certain_turns(batch, settings.max_reply_prob)
             record["tokens_dropped_certain"] = skipped
         is_on_policy = self.sampler.is_exact and not settings.max_staleness
+        on_groups = partial(self.callback.on_groups, dict(record))
         record |= self.learner.update(
-            batch, settings, self.limits, state.schedules, state.iteration, seed, is_on_policy
+            batch,
+            settings,
+            self.limits,
+            state.schedules,
+            state.iteration,
+            seed,
+            is_on_policy,
+            on_groups,
         )
 
     def _finish_iteration(
@@ -180,6 +190,8 @@ class RLTrainer:
         self.callback.on_log("rl", state.iteration, record)
         for iteration, event in events_of([record]):
             self.callback.on_message(f"Iteration {iteration}: {event.text}")
+        for warning in latest_warnings(state.records):
+            self.callback.on_message(str(warning))
         note = f"success {record['success']:.0%}, best validation {state.best.mean('success'):.0%}"
         self._show_progress(note)
 

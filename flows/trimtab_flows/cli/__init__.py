@@ -78,6 +78,8 @@ def build_parser() -> argparse.ArgumentParser:
         help="a field of each request to the endpoint (repeatable)",
     )
 
+    _add_episodes(command("episodes", "list or show the stored episodes"))
+
     play = command("play", "play this workspace's environment by hand, or watch a model play")
     play.add_argument("--model", help=_MODEL)
     play.add_argument("--split", choices=SPLITS, help="take the task from this list")
@@ -148,6 +150,20 @@ def _add_operations(command: Callable[[str, str], argparse.ArgumentParser]) -> N
             f"--{name}-port", type=int, default=port, metavar="N", help=f"by default, {port}"
         )
     ui.add_argument("--no-browser", action="store_false", dest="browser", help="only print them")
+
+
+def _add_episodes(episodes: argparse.ArgumentParser) -> None:
+    which = episodes.add_mutually_exclusive_group()
+    which.add_argument("--model", metavar="base,sft,rl", help="whose test episodes: by default, rl")
+    which.add_argument("--iteration", type=int, metavar="N", help="groups that RL trained on")
+    episodes.add_argument("--failed", action="store_true", help="only those that did not succeed")
+    episodes.add_argument("--task", metavar="ID", help="show this task's episodes in full")
+    episodes.add_argument("--type", dest="task_type", metavar="NAME", help="only this task type")
+    episodes.add_argument("--cause", metavar="NAME", help="such as tool_error or reply_limit")
+    episodes.add_argument("--search", metavar="TEXT", help="only those that contain this text")
+    output = episodes.add_mutually_exclusive_group()
+    output.add_argument("--show", action="store_true", help="print each episode in full")
+    output.add_argument("--json", action="store_true", dest="as_json", help="one object a line")
 
 
 def _add_arena(arena: argparse.ArgumentParser) -> None:

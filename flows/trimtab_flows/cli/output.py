@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trimtab.settings import Settings
+from trimtab.training.reward_hacking import hacking_warnings
 from trimtab.training.state import events_of
 from trimtab.utils.files import read_json, read_jsonl
 from trimtab.workspace import Workspace
@@ -45,10 +46,14 @@ def show_run(workspace: Workspace, settings: Settings, version: str, status: str
     show_results({name: evaluation[name] for name in ("base", "sft", "rl")})
     gain, low, high = (100 * evaluation["rl_vs_sft"][key] for key in ("difference", "low", "high"))
     print(f"RL over SFT: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f}).")
-    for iteration, event in events_of(read_jsonl(workspace.reports / "rl.jsonl")):
+    records = read_jsonl(workspace.reports / "rl.jsonl")
+    for iteration, event in events_of(records):
         print(f"Iteration {iteration}: {event.text}")
+    for warning in hacking_warnings(records):
+        print(warning)
     print(f"\nRegistered  models:/{settings.registry.name}/{version}, {status}")
     print(f"Report      {workspace.reports / 'index.html'}")
+    print(f"Failures    {_program('trimtab')} episodes --failed")
     print(f"Watch it    {_program('trimtab')} play --model models/rl")
     print(f"All curves  {_program('trimtab')} ui")
 

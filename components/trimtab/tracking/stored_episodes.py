@@ -1,0 +1,179 @@
+"""Stores episodes for people and scripts to read, as one JSON object a line.
+
+Unlike the Parquet file of demonstrations, it holds no token ids, and cannot be trained on.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from trimtab.episodes import Episode, Group, Message, Turn, mean
+from trimtab.errors import DataError
+from trimtab.tracking.causes import Call, Cause, calls_of, find_causes
+from trimtab.utils.files import FORMAT_VERSION, atomic_write, read_jsonl
+
+MODELS = ("base", "sft", "rl")
+
+_TEXT_FIELDS: dict[str, Any] = {
+    "error": True,
+    "causes": {"__all__": {"example"}},
+    "turns": {
+        "__all__": {
+            **dict.fromkeys(
+                ("messages", "observation", "reply", "actions", "invalid_reason"), True
+            ),
+            "calls": {"__all__": {"arguments", "result"}},
+        }
+    },
+}
+
+
+class StoredTurn(BaseModel):
+    """One request to the model, and what came of its reply."""
+
+    shared_messages: int
+    """How many messages the prompt starts with that the previous turn's also did."""
+    messages: list[Message] = []
+    """The rest of the prompt."""
+    observation: str | None = None
+    reply: str | None = None
+    actions: list[str] = []
+    calls: list[Call]
+    rewards: dict[str, float]
+    advantage: float | None
+    valid: bool
+    invalid_reason: str = ""
+    stop_reason: str
+    prompt_tokens: int | None
+    reply_tokens: int | None
+
+
+class StoredEpisode(BaseModel):
+    """An episode, with its task and with what went wrong in it."""
+
+    task_id: str
+    task_type: str | None
+    model: str | None
+    """`base`, `sft` or `rl` for a test episode."""
+    iteration: int | None
+    """The RL iteration, for a training episode."""
+    group: int
+    """The group's position in the evaluation or the iteration."""
+    success: bool
+    reward: float
+    score: float
+    rewards: dict[str, float]
+    """Each named reward, before its weight."""
+    stop_reason: str
+    error: str | None = None
+    causes: list[Cause]
+    turns: list[StoredTurn]
+
+    @property
+    def is_scored(self) -> bool:
+        """An episode in which the environment raised counts in no success rate."""
+        return self.stop_reason != "error"
+
+    @property
+    def advantage(self) -> float | None:
+        """The mean advantage of the turns that were trained on, if any were."""
+        known = [turn.advantage for turn in self.turns if turn.advantage is not None]
+        return mean(known) if known else None
+
+    def prompts(self) -> Iterator[list[Message]]:
+        """Yields each turn's whole prompt."""
+        prompt: list[Message] = []
+        for turn in self.turns:
+            yield (prompt := prompt[: turn.shared_messages] + turn.messages)
+
+    def without_text(self) -> "StoredEpisode":
+        """Returns a copy without anything that the model, the task or a tool said."""
+        return StoredEpisode.model_validate(self.model_dump(exclude=_TEXT_FIELDS))
+
+    def to_json(self) -> str:
+        versioned = {"format_version": FORMAT_VERSION, **self.model_dump()}
+        # A lone surrogate, which an error message may hold, becomes its JSON escape.
+        return json.dumps(versioned, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def to_stored(
+    groups: Sequence[Group], with_text: bool, model: str | None = None, iteration: int | None = None
+) -> Iterator[StoredEpisode]:
+    """Yields every episode of the groups, including those that ended in an error.
+
+    Args:
+        groups: The groups of an evaluation or of an iteration.
+        with_text: The setting `tracking.episode_text`.
+        model: The model that was evaluated.
+        iteration: The iteration that trained on the groups.
+    """
+    for position, group in enumerate(groups):
+        task_type = group.task.data.get("type")
+        for episode in (*group.episodes, *group.errors):
+            calls = [calls_of(episode, index) for index in range(len(episode.turns))]
+            stored = StoredEpisode(
+                task_id=group.task.id,
+                task_type=None if task_type is None else str(task_type),
+                model=model,
+                iteration=iteration,
+                group=position,
+                success=episode.success,
+                reward=episode.total_reward,
+                score=episode.score,
+                rewards=dict(episode.reward_parts),
+                stop_reason=episode.stop_reason.value,
+                error=episode.error,
+                causes=find_causes(episode, calls),
+                turns=list(_stored_turns(episode, calls)),
+            )
+            yield stored if with_text else stored.without_text()
+
+
+def _stored_turns(episode: Episode, calls: list[list[Call]]) -> Iterator[StoredTurn]:
+    previous: Sequence[Message] = ()
+    for turn, own_calls in zip(episode.turns, calls, strict=True):
+        pairs = zip(previous, turn.messages[:-1], strict=False)
+        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        previous = turn.messages
+        yield _stored_turn(turn, shared, own_calls)
+
+
+def _stored_turn(turn: Turn, shared: int, calls: list[Call]) -> StoredTurn:
+    # JSON cannot hold the advantages of a diverged critic.
+    is_finite = turn.advantage is not None and math.isfinite(turn.advantage)
+    return StoredTurn(
+        shared_messages=shared,
+        messages=list(turn.messages[shared:]),
+        observation=turn.observation,
+        reply=turn.reply,
+        actions=list(turn.actions),
+        calls=calls,
+        rewards=dict(turn.rewards),
+        advantage=turn.advantage if is_finite else None,
+        valid=turn.valid,
+        invalid_reason=turn.invalid_reason,
+        stop_reason=turn.stop_reason.value,
+        prompt_tokens=len(turn.tokens.prompt) if turn.tokens else None,
+        reply_tokens=len(turn.tokens.reply) if turn.tokens else None,
+    )
+
+
+def write_stored(path: Path, episodes: Iterable[StoredEpisode]) -> None:
+    """Writes episodes atomically."""
+    with atomic_write(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(f"{episode.to_json()}\n" for episode in episodes)
+
+
+def read_stored(path: Path) -> list[StoredEpisode]:
+    """Reads a file that `write_stored` wrote."""
+    try:
+        return list(map(StoredEpisode.model_validate, read_jsonl(path)))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        raise DataError(f"{path} holds a damaged episode. {field}: {problem['msg']}.") from error
