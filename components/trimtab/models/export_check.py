@@ -60,7 +60,9 @@ class ExportCheck:
         ids = torch.tensor(self._row.ids, device=expected.device)
         with torch.no_grad():
             logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0, -len(expected) :]
-        found = logits.float().log_softmax(dim=-1).gather(1, ids[-len(expected) :, None])[:, 0]
+        found = torch.empty_like(expected)
+        for at, token in enumerate(self._row.ids[-len(expected) :]):  # Saves copying all logits.
+            found[at] = logits[at].float().log_softmax(dim=-1)[token]
         if not expected.isfinite().all() and not found.isfinite().all():
             return  # It is a true copy of a policy that has diverged, which the guard reports.
         # Rounding grows with the logits, which are huge in a policy that has collapsed.

@@ -4,6 +4,7 @@ No more than one slice's logits ever exist, and the backward pass computes them 
 does not grow with the vocabulary, and on a CPU the work on each slice stays in the cache.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -99,18 +100,21 @@ class _ChunkedLogprobs(torch.autograd.Function):
         compile: bool,
     ) -> tuple[Tensor, Tensor]:
         statistics = compiled(_softmax_statistics) if compile else _softmax_statistics
-        raw_targets, slice_stats = [], []
-        for _, raw, _, entries in _slices(states, weight, bias, pairs):
-            raw_targets.append(raw[entries])
-            slice_stats.append(torch.stack(statistics(raw, *transform)))
+        # Nothing that the loop allocates may outlive its slice. On a CPU, a small tensor that stays
+        # splits the heap block that the slice freed, and every slice then takes new memory.
+        count = math.ceil(len(weight) / _slice_width(states))
+        slice_stats = states.new_empty((3, count, len(states)), dtype=torch.float32)
+        raw_target = states.new_empty(len(pairs.rows))
+        for index, (_, raw, pair_slice, entries) in enumerate(_slices(states, weight, bias, pairs)):
+            raw_target[pair_slice] = raw[entries]
+            slice_stats[:, index] = torch.stack(statistics(raw, *transform))
         # Merge the slices' log-sum-exp statistics, each taken relative to its own maximum.
-        slice_max, slice_sum_exp, slice_weighted_sum = torch.stack(slice_stats, dim=1)
+        slice_max, slice_sum_exp, slice_weighted_sum = slice_stats
         max_logit = slice_max.amax(dim=0)
         scale = (shift := slice_max - max_logit).exp()
         sum_exp = (scale * slice_sum_exp).sum(dim=0)
         weighted_sum = (scale * (slice_weighted_sum + shift * slice_sum_exp)).sum(dim=0)
         entropy = sum_exp.log() - weighted_sum / sum_exp
-        raw_target = torch.cat(raw_targets)
         ctx.save_for_backward(states, weight, bias, raw_target, max_logit + sum_exp.log(), entropy)
         ctx.pairs, ctx.transform, ctx.compile = pairs, transform, compile
         shifted = _logits(raw_target, *transform) - max_logit[pairs.rows]
@@ -148,8 +152,7 @@ def _slices(
 
     The output is [states, slice width]. The pairs come as a slice, and as an index into the output.
     """
-    affordable_width = LOGITS_PER_SLICE[states.device.type] // max(len(states), 1)
-    width = max(_MIN_SLICE_WIDTH, affordable_width) // 64 * 64
+    width = _slice_width(states)
     columns = pairs.tokens % width
     for start in range(0, len(weight), width):
         vocab_slice = slice(start, start + width)
@@ -157,6 +160,11 @@ def _slices(
         raw = linear(states, weight[vocab_slice].detach())
         raw = raw if bias is None else raw + bias[vocab_slice]
         yield vocab_slice, raw, own, (pairs.rows[own], columns[own])
+
+
+def _slice_width(states: Tensor) -> int:
+    affordable = LOGITS_PER_SLICE[states.device.type] // max(len(states), 1)
+    return max(_MIN_SLICE_WIDTH, affordable) // 64 * 64
 
 
 def _logits(raw: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
