@@ -1,6 +1,7 @@
 """The prefix tree against the plain padded path."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -261,3 +262,15 @@ def test_a_model_that_cannot_take_a_tree_takes_the_plain_path(kind, changes):
     (sample,) = local_sampler(policy).sample([SamplingRequest(prompt, 0)], 1.0, 5)
     scored = policy.logprob_model.compute_logprobs([Row.of_turn(prompt, sample.ids)]).logp[0]
     assert scored.tolist() == pytest.approx(sample.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("prefix_tree", [False, True])
+def test_an_output_layer_that_cannot_run_in_slices_is_reported(prefix_tree):
+    model, said = make_policy(prefix_tree=False).model, []
+    model.lm_head.register_forward_hook(lambda layer, inputs, logits: 5 * logits)
+    callback = SimpleNamespace(on_message=said.append)
+    compute = ComputeSettings(device="cpu", prefix_tree=prefix_tree)
+    policy = Policy.of(model, make_tokenizer(), PROMPT, compute, callback)
+    assert not policy.logprob_model.use_chunked_head
+    assert len(said) == 1
+    assert "when its output layer runs separately" in said[0]

@@ -58,6 +58,8 @@ def enable_fast_paths(logprob_model: LogprobModel, prefix_tree: bool) -> None:
     original, logprob_model.use_chunked_head = model.config._attn_implementation, True
     if reason := failure_of(partial(compare, "when its output layer runs separately")):
         logprob_model.use_chunked_head = False
+        if not prefix_tree:
+            say(f"This model computes all its logits at once, in more memory, because {reason}.")
     elif prefix_tree:
         logprob_model.use_tree = True
         if reason := failure_of(try_tree):
