@@ -71,6 +71,15 @@ def test_only_a_judge_of_turns_sees_the_reasoning(rollouts_with, per, calls, tot
     assert transcript.count("secret") == (per == "turn")
 
 
+def test_a_judge_is_asked_at_zero_unless_set_and_each_temperature_has_its_answers(rollouts_with):
+    with serving(lambda _: completion("Score: 8")) as server:
+        for given in ({}, *({"temperature": each} for each in (0.0, 0.7, None, 0.7))):
+            rollouts = rollouts_with({"brave": {"judge": JUDGE | given}}, server)
+            rollouts.rollout_one(RIGHT, lake_task("PG"), 0)
+    sent = [repr(request.body.get("temperature", "absent")) for request in server.requests]
+    assert sent == ["0", "0.7", "'absent'"]  # 0.0 would miss the first release's cached answers.
+
+
 @pytest.mark.parametrize(
     "fault",
     [(500, {}), {"choices": []}, completion("No idea."), completion("Score: 1", "length")],

@@ -116,7 +116,9 @@ class Judge:
             {"role": "system", "content": system},
             {"role": "user", "content": "\n\n".join(blocks)},
         ]
-        return self.chat.ask(messages, read_score, temperature=0)
+        # The request is the key of the answer cache, whose entries have 0 and not 0.0.
+        temperature = 0 if self.settings.temperature == 0 else self.settings.temperature
+        return self.chat.ask(messages, read_score, temperature=temperature)
 
 
 def read_score(answer: ChatCompletion) -> float:

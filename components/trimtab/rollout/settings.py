@@ -104,6 +104,8 @@ class JudgeSettings(Section):
     """The name of the model's entry in `endpoints`."""
     task_fields: tuple[str, ...] = ()
     """The fields of the task to show the judge, such as a reference answer."""
+    temperature: NonNegativeFloat | None = 0.0
+    """The judge's sampling temperature. Use null for a model that accepts none."""
 
 
 class RewardSettings(Section):
