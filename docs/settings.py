@@ -14,7 +14,8 @@ INTRODUCTION = """# Settings
 
 `params.yaml` is the one settings file. It is YAML 1.2 in UTF-8, so `1e-5` is a number. An unknown
 or repeated key is an error. A key that is left out takes its default, but each section that
-`dvc.yaml` lists under `params` must be there, if only as `sft: {}`.
+`dvc.yaml` lists under `params` must be there, if only as `sft: {}`. Aliases (`*name`) may add at
+most 1,000,000 characters to a file.
 
 The defaults under `rl` are SAMPO's; another `rl.algorithm` brings [its own](methods.md#presets).
 `registry`, `compute`, `sampler`, `launch`, `workers`, `endpoints` and `checkpoints` rerun

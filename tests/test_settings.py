@@ -76,6 +76,7 @@ def test_a_file_reads_as_people_type_it(load, rate, ending, encoding):
             "unknown environment 'sokobon'. Did you mean 'sokoban'?",
         ),
         (BASE.replace("scratch", '"models:/a@champion"'), "Name a version"),
+        (BASE + "rl: {lora: {targets: experts}}", "targets should be a list in square brackets"),
         ("env: {name: sokoban}", "model is required."),
         ("- a list", "the file should be a section"),
         ("", "model is required."),

@@ -42,8 +42,10 @@ from trimtab.training.settings import CheckpointSettings, LaunchSettings, RLSett
 from trimtab.utils.callables import to_reference
 from trimtab.utils.files import read_text
 from trimtab.utils.settings import Endpoint, Section, suggest
+from trimtab.utils.yaml_aliases import load_yaml
 
 AnySection = TypeVar("AnySection", bound=Section)
+_MAX_QUOTED = 200
 
 
 class Settings(Section):
@@ -189,7 +191,7 @@ def load_settings(path: Path) -> Settings:
 def parse_yaml(text: str, where: str, kind: str = "safe") -> Any:
     """Parses YAML 1.2, as DVC does: `1e-5` is a number, and a repeated key is an error."""
     try:
-        return YAML(typ=kind).load(text)
+        return load_yaml(text, kind)
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = str(getattr(error, "problem", None) or error).partition("\n")[0]
@@ -231,8 +233,12 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{key} is required."
     if problem["type"] == "model_type":
         text = "should be a section of keys and values"
+    if problem["type"] in ("tuple_type", "list_type"):
+        text = "should be a list in square brackets"
     if key.startswith(("endpoints", "sampler.servers")) and problem["type"] != "value_error":
         return f"{key} {text[0].lower()}{text[1:]}."  # The value may be a secret.
     if problem["type"] != "value_error":
-        return f"{key or 'the file'} {text[0].lower()}{text[1:]}, but is {problem['input']!r}."
+        given = repr(problem["input"])
+        given = given if len(given) <= _MAX_QUOTED else f"{given[:_MAX_QUOTED]}…"
+        return f"{key or 'the file'} {text[0].lower()}{text[1:]}, but is {given}."
     return f"{key}: {text}" if key else text

@@ -21,8 +21,9 @@ from dvc.repo.reproduce import plan_repro
 from dvc.stage import PipelineStage, Stage
 
 from trimtab.errors import DataError, TransientError, TrimtabError
+from trimtab.settings import parse_yaml
 from trimtab.stages.context import FINGERPRINT, stage_names
-from trimtab.utils.files import read_json, write_json
+from trimtab.utils.files import read_json, read_text, write_json
 from trimtab.utils.hashing import digest, digest_path
 from trimtab.workspace import Workspace
 from trimtab_flows import dvc_repro
@@ -47,6 +48,8 @@ class StageNode:
 
 def stage_graph(workspace: Workspace) -> dict[str, StageNode]:
     """Returns the stages of the workspace's `dvc.yaml` by name, each after those it depends on."""
+    # DVC would expand aliases without a limit.
+    parse_yaml(read_text(workspace.root / "dvc.yaml"), "dvc.yaml")
     with open_repo(workspace) as repo:
         graph = repo.index.graph
         targets = [stage for stage in repo.index.stages if stage.path_in_repo == "dvc.yaml"]

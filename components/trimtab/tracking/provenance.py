@@ -9,11 +9,11 @@ from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from trimtab.errors import DataError
 from trimtab.utils.files import read_text
+from trimtab.utils.yaml_aliases import load_yaml
 
 COMMIT_TAG = "mlflow.source.git.commit"
 _PACKAGES = ("trimtab", "torch", "transformers", "deepspeed")
@@ -56,7 +56,7 @@ def locked_stages(folder: Path) -> dict[str, Any]:
     """Returns each stage's entry in the folder's `dvc.lock`, if it has one."""
     lock = folder / "dvc.lock"
     try:
-        recorded = (YAML(typ="safe").load(read_text(lock)) if lock.exists() else None) or {}
+        recorded = (load_yaml(read_text(lock)) if lock.exists() else None) or {}
     except YAMLError as error:
         raise DataError(f"{lock} is not valid YAML. Does it have a merge conflict?") from error
     return dict(recorded.get("stages", {}))
