@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import chdir
@@ -89,6 +90,32 @@ def test_a_second_call_resumes_and_a_third_does_nothing(tmp_path):
         with pytest.raises(trimtab.TrimtabError, match="the settings read from it"):
             trimtab.train(from_itself, output_dir=tmp_path)
     assert outputs(tmp_path) == finished
+
+
+@pytest.mark.slow
+def test_more_iterations_go_on_from_the_finished_run(tmp_path, capsys):
+    def train(keep_last=True, **rl):
+        seen, settings = [], SMALL | {"rl": SMALL["rl"] | rl}
+        settings["checkpoints"] = {"keep_last": keep_last}
+        callbacks = [lambda metrics: seen.append(metrics["iteration"])]
+        result = trimtab.train(settings, output_dir=tmp_path, callbacks=callbacks)
+        return seen, result.history, " ".join(capsys.readouterr().err.split())
+
+    _, first, _ = train(iterations=2)
+    seen, history, said = train(iterations=4)
+    assert (seen, history[:2]) == ([3, 4], first)
+    assert "goes on from the finished run's iteration 2" in said
+    assert len(list(tmp_path.glob(".trimtab/checkpoints/*/step-*"))) == 1
+
+    seen, _, said = train(iterations=1)
+    assert seen == [1]
+    assert "the checkpoint after iteration 4 is past the new budget" in said
+    assert train(keep_last=False, iterations=2, learning_rate=2e-3)[0] == [1, 2]
+    seen, _, said = train(iterations=3, learning_rate=2e-3)
+    assert seen == [1, 2, 3]
+    assert "the finished run's checkpoint is not in this workspace" in said
+    shutil.rmtree(tmp_path / "models/rl")
+    assert train(iterations=3, learning_rate=2e-3)[0] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("path", ["models/sft/notes.txt", "data/tasks/train.jsonl"])

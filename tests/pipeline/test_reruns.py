@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pytest
+
 from helpers import ROOT
 from workspaces import NAME, STAGES, call, edit, mlflow_of, outputs, read, refusal, runs_of
 
@@ -37,6 +39,17 @@ def test_a_new_rate_reruns_only_rl_and_evaluate_from_the_warm_start(copy):
 
     assert f"models:/{NAME}/2" in call(copy, "trimtab", "run").output
     assert len(runs_of(mlflow_of(copy), "rl")) == 2
+
+
+@pytest.mark.slow
+def test_more_iterations_go_on_from_the_finished_run_in_a_new_mlflow_run(copy):
+    before = read(copy / "reports/rl.jsonl")
+    edit(copy, "rl", iterations=21)
+    assert "Resuming RL after iteration 20." in call(copy, "dvc", "repro", "rl").output
+    assert read(copy / "reports/rl.jsonl")[:-1] == before
+    runs = runs_of(mlflow_of(copy), "rl")
+    assert [run.data.params["rl.iterations"] for run in runs] == ["21", "20"]
+    assert len(mlflow_of(copy).get_metric_history(runs[0].info.run_id, "success")) == 21
 
 
 def test_how_and_where_it_runs_reruns_nothing(copy):

@@ -119,7 +119,8 @@ def test_dvc_shows_the_metrics_and_plots(trained):
 def test_git_sees_only_the_files_that_define_the_run_and_no_checkpoint_is_left(trained):
     untracked = call(trained, "git", "ls-files", "--others", "--exclude-standard").stdout.split()
     assert set(untracked) == {".gitignore", "dvc.lock", "dvc.yaml", "params.yaml"}
-    assert not list((trained / ".trimtab/checkpoints").iterdir())
+    (kept,) = (trained / ".trimtab/checkpoints").iterdir()
+    assert [path.name for path in kept.glob("step-*")] == ["step-00000020"]
 
 
 def test_the_export_is_an_ordinary_hugging_face_folder(trained):

@@ -39,7 +39,7 @@ def test_a_stored_state_is_read_and_written_back_unchanged():
     state = RLState.model_validate(STATE_JSON)
     assert state.guard.last_good_checkpoint == 4
     assert (state.schedules.baseline, state.last_good_schedules.baseline) == (0.3, 0.2)
-    assert state.model_dump(mode="json", by_alias=True) == STATE_JSON
+    assert state.model_dump(mode="json", by_alias=True, exclude_unset=True) == STATE_JSON
 
 
 def test_a_run_writes_the_stored_folder_names_and_keys(make_loop):
@@ -50,7 +50,7 @@ def test_a_run_writes_the_stored_folder_names_and_keys(make_loop):
     files = {str(path.relative_to(step)) for path in step.rglob("*.*")}
     assert files == {"engine.pt", "critic/engine.pt", "state.json", "layout.json", "sizes.json"}
     stored = json.loads((step / "state.json").read_text())
-    assert stored.keys() == {"format_version", *STATE_JSON}
+    assert stored.keys() == {"format_version", *STATE_JSON, "task_ids"}
     assert stored["guard"].keys() == STATE_JSON["guard"].keys()
 
 

@@ -99,6 +99,21 @@ def test_no_lasting_fault_reaches_the_export(guarded, action, fault):
     assert (state.ending is None) == (action in ("off", "warn"))
 
 
+@pytest.mark.parametrize("action", ["stop", "rollback"])
+def test_more_iterations_undo_a_stop_only_if_the_budget_caused_it(guarded, action):
+    seen = Sabotage(loop := guarded(iterations=2, guard={"action": action}), {2}, thousandfold)
+    assert kinds(finish(loop)) == ["stop"]
+    later = Sabotage(loop := guarded(iterations=3, guard={"action": action}), (), None)
+    state = finish(loop)
+    if action == "stop":
+        assert state.iteration == 2
+        assert "a larger budget does not change that" in later.messages[0]
+    else:
+        assert (kinds(state), state.ending) == (["stop", "rollback"], None)
+        assert state.records[2]["learning_rate"] == 2.5e-4
+        assert (later.weights[3] - seen.weights[0]).abs().max() < 0.01
+
+
 def test_one_nan_gradient_is_skipped_and_told_of(guarded):
     loop = guarded(iterations=3)
     seen = Sabotage(loop, {2}, nan_gradient)

@@ -13,6 +13,8 @@ class ScheduleState(BaseModel):
     """The amount that is added to `entropy_coef`."""
     baseline: float | None = None
     """The running mean score that the critic's values are blended with."""
+    planned_iterations: int | None = None
+    """`rl.iterations` when the run began. A schedule keeps its length if that is changed later."""
 
     def update_entropy_bonus(self, entropy: float, settings: EntropyFloor) -> None:
         """Raises the bonus while the entropy is below the floor, and lowers it above."""

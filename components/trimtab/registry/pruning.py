@@ -9,7 +9,7 @@ from trimtab.registry.lineage import WARM_START_TAG
 from trimtab.registry.promotion_log import REFUSED, VERDICT_TAG, PromotionLog
 from trimtab.registry.versions import files_of, uri_of
 from trimtab.settings import Settings
-from trimtab.stages.context import stage_names
+from trimtab.stages.context import Attempt, stage_names
 from trimtab.tracking.settings import RetentionSettings
 from trimtab.tracking.store import Store
 from trimtab.utils.files import remove
@@ -22,7 +22,9 @@ Uncache = Callable[[set[str], set[str]], None]
 def prune_folders(workspace: Workspace, retention: RetentionSettings) -> None:
     """Deletes all but the newest checkpoint folders of each stage, and old downloads."""
     for stage in stage_names():
-        _keep_newest(workspace.state.glob(f"checkpoints/{stage}-*"), retention.unfinished_runs)
+        retired = {each.folder for each in Attempt.all(workspace, stage) if each.retired}
+        folders = set(workspace.state.glob(f"checkpoints/{stage}-*")) - retired
+        _keep_newest(folders, retention.unfinished_runs)
     prune_downloads(workspace, retention)
 
 

@@ -23,7 +23,7 @@ from trimtab.stages.versions import VERSIONS
 from trimtab.tracking.provenance import locked_hashes, version_tags
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.utils.distributed import SINGLE_PROCESS, Ranks
-from trimtab.utils.files import read_json, write_json
+from trimtab.utils.files import read_json, remove, write_json
 from trimtab.utils.hashing import digest, digest_path
 from trimtab.utils.source_hash import hash_each_file
 from trimtab.workspace import Workspace
@@ -261,6 +261,8 @@ class Attempt:
     """The version of the stage that began it."""
     made_from: dict[str, Any] | None = None
     """The settings, files and inputs behind its key. The first release did not record them."""
+    retired: bool = False
+    """Whether it is finished, and is kept only so that a larger budget can go on from it."""
 
     @classmethod
     def begin(cls, context: Context) -> Self:
@@ -291,6 +293,17 @@ class Attempt:
     def finish(self) -> None:
         """Marks it as finished. Its checkpoints stay until DVC has recorded the outputs."""
         replace(self, finished=True)._write()
+
+    def retire(self) -> None:
+        replace(self, retired=True)._write()
+
+    def hand_over(self, context: Context) -> Self:
+        """Returns an attempt with the context's key, which has this one's checkpoints."""
+        # MLflow cannot change a run's settings, so it needs a new id.
+        heir = type(self)(self.folder, uuid4().hex, False, self.version, context.made_from)
+        heir._write()  # First, so that the new key never finds a finished attempt.
+        remove(self._folder(context))
+        return replace(heir, folder=self.folder.rename(self._folder(context)))
 
     @staticmethod
     def _folder(context: Context) -> Path:

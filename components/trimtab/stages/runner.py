@@ -17,6 +17,7 @@ from trimtab.stages.context import (
     producer_of,
     stage_names,
 )
+from trimtab.stages.extension import extend_earlier_run, retire_finished_runs
 from trimtab.stages.reruns import (
     StageRecord,
     explain_rerun,
@@ -133,6 +134,11 @@ def _start(context: Context, last: StageRecord | None, now: StageRecord) -> int:
     was_interrupted = _running_marker(context).exists() or bool(attempt and not attempt.finished)
     if why := explain_rerun(context, last, now, was_interrupted):
         context.callback.on_message(why)
+    if attempt and attempt.retired:  # The user is redoing the stage, as with `dvc repro --force`.
+        remove(attempt.folder)
+        attempt = None
+    elif not attempt and context.stage == "rl":
+        attempt = extend_earlier_run(context, last)
     if attempt and attempt.version < version and last and last.is_same_work(now):
         # The user is redoing the stage to get a fix, which resuming would defeat.
         context.callback.on_message(
@@ -157,6 +163,9 @@ def _remove_checkpoints_of_inputs(context: Context) -> None:
     if not context.in_pipeline and (context.workspace.root / "dvc.yaml").exists():
         return  # DVC will rerun those stages, and they then resume from their last checkpoint.
     for stage in set(map(producer_of, inputs_of(context.stage))):
+        if stage == "rl":
+            retire_finished_runs(context)
+            continue
         for attempt in Attempt.all(context.workspace, stage):
             if attempt.finished:
                 remove(attempt.folder)

@@ -1,7 +1,7 @@
 """Saves and restores the checkpoints of one training run."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -123,8 +123,25 @@ class Checkpoints:
 
 def saved_layout(folder: Path) -> dict[str, Any]:
     """Returns the layout of the run in this folder, or an empty one if there is no checkpoint."""
-    intact = (each for each in sorted(folder.glob("step-*")) if not _find_damage(each))
-    return next((read_json(each / "layout.json") for each in intact), {})
+    return read_json(newest / "layout.json") if (newest := _newest_intact(folder)) else {}
+
+
+def saved_state(folder: Path) -> dict[str, Any]:
+    """Returns the state that the run in this folder would resume from, or an empty one."""
+    return read_json(newest / "state.json") if (newest := _newest_intact(folder)) else {}
+
+
+def keep_only_newest(folder: Path, required: Collection[str]) -> None:
+    """Deletes a run's subfolders, except its newest checkpoint and those with these names."""
+    newest = _newest_intact(folder)
+    for each in list(folder.iterdir()):
+        if each.is_dir() and each != newest and each.name not in required:
+            remove(each)
+
+
+def _newest_intact(folder: Path) -> Path | None:
+    saved = sorted(folder.glob("step-*"), reverse=True)
+    return next((each for each in saved if not _find_damage(each)), None)
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -81,17 +81,17 @@ class CollapseGuard:
 
     @property
     def best_folder(self) -> Path:
-        return self.folder / f"best-{self.state.best.iteration}"
+        return self.required_folders[0]
 
     @property
     def last_good_folder(self) -> Path:
-        # The folder's name is a stored format.
-        return self.folder / f"anchor-{self.state.guard.last_good_checkpoint}"
+        return self.required_folders[1]
 
     @property
     def required_folders(self) -> tuple[Path, Path]:
         """Lists the folders that a checkpoint saved now would need in order to resume."""
-        return self.best_folder, self.last_good_folder
+        best, last_good = self.state.required_folders
+        return self.folder / best, self.folder / last_good
 
     @property
     def is_budget_spent(self) -> bool:
@@ -123,8 +123,34 @@ class CollapseGuard:
             self._save_as_best(result)
             self._save_as_last_good()
 
-    def review(self) -> None:
-        """Validates the latest iteration if needed, responds, and adds events to its record."""
+    def reopen(self) -> list[Event]:
+        """Does what was left out because the run had spent its budget, if that has been raised.
+
+        Returns:
+            The events for the next review to record.
+        """
+        state = self.state
+        if self.is_budget_spent or not state.iteration:
+            return []
+        if state.ending and state.ending.kind == "stop" and self._may_roll_back:
+            state.ending = None
+            rollback = self._choose_response("The run had ended on a collapse.")
+            self._restore_last_good()
+            return [rollback]
+        # A run that was shorter than `stall_iterations` was judged on fewer iterations.
+        if state.ending and state.ending.kind != "stop" and not self._check_for_plateau()[1]:
+            state.ending = None
+        is_best = state.best.iteration == state.iteration
+        if is_best and state.guard.last_good_checkpoint != state.iteration:
+            self._save_as_last_good()
+        return []
+
+    def review(self, earlier: Sequence[Event] = ()) -> None:
+        """Validates the latest iteration if needed, responds, and adds events to its record.
+
+        Args:
+            earlier: The events that `reopen` returned.
+        """
         state, record = self.state, self.state.records[-1]
         plateau, ends_run = self._check_for_plateau()
         is_periodic = state.iteration > 1 and state.iteration % self.settings.validation.every == 0
@@ -135,7 +161,7 @@ class CollapseGuard:
             with timed(record, "validation"):
                 collapse = self._check_for_collapse(record, is_scheduled)
 
-        events = []
+        events = list(earlier)
         if self._is_first_occurrence("nonfinite", bool(skipped := record.get("skipped_steps"))):
             events.append(Event("nonfinite", f"Skipped {skipped} steps: no finite gradient."))
         if collapse:
@@ -169,6 +195,12 @@ class CollapseGuard:
     @property
     def _may_intervene(self) -> bool:
         return self.settings.guard.action in ("stop", "rollback")
+
+    @property
+    def _may_roll_back(self) -> bool:
+        settings = self.settings.guard
+        has_rollbacks_left = self.state.guard.rollbacks != settings.max_rollbacks
+        return settings.action == "rollback" and has_rollbacks_left and not self.is_budget_spent
 
     @property
     def _rate_factor(self) -> float:
@@ -230,8 +262,7 @@ class CollapseGuard:
             finding += f" On the way, {'; '.join(symptoms)}."
         if not self._may_intervene:
             return Event("collapse", f"{finding} {_ADVICE}")
-        has_rollbacks_left = guard.rollbacks != settings.max_rollbacks
-        if settings.action == "stop" or not has_rollbacks_left or self.is_budget_spent:
+        if not self._may_roll_back:
             tried = f" after {guard.rollbacks} rollbacks" if guard.rollbacks > 1 else ""
             return Event("stop", f"{finding} Stopped{tried}, with the best policy. {_ADVICE}")
         guard.rollbacks += 1

@@ -292,7 +292,8 @@ def _scheduled_hyperparameters(
         schedules.update_entropy_bonus(entropy, floor)
         hyperparameters["entropy_coef"] = settings.entropy_coef + schedules.entropy_bonus
     if clip := settings.growing_clip:
+        planned = schedules.planned_iterations or settings.iterations
         hyperparameters["max_grad_norm"] = scheduled_grad_norm(
-            iteration, settings.iterations, settings.max_grad_norm, clip
+            iteration, planned, settings.max_grad_norm, clip
         )
     return hyperparameters

@@ -106,6 +106,7 @@ class RLTrainer:
         settings = self.guard.effective_settings()
         record: Record = {"iteration": self.state.iteration + 1}
         if self.state.iteration == 0:
+            self.state.schedules.planned_iterations = settings.iterations
             self.guard.validate_initial_policy(record)
         self._sync_sampler(record)
         collected = self._collect_rollouts(record)
@@ -116,16 +117,30 @@ class RLTrainer:
     def _run_iterations(self) -> None:
         state = self.state
         previously_required = self.guard.required_folders
+        events = self.guard.reopen()
+        self._explain_new_budget()
         while not self._is_finished:
             # A run that stopped during validation resumes with the review.
             if state.reviewed == state.iteration:
                 self.step()
-            self.guard.review()
+            self.guard.review(events)
+            events = []
             if self.checkpoints.is_due or self._is_finished:
                 self.checkpoints.save(state.iteration, self.learner, state)
                 self.guard.prune_checkpoints(keep=previously_required)
                 previously_required = self.guard.required_folders
             self._log_iteration()
+
+    def _explain_new_budget(self) -> None:
+        state, clip, say = self.state, self.settings.growing_clip, self.callback.on_message
+        planned = state.schedules.planned_iterations or self.settings.iterations
+        if state.ending and not self.guard.is_budget_spent:
+            say(
+                f"The guard ended this run after iteration {state.iteration}, and a larger budget "
+                f"does not change that. {state.ending.text}"
+            )
+        elif clip and not clip.iterations and planned != self.settings.iterations:
+            say(f"rl.growing_clip keeps its schedule, which was set for {planned} iterations.")
 
     @property
     def _is_finished(self) -> bool:
@@ -179,6 +194,7 @@ class RLTrainer:
         record |= echo_trap_signs([*state.records, record])
         state.iteration, state.task_cursor = state.iteration + 1, next_cursor
         state.env_steps += env_steps(batch.sampled + stale)
+        state.task_ids |= {group.task.id for group in batch.sampled}
         state.observations |= observation_hashes(episodes_of(batch.kept))
         record |= {"env_steps": state.env_steps, "learning_rate": settings.learning_rate}
         # JSON cannot hold the NaN and infinite metrics of a diverged policy.

@@ -91,7 +91,7 @@ class RLSettings(OptimizerSettings, MethodSettings):
     algorithm: str = "sampo"
     """The preset for `unit`, `loss`, `advantage`, `filter` and `kl`, where they are not set."""
     iterations: PositiveInt = 200
-    """How many times to roll out and update."""
+    """How many times to roll out and update. Raising it goes on from the finished run."""
     env_steps: PositiveInt | None = None
     """End the run after this many environment actions, counting those of filtered episodes."""
     learning_rate: PositiveFloat = 1e-6
@@ -166,3 +166,5 @@ class LaunchSettings(Section):
 class CheckpointSettings(Section):
     time_share: float = Field(default=0.05, gt=0, le=1)
     """Save as often as this share of the time allows. 1 saves after every step or iteration."""
+    keep_last: bool = True
+    """Keep the newest finished RL run's last checkpoint, for when `rl.iterations` is raised."""

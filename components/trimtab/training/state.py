@@ -109,3 +109,10 @@ class RLState(BaseModel):
     records: list[Record] = []
     observations: set[int] = set()
     """The hashes of the observations trained on, for the contamination count."""
+    task_ids: set[str] = set()
+    """The training tasks that were rolled out."""
+
+    @property
+    def required_folders(self) -> tuple[str, str]:
+        """Names the folders of the best and the last good checkpoint. They are a stored format."""
+        return f"best-{self.best.iteration}", f"anchor-{self.guard.last_good_checkpoint}"
