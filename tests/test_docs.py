@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from helpers import ROOT
-from trimtab_flows.cli import build_parser
+from trimtab_flows.cli.parser import build_parser
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -41,6 +41,6 @@ def test_every_command_in_the_docs_is_one_that_trimtab_takes():
 
 
 def test_the_help_loads_no_heavy_library():
-    probe = "import sys, trimtab_flows.cli as cli; cli.build_parser(); print(*sys.modules)"
+    probe = "import sys, trimtab_flows.cli.parser as cli; cli.build_parser(); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", probe], text=True).split())
     assert not loaded & {"dvc", "httpx", "mlflow", "numpy", "pandas", "prefect", "torch"}

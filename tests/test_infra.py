@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 
 from helpers import ROOT
 from services import tool
-from trimtab_flows.cli import build_parser
+from trimtab_flows.cli.parser import build_parser
 from workspaces import call
 
 pytestmark = pytest.mark.slow

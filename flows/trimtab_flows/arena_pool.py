@@ -3,8 +3,10 @@
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 import threading
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -18,6 +20,7 @@ from trimtab.stages.context import Context
 from trimtab.utils.locks import hold_lock
 from trimtab.utils.processes import die_with
 from trimtab.workspace import Workspace
+from trimtab_flows.interrupts import sigint_blocked
 
 
 class TrialPool:
@@ -62,7 +65,9 @@ class TrialPool:
         with self._lock:
             if self._is_closed:
                 raise TrimtabError("The arena was stopped.")
-            process.start()
+            resource_tracker.ensure_running()  # Starting it would unblock the signal.
+            with sigint_blocked():  # The first trial starts the fork server, which imports PyTorch.
+                process.start()
             self._running.add(process)
         wait([process.sentinel])
         with self._lock:  # Starting a process polls the others, and an exit code is read once.
@@ -84,6 +89,7 @@ def _worker(
     from trimtab.arena.training import train_and_score
 
     os.setsid()  # Ctrl-C goes to the arena, which then stops its trials.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     die_with(arena_pid)
     gc.freeze()
     with log.open("a") as output:

@@ -2,13 +2,12 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
@@ -29,7 +28,7 @@ from trimtab.workspace import Workspace
 from trimtab_flows import dvc_repro
 from trimtab_flows.dvc_repro import open_repo
 from trimtab_flows.failures import clear_failures, stage_failure
-from trimtab_flows.locking import OWNER_PID
+from trimtab_flows.interrupts import OWNER_PID, sigint_blocked
 from trimtab_flows.stage_output import WRITE_EVENTS
 
 _POLL_SECONDS = 0.2
@@ -98,7 +97,7 @@ def reproduce(
     clear_failures(workspace)
     receiver, sender = Pipe(duplex=False)
     with receiver:
-        with sender, _sigint_blocked():
+        with sender, sigint_blocked():
             process = subprocess.Popen(
                 [sys.executable, "-Pm", dvc_repro.__name__, stage, str(sender.fileno())],
                 cwd=workspace.root,
@@ -119,16 +118,6 @@ def reproduce(
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
-
-
-@contextmanager
-def _sigint_blocked() -> Iterator[None]:
-    """A child inherits the block, so Ctrl-C during its imports prints no traceback."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def _stage_environment(is_piped: bool) -> dict[str, str]:

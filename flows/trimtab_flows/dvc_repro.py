@@ -22,7 +22,7 @@ from dvc.stage.exceptions import StageCmdFailedError
 from trimtab.errors import TrimtabError
 from trimtab.utils.processes import die_with
 from trimtab.workspace import Workspace
-from trimtab_flows.locking import OWNER_PID
+from trimtab_flows.interrupts import OWNER_PID, Interrupts
 
 
 @contextmanager
@@ -70,10 +70,14 @@ def _reproduce(stage: str) -> bool:
 def _main(stage: str, conn: Connection) -> None:
     """Sends back whether the stage was out of date, or the exception that stopped it."""
     die_with(int(os.environ[OWNER_PID]))
+    Interrupts("").install()
     outcome: bool | BaseException
     try:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # The parent blocked it.
-        outcome = _reproduce(stage)
+        try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # The parent blocked it.
+            outcome = _reproduce(stage)
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
     except (TrimtabError, OSError, KeyboardInterrupt) as error:
         outcome = error
     with suppress(BrokenPipeError):

@@ -19,9 +19,9 @@ from trimtab.stages.runner import run_stage
 from trimtab.utils.processes import GRACE_SECONDS, ManagedProcess, interrupt_on_signals
 from trimtab.workspace import Workspace
 from trimtab_flows.failures import clear_failures, rank_failure, record_failure
+from trimtab_flows.interrupts import SUPERVISED
 from trimtab_flows.stage_output import stage_callback
 
-_SUPERVISED = "TRIMTAB_SUPERVISED"
 _RENDEZVOUS = "TRIMTAB_RENDEZVOUS"
 _TRAINING_STAGES = ("sft", "rl")
 
@@ -72,7 +72,7 @@ class Job:
 
     def _environments(self, rendezvous_dir: str) -> list[dict[str, str]]:
         threads = max(1, len(os.sched_getaffinity(0)) // self.processes)
-        common = {"OMP_NUM_THREADS": str(threads), **os.environ, _SUPERVISED: "1"}
+        common = {"OMP_NUM_THREADS": str(threads), **os.environ, SUPERVISED: "1"}
         if self.launcher:
             return [common]
         # The ranks connect through a file, since a TCP rendezvous listens on every interface.
@@ -104,8 +104,9 @@ def run_rank(stage: str, workspace: Workspace) -> NoReturn:
         with record_failure(workspace, rank):
             code = 0 if _train(stage, workspace) else 1
     except SystemExit as end:
-        if _SUPERVISED not in os.environ:
-            print(f"Error: {str(end.__cause__) or 'Interrupted.'}", file=sys.stderr)
+        if SUPERVISED not in os.environ:
+            cause = str(end.__cause__) or "Interrupted. The same command resumes the stage."
+            print(f"Error: {cause}", file=sys.stderr)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -130,7 +131,7 @@ def _train(stage: str, workspace: Workspace) -> bool:
     except RuntimeError:
         if not watchdog.is_cut.wait(2):
             raise
-        if _SUPERVISED not in os.environ:
+        if SUPERVISED not in os.environ:
             print("Error: Another process of the job ended.", file=sys.stderr)
         return False
     return True

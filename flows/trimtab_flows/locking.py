@@ -9,9 +9,6 @@ from pathlib import Path
 from trimtab.utils.locks import hold_lock
 from trimtab.workspace import Workspace
 
-OWNER_PID = "TRIMTAB_OWNER_PID"
-"""The variable that tells a stage which process holds the lock on its behalf."""
-
 _held: ContextVar[frozenset[Path]] = ContextVar("held_workspaces", default=frozenset())
 _thread_locks: dict[Path, threading.Lock] = {}
 

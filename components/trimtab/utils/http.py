@@ -5,6 +5,7 @@ They retry with backoff, limit the number of calls, and keep API keys out of err
 
 import json
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -97,8 +98,12 @@ class Client:
             except EpisodeError as error:
                 return error
 
-        with ThreadPoolExecutor(self.endpoint.concurrency) as pool:
+        pool = ThreadPoolExecutor(self.endpoint.concurrency)
+        try:
             return list(pool.map(call_or_error, items))
+        finally:
+            # The calls in flight may take minutes. After an error, their answers are still cached.
+            pool.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt))
 
     def redact(self, text: str) -> str:
         """Replaces the API key in `text` with a placeholder."""

@@ -130,5 +130,6 @@ def _exists(pid: int) -> bool:
 
 def interrupt_on_signals() -> None:
     """Makes both SIGINT and SIGTERM raise `KeyboardInterrupt` in the main thread."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # A background job starts with SIGINT ignored.
-        signal.signal(number, signal.default_int_handler)
+    handler = signal.getsignal(signal.SIGINT)  # A background job starts with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler if callable(handler) else signal.default_int_handler)

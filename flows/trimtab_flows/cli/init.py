@@ -21,6 +21,7 @@ from trimtab.stages.gitignore import ignore_outputs
 from trimtab.tracking.provenance import git
 from trimtab.utils.files import write_text
 from trimtab.workspace import Workspace
+from trimtab_flows.interrupts import sigint_ignored
 
 
 def main(folder: Path, recipe: str, changes: list[str]) -> None:
@@ -29,10 +30,11 @@ def main(folder: Path, recipe: str, changes: list[str]) -> None:
     for name in ("params.yaml", "dvc.yaml"):
         if (folder / name).exists():
             raise SettingsError(f"{folder / name} already exists. Choose another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    make_repositories(folder)
-    write_text(folder / "dvc.yaml", pipeline_text())
-    write_text(folder / "params.yaml", params)
+    with sigint_ignored():
+        folder.mkdir(parents=True, exist_ok=True)
+        make_repositories(folder)
+        write_text(folder / "dvc.yaml", pipeline_text())
+        write_text(folder / "params.yaml", params)
     print(f"Made a workspace from the {recipe} recipe. Next:")
     fetches = [f"trimtab data fetch {name}" for name in _missing_datasets(settings, folder)]
     print("  " + " && ".join([f"cd {shlex.quote(str(folder))}", *fetches, "trimtab run"]))

@@ -1,6 +1,7 @@
 """`trimtab schedule`."""
 
 import os
+import signal
 from contextlib import suppress
 from zoneinfo import available_timezones
 
@@ -42,6 +43,8 @@ def main(cron: str, timezone: str, name: str | None, from_champion: bool) -> Non
         os.environ[SCHEDULE_PID] = str(os.getpid())
         if is_embedded:
             os.environ[SCHEDULE_ROOT] = str(workspace.root)
+        # asyncio cancels its tasks in good order only under Python's own handler.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         tick.serve(
             name,
             schedule=schedule,
@@ -49,3 +52,4 @@ def main(cron: str, timezone: str, name: str | None, from_champion: bool) -> Non
             limit=2,  # The second finds the workspace busy and ends, so ticks never queue up.
             print_starting_message=False,
         )
+    print("Stopped. The same command serves it again, and its next tick resumes any run.")

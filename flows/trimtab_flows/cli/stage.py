@@ -11,7 +11,8 @@ from trimtab.utils.processes import die_with
 from trimtab.workspace import Workspace
 from trimtab_flows import launch
 from trimtab_flows.failures import record_failure
-from trimtab_flows.locking import OWNER_PID, lock_workspace
+from trimtab_flows.interrupts import OWNER_PID
+from trimtab_flows.locking import lock_workspace
 from trimtab_flows.stage_output import stage_callback
 
 

@@ -37,6 +37,8 @@ def main(mlflow_port: int, prefect_port: int, browser: bool) -> None:
             print("Ctrl-C stops the servers.", flush=True)
             while True:
                 time.sleep(1)
+        return
+    print("Stopped. The same command starts the servers again.")
 
 
 @contextmanager
