@@ -38,6 +38,7 @@ from trimtab.utils.runtime import keep_freed_memory
 from trimtab.utils.settings import find_endpoint
 
 if TYPE_CHECKING:
+    from trimtab.chat.tokenization import ChatTokenizer
     from trimtab.inference.base import Sampler
     from trimtab.inference.vllm.pool import ServerPool
     from trimtab.models.policy import Policy
@@ -146,6 +147,17 @@ class Builder:
         return self._prepare(
             Policy.of(built, tokenizer, settings.prompt, self.compute, self.callback)
         )
+
+    def base_chat_tokenizer(self) -> ChatTokenizer:
+        """Loads the base model's tokenizer and chat template, without the model's weights."""
+        from trimtab.chat.tokenization import ChatTokenizer
+        from trimtab.models.loading import load_tokenizer
+
+        if (model := self.settings.model).name == SCRATCH:
+            return self.base_policy().chat_tokenizer
+        source = locate_model(model.name, self.state, model.revision)
+        tokenizer, stop_ids = load_tokenizer(source, model.revision)
+        return ChatTokenizer(tokenizer, self.settings.prompt, stop_ids)
 
     def initial_policy(self) -> Policy:
         """Loads the model that SFT starts from: `model.warm_start`, or else the base model."""

@@ -2,17 +2,19 @@ import gzip
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
 
-from helpers import shared_data
+from helpers import DESK, ROOT, shared_data
+from qwen import write_small_qwen
 from trimtab.chat.formats import TagFormat, ToolFormat
 from trimtab.datasets.importers import import_logs, read_conversation
-from trimtab.datasets.records import MAX_CHARACTERS
+from trimtab.datasets.records import MAX_CHARACTERS, RecordError
 from trimtab.datasets.storage import read_episodes
 from trimtab.episodes import turns_of
-from workspaces import call, call_here, read, refusal_here
+from workspaces import call, call_here, make_workspace, read, refusal_here
 
 CALL = {"name": "weather", "arguments": '{"city": "Oslo"}'}
 TOOL = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {}}}}
@@ -47,6 +49,22 @@ def chat(question, answer="Yes."):
     }
 
 
+def api_call(*texts, answer="Yes.", finish_reason="stop"):
+    roles = ("user", "assistant") * len(texts)
+    choice = {"message": {"role": "assistant", "content": answer}, "finish_reason": finish_reason}
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    return {"request": {"messages": messages}, "response": {"choices": [choice]}}
+
+
+def with_notes(tmp_path, *records):
+    """Returns the episodes, which must be all that the records give, and the messages."""
+    (path := tmp_path / "logs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    callback = Mock()
+    episodes = [episode for _, episode in import_logs(path, None, callback)]
+    notes = [each.args[0].replace(str(path), "FILE") for each in callback.on_message.call_args_list]
+    return episodes, notes
+
+
 def imported(path, content):
     path.write_bytes(content)
     return list(import_logs(path, None))
@@ -72,6 +90,161 @@ def test_tool_results_are_matched_to_their_calls_in_any_order():
         ("b", "b"),
         ("a", "a"),
     ]
+
+
+def with_calls(names, *after):
+    calls = [{"from": "function_call", "value": json.dumps({"name": name})} for name in names]
+    return [{"from": "human", "value": "?"}, *calls, *after, {"from": "gpt", "value": "Done."}]
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        [
+            {"role": "function", "name": "b", "content": "2"},
+            {"role": "function", "name": "a", "content": "1"},
+        ],
+        [{"from": "observation", "value": "1\n</tool_response>\n<tool_response>\n2"}],
+        [{"from": "observation", "value": [1, 2]}],
+        [
+            {
+                "role": "user",
+                "content": "<tool_response>1</tool_response><tool_response>2</tool_response>",
+            }
+        ],
+    ],
+)
+def test_results_without_ids_reach_their_calls(results):
+    shown = read_conversation(with_calls("ab", *results)).turns[1].messages[2:]
+    assert {each["name"]: each["content"] for each in shown} == {"a": "1", "b": "2"}
+
+
+@pytest.mark.parametrize(("names", "results"), [("ab", 1), ("a", 2), ("abc", 2)])
+def test_results_that_cannot_be_matched_are_refused(names, results):
+    with pytest.raises(RecordError, match=r"bad_tool_result.*differ in number"):
+        read_conversation(with_calls(names, *[{"from": "observation", "value": "1"}] * results))
+
+
+def test_a_result_that_is_data_stays_data():
+    result = {"from": "observation", "value": [{"type": "review", "text": "Good", "stars": 5}]}
+    assert (
+        json.loads(read_conversation(with_calls("a", result)).turns[1].observation)
+        == result["value"]
+    )
+
+
+@pytest.mark.parametrize("key", ["arguments", "args", "input", "parameters", "Arguments", "params"])
+def test_arguments_are_found_or_the_record_is_refused(key):
+    messages = [["user", "?"], {"role": "assistant", "tool_calls": [{"name": "f", key: {"N": 1}}]}]
+    if key == "params":
+        with pytest.raises(RecordError, match=r"no arguments, but tool_call\.params"):
+            read_conversation(messages)
+    else:
+        assert read_conversation(messages).turns[0].actions == (
+            '{"name": "f", "arguments": {"N": 1}}',
+        )
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        *({"label": False}, {"kto_tag": "false"}, {"Weight": 0}, {"weight": "0.0"}, {"loss": "no"}),
+        *(
+            {"train": False},
+            {"training": False},
+            {"loss_scale": 0},
+            {"loss_mask": 0},
+            {"masked": True},
+        ),
+    ],
+    ids=str,
+)
+def test_a_mark_keeps_a_reply_or_a_record_out_of_training(mark):
+    question, answer = chat("?")["messages"]
+    turns = read_conversation([question, answer | mark, question, answer]).turns
+    assert [turn.train for turn in turns] == [False, True]
+    with pytest.raises(RecordError, match="marked_bad"):
+        read_conversation(chat("?") | mark)
+
+
+def test_each_ignored_field_is_named_once(tmp_path):
+    question, answer = chat("?")["messages"]
+    rated = {"messages": [question | {"name": "Ann"}, answer | {"weight": 2}], "approved": False}
+    others = [chat(text) | {"label": "refund", "empty": None} for text in "ab"]
+    episodes, notes = with_notes(tmp_path, rated, *others)
+    assert len(episodes) == 3
+    assert notes == ["Ignored these fields of FILE: approved, label, message.name, message.weight."]
+
+
+def test_ids_and_outcomes_are_read_as_given(tmp_path):
+    records = [chat("a") | {"task_id": 0, "reward": 0}, chat("b") | {"task_id": 0.0}]
+    episodes, notes = with_notes(tmp_path, *records)
+    assert [(each.task_id, each.success) for each in episodes] == [("0", False), ("0", True)]
+    assert notes[0].startswith("1 of the episodes have no success")
+    (rejection,) = imported(tmp_path / "a", json.dumps(chat("?") | {"reward": -1e999}).encode())
+    assert "its score is '-Infinity'" in rejection.details
+
+
+def test_an_api_call_trains_only_on_its_own_response(tmp_path):
+    example = ("Example?", "Like this.")
+    episodes, notes = with_notes(
+        tmp_path,
+        api_call(*example, "A?", answer="Cut", finish_reason="length"),
+        api_call(*example, "A?", "Cut", "Go on.", answer="Bad.") | {"label": False},
+        api_call(*example, "A?", "Cut", "Go on.", "Bad.", "Again.", answer="Good."),
+        api_call(*example, "A?", "Cut", "Go on.", "Bad.", "Again.", answer="A retry."),
+        api_call("JSON?", '{"a":', answer=" 1}"),
+    )
+    assert [[(turn.reply, turn.train) for turn in each.turns] for each in episodes] == [
+        [("Cut", False), ("Bad.", False), ("Good.", True)],
+        [("A retry.", True)],
+        [('{"a": 1}', True)],
+    ]
+    assert [note.rpartition("because ")[2] for note in notes] == [
+        "the log marks them so.",
+        "they were cut off.",
+    ]
+
+
+def test_a_session_id_joins_calls_that_share_no_history(tmp_path):
+    calls = [api_call(text) | {"session_id": name} for text, name in ("a1", "b2", "c1")]
+    episodes, _ = with_notes(tmp_path, *calls[:2], calls[2] | {"success": False})
+    found = [([turn.observation for turn in each.turns], each.success) for each in episodes]
+    assert found == [(["b"], True), (["a", "c"], False)]
+
+
+@pytest.mark.slow
+def test_show_prints_what_sft_trains_on_and_unlike_logs_of_a_task_pass_validation(tmp_path):
+    env = DESK | {"tasks": f"{ROOT}/examples/support_desk/tasks.jsonl"}
+    folder = make_workspace(
+        tmp_path / "w",
+        env=env,
+        model={"name": str(write_small_qwen(tmp_path / "model"))},
+        prompt={"system": "Help.", "history": "all"},
+        rollout={"max_prompt_tokens": 4000},
+        collect={"source": "logs", "logs": "logs.jsonl"},
+    )
+    records = [
+        chat("Lost?") | {"success": False},
+        *(chat(f"{n}?") | {"task_id": "t"} for n in range(9)),
+    ]
+    (folder / "logs.jsonl").write_text(
+        "\n".join(json.dumps(each | {"by": "me"}) for each in records)
+    )
+    words = ("import", "logs.jsonl", "--out", "demos.parquet", "--show", 2)
+    shown = call_here(folder, *words).stdout
+    assert "collect would reject line 1: failed" in shown
+    assert shown.count("=== Task") == 1
+    assert "<|user|>0?<|end|>\n<|assistant|>⟦Yes.<|end|>⟧" in shown
+    said = [
+        call_here(folder, "stage", name).output for name in ("tasks", "collect", "validate_demos")
+    ]
+    assert "Ignored these fields of logs.jsonl: by." in said[1]
+    tokens = read_episodes(folder / "data/demos/episodes.parquet")[0].turns[0].tokens
+    assert (
+        f"{len(tokens.prompt + tokens.reply)} tokens, of which the {len(tokens.reply)} in" in shown
+    )
+    assert "--show needs a workspace" in refusal_here(tmp_path, *words)
 
 
 def test_every_file_format_gives_the_same_episodes(tmp_path):
@@ -139,6 +312,16 @@ def test_each_rejected_record_is_counted_with_its_line_and_reason(tmp_path):
             [messages[0], {"role": "assistant", "function_call": {"name": "f", "arguments": "{"}}]
         ),
         "nothing_to_train": json.dumps([messages[0], messages[1] | {"loss": False}]),
+        "bad_tool_result": json.dumps(
+            [*messages, {"role": "tool", "tool_call_id": "x", "content": ""}]
+        ),
+        "marked_bad": json.dumps(chat("Bad?") | {"label": False}),
+        "failed_call": json.dumps(api_call("?") | {"response": {"error": {"code": 429}}}),
+        "truncated": json.dumps(api_call("?", finish_reason="length")),
+        "streamed_response": json.dumps(
+            api_call("?") | {"response": [{"object": "chat.completion.chunk"}]}
+        ),
+        "missing_history": json.dumps({"input": "?", "previous_response_id": "r", "output": "No."}),
         "not_utf8": json.dumps(chat("\ud800")),
         "too_deep": "[" * 100_000,
         "too_large": json.dumps(chat("x" * MAX_CHARACTERS)),

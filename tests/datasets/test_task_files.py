@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from unittest.mock import Mock
 
 import pandas as pd
@@ -19,6 +20,7 @@ ROWS = [{"question": "Half of 36, é?", "answer": "18"}, {"question": 'A\n"B"; C
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 TABLE = '  \nquestion,answer\n"Half of 36, é?",18\n"A\n""B""; C",0.5\n'
 NUMERIC = pd.DataFrame(ROWS).astype({"answer": float})
+NOTED = pd.DataFrame(ROWS).assign(note="x")
 SEMICOLONS = 'sep=;\nQuestion ;ANSWER;\nHalf of 36, é?;18;\n\n"A\n""B""; C";0.5;\n'
 SAVED = {
     "bom-crlf-blank.jsonl": ("\n" + LINES.replace("\n", "\n\n"))
@@ -33,6 +35,14 @@ SAVED = {
     "numbers.parquet": NUMERIC.rename(columns=str.upper).to_parquet(),
     "excel.csv": TABLE.replace("\n", "\r\n").encode("utf-8-sig") + b",\r\n",
     "semicolons.csv": SEMICOLONS.encode(),
+    "titled.csv": b"Quiz export,\n,\n" + TABLE.encode(),
+    "titled-semicolons.csv": b"Quiz, March\n" + SEMICOLONS.removeprefix("sep=;").encode(),
+    "details.csv": b"Exported:,2031-02-03\n# Source: a shop\n" + TABLE.encode(),
+    "two-headers.csv": b"Details,,Values\n" + NOTED.to_csv(index=False).encode(),
+    "joined.csv": TABLE.replace("18\n", "18\nquestion,answer\n").encode(),
+    "spaced.csv": 'question, answer\n"Half of 36, é?", 18\n"A\n""B""; C", "0.5"\n'.encode(),
+    "pipes.csv": pd.DataFrame(ROWS).to_csv(sep="|", index=False).encode(),
+    "binary.parquet": pd.DataFrame(ROWS).map(str.encode).to_parquet(),
     "tabs.tsv": pd.DataFrame(ROWS).to_csv(sep="\t").encode(),
 }
 
@@ -66,8 +76,15 @@ def test_every_way_of_saving_gives_the_same_tasks(tmp_path, name):
         ("a.gz", SAVED["packed.jsonl.gz"][:-12], "Cannot read"),
         ("a.parquet", SAVED["numbers.parquet"][:-12], "as Parquet"),
         ("a.xlsx", b"PK\3\4\0\0", "is not JSON, JSONL, CSV or Parquet"),
+        ("a.csv", b"question,answer\nWell, hi,there\nOh, no,way\n", "line 2: extra_cells"),
+        ("a.csv", b"question,answer,\nx,1,\ny,2,checked\nz,3,\n", "line 3: .*no name for column 3"),
+        ("a.csv", b"Export,,\n1,2,3\n4,5,6\n", "delete any title above the header"),
+        ("a.csv", b"```csv\n" + TABLE.encode() + b"```", "Markdown code fence"),
+        ("a.json", json.dumps({"data": ROWS}).encode(), "one object that wraps its tasks"),
+        ("a.json", pd.DataFrame(ROWS).to_json().encode(), "one object that wraps its tasks"),
+        ("a.parquet", pd.DataFrame([{"answer": b"\xff"}]).to_parquet(), "in the column answer"),
     ],
-    ids=range(16),
+    ids=range(23),
 )
 def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(DataError, match=message):
@@ -79,6 +96,42 @@ def test_a_problem_with_a_blank_answer_is_left_out_with_a_message(tmp_path):
     callback = Mock()
     assert len(load_tasks(make_env(name="math", tasks=str(tmp_path / "a.csv")), callback)) == 1
     assert callback.on_message.call_args.args[0].endswith("a.csv: line 3.")
+
+
+def loaded(path, content):
+    """Returns the tasks of an environment that takes any fields, and what the user is told."""
+    path.write_bytes(content)
+    callback = Mock()
+    tasks = load_tasks(make_env(name="bandit", tasks=str(path)), callback)
+    return tasks, " ".join(each.args[0] for each in callback.on_message.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("table", "data", "message"),
+    [
+        ("Quiz,,\nid,q,a\n1,x,2\n", {"id": "1", "q": "x", "a": "2"}, "is id, q, a.*line 1.$"),
+        (",Quiz\nq,a\nx,2\ny,3\n", {"q": "x", "a": "2"}, "is q, a.*line 1.$"),
+        ("Quiz\n\nq\nx\n", {"Quiz": "q"}, "^$"),  # With one column, a title cannot be told.
+        ("q\nSELECT 1;\nSELECT 2; SELECT 3;\n", {"q": "SELECT 1;"}, "^$"),
+        (",q\n0,x\n1,y\n", {"q": "x"}, "^$"),
+        (",q,a\nfirst,x,y\nsecond,y,z\n", {"q": "x", "a": "y"}, "^$"),
+        ("q;tags\nx;a,b,c\ny;d,e,f\n", {"q": "x", "tags": "a,b,c"}, "^$"),
+        ("q,a\n,kg\nx,1\ny,2\n", {"q": "", "a": "kg"}, "line 2, is the only record without q"),
+        ("q,a\nx,1\ny,2\nTotal,3\n", {"q": "x", "a": "1"}, "line 4, .* starts with 'Total'"),
+        ("ID,Type\n1,x\n", {"id": "1", "Type": "x", "type": "x"}, "^$"),
+    ],
+)
+def test_a_tables_header_is_found_and_odd_rows_are_named(tmp_path, table, data, message):
+    tasks, said = loaded(tmp_path / "a.csv", table.encode())
+    assert tasks[0].data == data
+    assert re.search(message, said)
+
+
+def test_parquet_adds_no_keys_to_a_task(tmp_path):
+    rows = [{"expected": {"parcel": "7"}}, {"expected": {"room": "hall"}}, {"expected": None}]
+    tasks, said = loaded(tmp_path / "a.parquet", pd.DataFrame(rows, index=[7, 3, 4]).to_parquet())
+    assert tasks == loaded(tmp_path / "a.json", json.dumps(rows).encode())[0]
+    assert "the nulls inside expected" in said
 
 
 texts = st.text('ab"\\[]{},\n ')

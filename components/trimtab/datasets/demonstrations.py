@@ -139,6 +139,7 @@ class LogCollector:
     limits: RolloutSettings
     prompts: PromptBuilder
     chat_tokenizer: ChatTokenizer
+    callback: Callback = NO_CALLBACK
 
     def collect(self, path: Path) -> tuple[Demonstrations, list[Rejection]]:
         """Returns the demonstrations in the file at `path`, and the records that were rejected."""
@@ -146,9 +147,9 @@ class LogCollector:
         is_react = self.settings.replies == "react" and isinstance(reply_format, TagFormat)
         demos, rejections = Demonstrations(), list[Rejection]()
         for item in import_logs(
-            path, TagFormat(self.prompts.settings.thinking) if is_react else None
+            path, TagFormat(self.prompts.settings.thinking) if is_react else None, self.callback
         ):
-            result = item if isinstance(item, Rejection) else self._filter(*item)
+            result = item if isinstance(item, Rejection) else self.prepare(*item)
             if isinstance(result, Rejection):
                 rejections.append(result)
                 demos.rejected[result.reason] += 1
@@ -159,7 +160,8 @@ class LogCollector:
         )
         return demos, rejections
 
-    def _filter(self, line: int, episode: Episode) -> Episode | Rejection:
+    def prepare(self, line: int, episode: Episode) -> Episode | Rejection:
+        """Returns an imported episode as SFT will get it, or why the filters reject it."""
         try:
             prepared = replace(episode, turns=tuple(map(self._prepare_turn, episode.turns)))
         except EpisodeError as error:

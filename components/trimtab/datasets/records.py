@@ -8,9 +8,12 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
 
+from trimtab.callbacks import NO_CALLBACK, Callback
+from trimtab.datasets.tables import NOT_UTF8, read_rows
 from trimtab.errors import DataError
 
 MAX_CHARACTERS = 4_000_000
@@ -18,10 +21,9 @@ MAX_DEPTH = 64
 
 _CHUNK = 1 << 18
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|[][{},]', re.DOTALL)
-_DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,(?!\d{3}$)\d+|-?0,\d+")
+_INDEX = re.compile(r"__index_level_\d+__")  # pandas adds this column to a filtered frame.
 _TOO_LARGE = f"too_large: over {MAX_CHARACTERS:,} characters"
 _TOO_DEEP = f"too_deep: nested more than {MAX_DEPTH} times"
-_NOT_UTF8 = "not_utf8: it holds bytes that are no UTF-8 text"
 
 
 class RecordError(DataError):
@@ -44,7 +46,10 @@ class Record:
 
 
 def parse_json(text: str) -> Any:
-    """Parses JSON within the size and depth limits. NaN, pandas' missing value, becomes None."""
+    """Parses JSON within the size and depth limits.
+
+    NaN, pandas' missing value, becomes None. An infinity, which cannot be stored, becomes text.
+    """
     if len(text) > MAX_CHARACTERS:
         raise RecordError(_TOO_LARGE)
     depth = 0
@@ -52,10 +57,10 @@ def parse_json(text: str) -> Any:
         if (depth := depth + _depth_change(token)) > MAX_DEPTH:
             raise RecordError(_TOO_DEEP)
     try:
-        value = json.loads(text, parse_constant=lambda _: None)
+        value = json.loads(text, parse_constant=lambda name: None if name == "NaN" else name)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except UnicodeError:
-        raise RecordError(_NOT_UTF8) from None
+        raise RecordError(NOT_UTF8) from None
     except ValueError as error:
         raise RecordError(f"not_json: {getattr(error, 'msg', error)}") from None
     return value
@@ -65,36 +70,41 @@ def _depth_change(token: re.Match[str]) -> int:
     return {"[": 1, "{": 1, "]": -1, "}": -1}.get(token.string[token.start()], 0)
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Path, callback: Callback = NO_CALLBACK) -> Iterator[Record]:
     """Yields a file's records, detecting the format from its contents.
 
     An unreadable file raises a DataError here. A bad record raises only in `Record.read`.
+    `callback` is told about anything that is skipped, such as a title above a table.
     """
     try:
         with path.open("rb") as raw:
             magic = raw.peek(4)[:4]
             if magic == b"PAR1":
-                yield from _parquet_rows(path)
+                yield from _parquet_rows(path, callback)
                 return
             stream: Any = gzip.open(raw) if magic[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
             is_utf16 = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
             encoding = "utf-16" if is_utf16 else "utf-8-sig"
-            yield from _text_records(io.TextIOWrapper(stream, encoding, "surrogateescape"), path)
+            text = io.TextIOWrapper(stream, encoding, "surrogateescape")
+            yield from _text_records(text, path, callback)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
 
 
-def _text_records(text: TextIO, path: Path) -> Iterator[Record]:
-    head = text.read(_CHUNK).lstrip()
+def _text_records(text: TextIO, path: Path, callback: Callback) -> Iterator[Record]:
+    start = text.read(_CHUNK)
+    head = start.lstrip()
     text.seek(0)
     first, _, rest = head.partition("\n")
     if "\0" in head:
         raise DataError(f"{path} is not JSON, JSONL, CSV or Parquet, nor a gzip of one.")
+    if head.startswith("```"):
+        raise DataError(f"{path} starts with a Markdown code fence. Delete the lines with ```.")
     suffixes = set(map(str.lower, path.suffixes))
     has_jsonl_suffix = bool({".jsonl", ".ndjson"} & suffixes)
     if not head.startswith(("[", "{")):
         is_json = has_jsonl_suffix or ".json" in suffixes
-        return _json_lines(text) if is_json else _table_rows(text, path, first)
+        return _json_lines(text) if is_json else _table_rows(text, path, start, callback)
     is_first_line_balanced = sum(map(_depth_change, _TOKEN.finditer(first))) == 0
     if head.startswith("["):
         return (
@@ -140,52 +150,56 @@ def _json_values(text: TextIO, path: Path, level: int) -> Iterator[Record]:
         raise DataError(f"{path} is cut off or is not JSON, at or after line {line}.")
 
 
-def _table_rows(text: TextIO, path: Path, first_line: str) -> Iterator[Record]:
-    separator = re.fullmatch("sep=(.)", first_line)  # Excel names the delimiter this way.
+def _table_rows(text: TextIO, path: Path, head: str, callback: Callback) -> Iterator[Record]:
     csv.field_size_limit(MAX_CHARACTERS)
     lines = iter(lambda: text.readline(MAX_CHARACTERS + 2), "")
-    rows = csv.reader(
-        lines,
-        delimiter=separator[1] if separator else max(",;\t", key=first_line.count),
-        strict=True,
-    )
-    names: list[str] = []
-    line = 1
-    try:
-        for cells in rows:
-            is_blank = not any(map(str.strip, cells))
-            if names and not is_blank:
-                yield Record(line, _row(names, cells, rows.dialect.delimiter))
-            elif not is_blank and not cells[0].startswith("sep="):
-                names = [name.strip() for name in cells]
-                named = [name.lower() for name in names if name]
-                if len(named) > len(set(named)):
-                    raise DataError(f"{path}: two columns have the same name.")
-            line = rows.line_num + 1
-    except csv.Error as error:
-        raise DataError(f"{path}, line {line}: {error}. Are its quotes paired?") from error
+    for line, row in read_rows(lines, head, path, callback):
+        yield Record(line, RecordError(row) if isinstance(row, str) else row)
 
 
-def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] | RecordError:
-    if any(cells[len(names) :]):
-        return RecordError(f"extra_cells: {len(cells)} cells under {len(names)} columns")
-    if re.search("[\ud800-\udfff]", "".join(names + cells)):
-        return RecordError(_NOT_UTF8)
-    if delimiter == ";" and (number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
-        return RecordError(f"decimal_comma: write {number} with a point, or as a list with a space")
-    cells = cells + [""] * (len(names) - len(cells))
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
-
-
-def _parquet_rows(path: Path) -> Iterator[Record]:
+def _parquet_rows(path: Path, callback: Callback) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    nulls: set[str] = set()
     try:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=_CHUNK) as file:
-            batches = file.iter_batches(batch_size=64, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist())
+            columns = [name for name in file.schema_arrow.names if not _INDEX.fullmatch(name)]
+            batches = file.iter_batches(batch_size=64, columns=columns, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
             for number, row in enumerate(rows, start=1):
-                yield Record(number, json.dumps(row, default=str, ensure_ascii=False))
+                try:
+                    plain = {name: _from_arrow(value, name, nulls) for name, value in row.items()}
+                except RecordError as error:
+                    yield Record(number, error)
+                else:
+                    yield Record(number, json.dumps(plain, default=str, ensure_ascii=False))
     except pa.ArrowException as error:
         raise DataError(f"Cannot read {path} as Parquet: {error}") from error
+    if nulls:
+        callback.on_message(
+            f"Parquet stores a missing key as null, so the nulls inside {', '.join(sorted(nulls))} "
+            f"of {path} count as missing. To keep a null, store its object as JSON text."
+        )
+
+
+def _from_arrow(value: Any, column: str, nulls: set[str]) -> Any:
+    """Decodes bytes, and removes the nulls with which Arrow gives all objects the same keys.
+
+    The column's name is added to `nulls` if it had any.
+    """
+    if isinstance(value, dict):
+        nulls.update([column] if None in value.values() else [])
+        return {
+            str(_from_arrow(key, column, nulls)): _from_arrow(item, column, nulls)
+            for key, item in value.items()
+            if item is not None
+        }
+    if isinstance(value, list):
+        return [_from_arrow(item, column, nulls) for item in value]
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeError:
+        raise RecordError(f"{NOT_UTF8}, in the column {column}") from None

@@ -3,12 +3,14 @@
 A hash decides each task's split, so adding or reordering tasks never moves one to another split.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trimtab.callbacks import NO_CALLBACK, Callback
-from trimtab.datasets.records import Record, read_records
+from trimtab.datasets.records import read_records
 from trimtab.datasets.settings import TaskSettings
 from trimtab.envs.contract import Environment
 from trimtab.episodes import SPLITS, Split, Task
@@ -19,10 +21,12 @@ from trimtab.utils.plugins import describe, wrap_errors
 from trimtab.utils.settings import suggest
 
 _SPLIT_NAMES: dict[str, Split] = {
-    "train": "train",
+    **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    "test": "test",
+    **dict.fromkeys(("test", "testing"), "test"),
 }
+_WRAPPERS = {"data", "tasks", "rows", "records", "items", "examples", "results", *_SPLIT_NAMES}
+_TOTALS = ("total", "total:", "totals", "grand total")
 # An endless task generator counts as exhausted after this many repeated tasks in a row.
 _MAX_REPEATS = 2_000
 
@@ -60,14 +64,14 @@ def _read_files(
     first_with_id: dict[str, tuple[Task, str]] = {}
     for split, path in files.items():
         count_before, left_out = len(tasks), list[int]()
-        for record in read_records(path.expanduser()):
-            where = f"{path}, line {record.line}"
+        for line, fields in _read_fields(path, callback):
+            where = f"{path}, line {line}"
             try:
-                task = _read_task(env, record, split)
+                task = _read_task(env, fields, split)
             except Exception as error:
                 raise DataError(f"{where}: {describe(error)}.") from error
             if task is None:
-                left_out.append(record.line)
+                left_out.append(line)
                 continue
             first, first_where = first_with_id.setdefault(task.id, (task, where))
             if str(task.data.get("id")) == task.id and first.data != task.data:
@@ -85,17 +89,76 @@ def _read_files(
     return tasks
 
 
-def _read_task(env: Environment, record: Record, split: Split | None) -> Task | None:
-    fields = record.read()
-    if not isinstance(fields, dict):
-        raise DataError("a task should be an object of fields")
-    # The columns id and split are recognised in any letter case.
-    fields = {k.lower() if k.lower() in ("id", "split") else k: v for k, v in fields.items()}
-    split_name = str(fields.pop("split", None) or "").strip().lower()
+def _read_fields(path: Path, callback: Callback) -> list[tuple[int, dict[str, Any]]]:
+    """Returns the line and the fields of each record, after checking that they are all tasks."""
+    records = []
+    for record in read_records(path.expanduser(), callback):
+        try:
+            if not isinstance(fields := record.read(), dict):
+                raise DataError("a task should be an object of fields")
+        except DataError as error:
+            raise DataError(f"{path}, line {record.line}: {error}.") from error
+        records.append((record.line, fields))
+    if len(records) == 1 and _holds_many_tasks(records[0][1]):
+        raise DataError(
+            f"{path} is one object that wraps its tasks. Save them as a JSON list, or one a line."
+        )
+    if len(records) > 2:
+        _check_outer_rows(records, path, callback)
+    return records
+
+
+def _holds_many_tasks(fields: dict[str, Any]) -> bool:
+    """Says whether an object has tasks under a key such as `data`, or is a table by its columns."""
+    lists = [value for name, value in fields.items() if _plain(name) in _WRAPPERS]
+    return "id" not in fields and any(map(_are_alike, [list(fields.values()), *lists]))
+
+
+def _are_alike(items: Any) -> bool:
+    """Says whether this is a list of several objects that have the same keys."""
+    if not isinstance(items, list) or len(items) < 2:
+        return False
+    return all(isinstance(each, dict) and each.keys() == items[0].keys() for each in items)
+
+
+def _check_outer_rows(
+    records: list[tuple[int, dict[str, Any]]], path: Path, callback: Callback
+) -> None:
+    """Warns of what spreadsheets have around their data: units above, totals or notes below."""
+    filled = Counter(name for _, fields in records for name in fields if fields[name] != "")
+    totals = [
+        line for line, fields in records if _plain(next(iter(fields.values()), "")) in _TOTALS
+    ]
+    for line, fields in (records[0], records[-1]):
+        # These are the cells that only this row leaves empty.
+        empty = [k for k, v in fields.items() if v == "" and filled[k] == len(records) - 1]
+        if empty or totals == [line]:
+            oddity = f"without {', '.join(empty)}" if empty else "that starts with 'Total'"
+            callback.on_message(
+                f"{path}, line {line}, is the only record {oddity}. "
+                "If it holds units, totals or a note instead of a task, delete it."
+            )
+
+
+def _read_task(env: Environment, fields: dict[str, Any], split: Split | None) -> Task | None:
+    # The columns id, split and type are recognised in any letter case.
+    fields = {_plain(k) if _plain(k) in ("id", "split") else k: v for k, v in fields.items()}
+    split_name = _plain(str(fields.pop("split", None) or ""))
     if split_name and split_name not in _SPLIT_NAMES and not split:
         raise DataError(f"its split is '{split_name}', and should be train, validation or test")
-    task = env.read_task(fields)
-    return task and replace(task, split=split or _SPLIT_NAMES.get(split_name) or task.split)
+    if not (task := env.read_task(fields)):
+        return None
+    # The column also keeps its own name, since the environment may read it and the id may hash it.
+    types = [value for name, value in task.data.items() if _plain(name) == "type"]
+    return replace(
+        task,
+        data=task.data if "type" in task.data or not types else {**task.data, "type": types[0]},
+        split=split or _SPLIT_NAMES.get(split_name) or task.split,
+    )
+
+
+def _plain(name: object) -> str:
+    return str(name).strip().lower()
 
 
 def _assign_split(

@@ -164,12 +164,12 @@ def _row_problem(row: dict[str, Any]) -> str | None:
 
 
 def _duplicates(frame: pd.DataFrame) -> pd.Series:
-    """Flags the first row of each episode whose task and replies repeat an earlier episode's."""
+    """Flags the first row of each episode whose task and turns repeat an earlier episode's."""
     seen: set[tuple[Any, ...]] = set()
     flags = pd.Series(None, index=frame.index, dtype=object)
-    task_ids, replies = frame["task_id"].tolist(), frame["reply"].tolist()
+    turns = list(frame[["task_id", "messages", "tools", "reply", "train"]].itertuples(index=False))
     for rows in frame.groupby("episode").indices.values():
-        content = (task_ids[rows[0]], *(replies[row] for row in rows))
+        content = tuple(turns[row] for row in rows)
         flags.iat[rows[0]] = content in seen
         seen.add(content)
     return flags

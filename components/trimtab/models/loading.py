@@ -1,7 +1,7 @@
 """Loads a transformers model, and puts it into the form in which it is trained."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    GenerationConfig,
     PretrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -58,6 +59,24 @@ def load_pretrained(
     with _loading(source):
         read_processor(model, source, revision)
         return model, AutoTokenizer.from_pretrained(source, revision=revision)
+
+
+def load_tokenizer(
+    source: Path | str, revision: str | None = None
+) -> tuple[PreTrainedTokenizerBase, list[int]]:
+    """Loads a model's tokenizer and its stop tokens, without its weights."""
+    with _loading(source):
+        config = AutoConfig.from_pretrained(source, revision=revision)
+        generation = GenerationConfig.from_model_config(config)
+        with suppress(OSError):  # The file is optional.
+            generation = GenerationConfig.from_pretrained(source, revision=revision or "main")
+        return AutoTokenizer.from_pretrained(source, revision=revision), stop_ids_of(generation)
+
+
+def stop_ids_of(generation: GenerationConfig) -> list[int]:
+    """Returns the tokens that end generation, which a config may give as one number."""
+    stops = generation.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or [])
 
 
 def load_model(

@@ -15,7 +15,7 @@ from trimtab.models import budgets
 from trimtab.models.budgets import TokenCosts
 from trimtab.models.devices import DTYPES, choose_device, choose_precision, free_memory
 from trimtab.models.kernels.cpu_linear import use_cpu_linear
-from trimtab.models.loading import load_pretrained, prepare_model
+from trimtab.models.loading import load_pretrained, prepare_model, stop_ids_of
 from trimtab.models.logprobs import LogprobModel
 from trimtab.models.probes import enable_fast_paths, enable_gpu_kernels
 from trimtab.models.settings import ComputeSettings
@@ -56,8 +56,7 @@ class Policy:
         enable_fast_paths(logprob_model, compute.prefix_tree)
         if compute.prefix_tree:  # The padded path stays unmodified, as the tests' reference.
             use_cpu_linear(model)
-        stops = model.generation_config.eos_token_id
-        stop_ids = [stops] if isinstance(stops, int) else stops or []
+        stop_ids = stop_ids_of(model.generation_config)
         chat_tokenizer = ChatTokenizer(tokenizer, prompt, stop_ids)
         policy = cls(model, chat_tokenizer, logprob_model, prompt, compute)
         if policy.wants_gpu_kernels:

@@ -39,7 +39,9 @@ def _collect(context: Context) -> tuple[Demonstrations, list[Rejection]]:
         return Demonstrations(), []
     policy, rollouts = context.build.base_policy(), context.build.episode_source()
     if settings.logs:
-        collector = LogCollector(settings, rollouts.limits, rollouts.prompts, policy.chat_tokenizer)
+        collector = LogCollector(
+            settings, rollouts.limits, rollouts.prompts, policy.chat_tokenizer, context.callback
+        )
         return collector.collect(settings.logs.expanduser())
     actor, tasks = _actor(context, policy, rollouts), context.tasks("train")
     # Caching the teacher's answers is not enough to resume: an environment may be random.

@@ -1,29 +1,41 @@
 """`trimtab import`."""
 
+import os
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from trimtab.callbacks import Callback
 from trimtab.chat.formats import TagFormat
 from trimtab.datasets.importers import Rejection, import_logs
 from trimtab.datasets.storage import is_episode_file, write_episodes
 from trimtab.episodes import Episode
-from trimtab.errors import DataError
+from trimtab.errors import DataError, SettingsError
+from trimtab.transcripts import trained_text
 from trimtab.utils.files import append_jsonl, atomic_write
+from trimtab.workspace import Workspace
+
+if TYPE_CHECKING:
+    from trimtab.datasets.demonstrations import LogCollector
 
 _SHOWN = 10
 
 
-def main(source: Path, out: Path, replies: str) -> None:
+def main(source: Path, out: Path, replies: str, show: int = 0) -> None:
+    if show < 0:
+        raise SettingsError("--show should be at least 1.")
     is_taken = out.exists() and out.stat().st_size
     if is_taken and (not is_episode_file(out) or (source.exists() and out.samefile(source))):
         raise DataError(f"{out} exists, and is no earlier import's output. Choose another --out.")
     report = out.with_name(f"{out.stem}.rejected.jsonl")
     kept, rejected = Counter[str](), Counter[str]()
+    collector = _collector() if show else None
 
     def episodes(rejections: Path) -> Iterator[Episode]:
-        for item in import_logs(source, TagFormat() if replies == "react" else None):
+        for item in import_logs(source, TagFormat() if replies == "react" else None, _Printer()):
             if isinstance(item, Rejection):
                 append_jsonl(rejections, asdict(item))
                 rejected[item.reason] += 1
@@ -31,6 +43,8 @@ def main(source: Path, out: Path, replies: str) -> None:
                     print(f"Rejected {item}")
             else:
                 kept.update(episodes=1, turns=sum(turn.train for turn in item[1].turns))
+                if collector and kept["episodes"] <= show:
+                    _show(collector, *item)
                 yield item[1]
         if not kept:
             raise DataError(
@@ -45,6 +59,37 @@ def main(source: Path, out: Path, replies: str) -> None:
         print(f"Rejected {rejected.total()} records: {_list(rejected)}. Each is in {report}.")
     else:
         report.unlink()
+
+
+class _Printer(Callback):
+    def on_message(self, text: str) -> None:
+        print(text)
+
+
+def _collector() -> "LogCollector":
+    """Returns what the `collect` stage would use. Only `--show` needs it, and it loads PyTorch."""
+    from trimtab.build import Builder
+    from trimtab.datasets.demonstrations import LogCollector
+    from trimtab.settings import load_settings
+
+    try:
+        workspace = Workspace.current()
+    except SettingsError as error:
+        raise SettingsError(f"--show needs a workspace's model and settings. {error}") from error
+    settings = load_settings(workspace.params)
+    build = Builder(settings, workspace.state)
+    return LogCollector(
+        settings.cloning, settings.rollout, build.prompts, build.base_chat_tokenizer()
+    )
+
+
+def _show(collector: "LogCollector", line: int, episode: Episode) -> None:
+    prepared = collector.prepare(line, episode)
+    if isinstance(prepared, Rejection):
+        print(f"With this workspace's settings, collect would reject {prepared}\n")
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        print(f"{trained_text(collector.chat_tokenizer, prepared, colour)}\n")
 
 
 def _list(reasons: Counter[str]) -> str:

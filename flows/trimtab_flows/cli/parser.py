@@ -83,7 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     import_logs = command("import", "turn logged conversations into demonstrations")
     import_logs.add_argument(
-        "source", type=Path, metavar="FILE", help="OpenAI messages or ShareGPT"
+        "source", type=Path, metavar="FILE", help="conversations or API calls, in any common layout"
     )
     import_logs.add_argument(
         "--out", type=Path, required=True, metavar="FILE", help="a Parquet file"
@@ -94,6 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
         default="as_is",
         help='react turns "Thought: ... Action: ..." into tags',
     )
+    _add_show(import_logs)
 
     actions = command("data", "get a benchmark's data").add_subparsers(required=True)
     fetch = actions.add_parser("fetch", help="download it from its makers, and track it with DVC")
@@ -156,6 +157,13 @@ def _add_episodes(episodes: argparse.ArgumentParser) -> None:
     output = episodes.add_mutually_exclusive_group()
     output.add_argument("--show", action="store_true", help="print each episode in full")
     output.add_argument("--json", action="store_true", dest="as_json", help="one object a line")
+
+
+def _add_show(parser: argparse.ArgumentParser) -> None:
+    summary = "print the text of N episodes (by default 1), with the trained tokens marked"
+    parser.add_argument(
+        "--show", type=int, nargs="?", const=1, default=0, metavar="N", help=summary
+    )
 
 
 def _add_arena(arena: argparse.ArgumentParser) -> None:

@@ -42,7 +42,7 @@ class SeededEnvironment(Environment):
     def _begin_episode(self, task: Task) -> tuple[int, dict[str, Any]]:
         """Clears the return, and gives the seed and the task's other fields for the reset call."""
         self._return = 0.0
-        fields = {name: task.data[name] for name in task.data.keys() - {"id", "split", "type"}}
+        fields = {k: v for k, v in task.data.items() if k.lower() not in ("id", "split", "type")}
         return int(fields.pop("seed", derive_seed(task.id) % _SEED_RANGE)), fields
 
     def _update_success(self, reward: float, info: Mapping[str, Any]) -> bool:
