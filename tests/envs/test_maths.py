@@ -1,4 +1,8 @@
+from decimal import Decimal
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from helpers import (
     make_env,
@@ -16,6 +20,7 @@ from trimtab.datasets.tasks import load_tasks
 from trimtab.envs.maths.grading import is_correct
 from trimtab.envs.maths.problems import read_problem
 from trimtab.episodes import Group, StopReason
+from trimtab.errors import DataError
 from trimtab.inference.base import SamplingRequest
 from trimtab.inference.sampling import SequenceState
 from trimtab.training.batch import build_training_batch
@@ -71,6 +76,65 @@ def test_a_near_miss_is_wrong(answer, reference):
     assert not is_correct(answer, reference)
 
 
+@pytest.mark.parametrize(
+    ("answer", "reference"),
+    [
+        *((r"35\%", "35"), ("35", "35%"), ("0.35", r"35\%"), (r"12.5\,\%", r"\frac{1}{8}")),
+        *((r"33\frac{1}{3}\%", r"\frac{100}{3}"), (r"10\%, 20\%", "20, 10")),
+        *(("0.0000003", "3E-07"), (r"3\times10^{-7}", "0.0000003"), ("1e+23", "10^{23}")),
+        *(("3.3333333333333335e-08", r"\frac{1}{30000000}"), ("0.333333", r"\frac13")),
+        *((r"2^{-100}", r"\frac{1}{4^{50}}"), (r"(1-\sqrt2)(1+\sqrt2)+1, 3", "0, 3")),
+        *(("18 dollars", r"\$18"), ("€18", "18"), ("90°", r"90^\circ"), (r"1\,000", "1000")),
+        *(("1 1/2", "1.5"), ("5 million", "5000000"), ("5 meters", r"5\text{ m}"), ("5cm", "5")),
+        *(("2 m", "2m"), ("101", "101_2"), ("True", "true"), ("B", r"\text{(B)}"), ("yx", "xy")),
+        *(("04:30", "4:30"), ("x<3", r"(-\infty,3)"), ("5th", "5")),
+    ],
+)
+def test_a_right_answer_wins_in_any_notation(answer, reference):
+    assert is_correct(answer, reference)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference"),
+    [
+        *(("0.0000001", "0.0000003"), ("0.0001231", "0.0001234"), ("0.0000001", "0.0")),
+        *((r"1.6\times10^{-19}", r"3.2\times10^{-19}"), ("2^{-100}", "2^{-101}")),
+        *((r"\frac{1}{2004!}", r"\frac{1}{2006!}"), ("(0.0000001, 1)", "(0.0000003, 1)")),
+        *(("1000000000001.5", "1000000000000"), (r"0.35\%", r"35\%"), ("3500", r"35\%")),
+        *(("2", "2c"), ("3s", "3"), ("a +", "a + b + c"), ("2 3", "5"), ("1 000", "0")),
+        *((r"5 \text{ or } \frac{1}{2}", "5"), (r"5\text{ or 6}", "5"), ("5 or more", "5")),
+        *((r"5\text{ cm}", r"5\text{ m}"), ("5 billion", "5 million"), ("101_2", "101_3")),
+        *(("4:30", "2:15"), ("4:30 am", r"4:30\text{ p.m.}"), ("2024-01-02", "2024-02-01")),
+        *(("on", "no"), ("listen", "silent"), (r"x = \text{odd}", r"x = \text{even}")),
+    ],
+)
+def test_a_wrong_answer_loses_in_any_notation(answer, reference):
+    assert not is_correct(answer, reference)
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 999), st.integers(1, 999), st.integers(-30, 12))
+def test_numbers_of_any_size_are_equal_only_to_themselves(first, second, power):
+    reference = f"{Decimal(second).scaleb(power):f}"
+    for digits in (first, second):
+        for answer in (repr(float(f"{digits}e{power}")), rf"{digits} \times 10^{{{power}}}"):
+            assert is_correct(answer, reference) == (digits == second), answer
+
+
+@pytest.mark.parametrize(
+    "answer", ["proof", r"\text{Proof.}", "notfound", "#DIV/0!", "?", "-", "TBD", "x\n#### n/a"]
+)
+def test_a_record_with_a_placeholder_for_its_answer_is_left_out(answer):
+    assert read_problem({"problem": "Show it.", "answer": answer}) is None
+
+
+def test_short_answers_that_are_no_placeholders_are_kept():
+    for answer in ("0", 0, "<", "none", "no solution", False, "(B)", "(1,200)"):
+        assert read_problem({"problem": "?!", "answer": answer}).data["answer"] == str(answer)
+    with pytest.raises(DataError, match="minus sign first"):
+        read_problem({"problem": "What is owed?", "answer": "(2500)"})
+
+
 def test_an_answer_is_never_run(tmp_path):
     assert not is_correct(f"open({str(tmp_path / 'made')!r}, 'w')", "1")
     assert not (tmp_path / "made").exists()
@@ -123,7 +187,7 @@ def test_the_last_box_counts(play, reply, won):
 
 
 def test_a_void_turn_masks_its_episode_whose_return_still_counts(play):
-    policy, settings = make_policy(), RLSettings(algorithm="grpo")
+    policy, grpo = make_policy(), RLSettings(algorithm="grpo")
     void, won = play(block("1"), "It is 42."), play(r"\boxed{42}")
     assert (void.stop_reason, [turn.train for turn in void.turns]) == (StopReason.VOID, [False] * 2)
     for turn in (*void.turns, *won.turns):
@@ -131,7 +195,7 @@ def test_a_void_turn_masks_its_episode_whose_return_still_counts(play):
             turn, "tokens", policy.chat_tokenizer.tokens_for(turn.messages, (), turn.reply)
         )
     experience = build_training_batch(
-        [Group(TASK, (void, won))], policy.logprob_model, policy.logprob_model, settings, 1.0
+        [Group(TASK, (void, won))], policy.logprob_model, policy.logprob_model, grpo, 1.0
     )
     assert len(experience.sequences) == 1
     assert experience.advantages.min() > 0.5

@@ -11,7 +11,7 @@ from servers import serving
 from trimtab import Callback, TrimtabError
 from trimtab.datasets.downloads import fetch
 from trimtab.datasets.settings import TaskSettings
-from trimtab.datasets.tasks import split_tasks
+from trimtab.datasets.tasks import load_tasks, split_tasks
 from trimtab.envs.sql import DATABASE, QUESTIONS
 
 BIG = "SELECT city.name FROM city WHERE city.size > 1;"
@@ -54,6 +54,19 @@ def test_the_rows_of_the_last_query_are_the_answer(folder, queries, wins):
     assert not any(env.step(query).done for query in queries)
     last = env.step("submit")
     assert (last.done, last.success, last.reward) == (True, wins, float(wins))
+
+
+def test_own_tasks_that_any_empty_result_would_win_are_left_out_and_fractions_are_rounded(folder):
+    references = ["SELECT 0.1 + 0.2", "SELECT 1 WHERE 0", "SELECT max(1, NULL)", "SELECT nam", ""]
+    (folder / "own.csv").write_text(
+        "Question;SQL\n" + "".join(f"?;{each}\n" for each in references)
+    )
+    env = make_env(name="sql", data=str(folder), tasks=str(folder / "own.csv"))
+    (task,) = load_tasks(env)
+    for query, wins in (("SELECT 0.3", True), ("SELECT 0.3000001", False)):
+        env.reset(task, 0)
+        env.step(query)
+        assert env.step("submit").success == wins
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,8 @@ def test_an_unused_checkpoint_is_explained(folder):
 
 
 def raise_version(monkeypatch, stage):
-    monkeypatch.setitem(VERSIONS, stage, replace(VERSIONS[stage], fixes=("Maps were flipped.",)))
+    fixes = (*VERSIONS[stage].fixes, "Maps were flipped.")
+    monkeypatch.setitem(VERSIONS, stage, replace(VERSIONS[stage], fixes=fixes))
 
 
 def test_an_older_output_is_kept_and_the_fix_is_mentioned_once(folder, monkeypatch):
@@ -118,7 +119,7 @@ def test_an_older_output_is_kept_and_the_fix_is_mentioned_once(folder, monkeypat
     (folder / "data/tasks/train.jsonl").unlink()
     assert run(folder)[0]
     assert not old.folder.exists()
-    assert stored_version(Workspace(folder), "tasks") == 2
+    assert stored_version(Workspace(folder), "tasks") == VERSIONS["tasks"].number
     assert len(context_of(folder).tasks("test")) == 2
     assert run(folder) == (False, "")
 
@@ -127,7 +128,7 @@ def test_a_run_resumed_from_an_older_checkpoint_keeps_the_older_version(folder, 
     Attempt.begin(context_of(folder))
     raise_version(monkeypatch, "tasks")
     assert "- Maps were flipped." in run(folder)[1]
-    assert stored_version(Workspace(folder), "tasks") == 1
+    assert stored_version(Workspace(folder), "tasks") == VERSIONS["tasks"].number - 1
 
 
 @pytest.mark.parametrize("stage", sorted(VERSIONS.keys() - {"tasks"}))

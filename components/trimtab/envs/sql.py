@@ -34,6 +34,7 @@ _SHOWN_ROWS = 3
 _SHOWN_CHARACTERS = 80
 _MAX_VALUE_BYTES = 4096
 _MAX_COLUMNS = 32
+_DIGITS = 12
 _INSTRUCTIONS_PER_CHECK = 10_000
 _READ_ONLY_OPERATIONS = {
     sqlite3.SQLITE_SELECT,
@@ -135,6 +136,15 @@ class Sql(Environment):
         # The files group similar questions, and SFT clones the first training tasks.
         return sorted(usable.values(), key=lambda task: task.id)
 
+    def read_task(self, record: dict[str, Any]) -> Task | None:
+        """Leaves out a record of `env.tasks` whose reference query fails or finds nothing."""
+        named = {name.lower(): value for name, value in record.items()}
+        if not {"question", "sql"} <= named.keys():
+            raise DataError(f"it needs question and sql, and has: {', '.join(record)}")
+        fields = {name: str(named[name] or "") for name in ("question", "sql")}
+        task = super().read_task(record | fields)
+        return task if task and fields["question"].strip() and not self._flaw(task) else None
+
     def notes_on_tasks(self) -> list[str]:
         _, left_out = self._questions
         return [
@@ -145,7 +155,7 @@ class Sql(Environment):
 
     def reset(self, task: Task, seed: int) -> Observation:
         self._reference: str = task.data["sql"]
-        self._expected = set(self._database.query(self._reference))
+        self._expected = _as_set(self._database.query(self._reference))
         self._rows: Rows | None = None
         return Observation(task.data["question"])
 
@@ -171,7 +181,7 @@ class Sql(Environment):
             return self._reference
 
     def _is_correct(self, rows: Rows | None) -> bool:
-        return rows is not None and set(rows) == self._expected
+        return rows is not None and _as_set(rows) == self._expected
 
     @cached_property
     def _questions(self) -> tuple[dict[str, Task], dict[tuple[str, str], list[int]]]:
@@ -193,7 +203,19 @@ class Sql(Environment):
             rows = self._database.query(task.data["sql"])
         except QueryError:
             return "their reference query fails, or passes env.seconds or env.max_rows"
-        return None if rows else "their reference query gives no rows"
+        # Any query that finds nothing would win such a task.
+        has_value = any(value is not None for row in rows for value in row)
+        return None if has_value else "their reference query gives no rows"
+
+
+def _as_set(rows: Rows) -> set[tuple[Any, ...]]:
+    """Rounds fractions, whose last digits depend on the order in which a query computes them."""
+
+    def rounded(value: Any) -> Any:
+        is_fraction = isinstance(value, float) and not value.is_integer()
+        return float(f"{value:.{_DIGITS}g}") if is_fraction else value
+
+    return {tuple(map(rounded, row)) for row in rows}
 
 
 def _read_questions(path: Path, split: Split) -> Iterator[tuple[int, Task]]:

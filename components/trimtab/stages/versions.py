@@ -27,16 +27,25 @@ _MODEL_FIXES = (
     "model depended on its batch, and Gemma 4's gradients were wrong with activation "
     "checkpointing. Other models are not affected."
 )
+_TASK_FIXES = (
+    "A title above a CSV's header became the header, Parquet's binary text and padding were "
+    "misread, a column named Type was ignored, and answers such as 'proof' were kept as tasks."
+)
+_LOG_FIXES = (
+    "Logged tool calls could lose their arguments or get each other's results, and marks such as "
+    "`label: false` were ignored."
+)
+_GRADING_FIXES = "The maths and SQL environments misgraded some numbers, percentages and units."
 
 # To raise a stage's version, append a sentence to its `fixes`.
 VERSIONS = {
-    "tasks": StageVersion("data/tasks/test.jsonl"),
-    "collect": StageVersion("reports/collect.json"),
+    "tasks": StageVersion("data/tasks/test.jsonl", (_TASK_FIXES,)),
+    "collect": StageVersion("reports/collect.json", (f"{_LOG_FIXES} {_GRADING_FIXES}",)),
     "validate_demos": StageVersion("reports/validation/demos/docs/stage.json"),
     "sft": StageVersion("models/sft/trimtab.json", (_MODEL_FIXES,)),
     "validate_rollouts": StageVersion("reports/validation/rollouts/docs/stage.json"),
-    "rl": StageVersion("reports/rl_summary.json", (_MODEL_FIXES,)),
-    "evaluate": StageVersion("reports/evaluation.json"),
+    "rl": StageVersion("reports/rl_summary.json", (f"{_GRADING_FIXES} {_MODEL_FIXES}",)),
+    "evaluate": StageVersion("reports/evaluation.json", (_GRADING_FIXES,)),
 }
 
 

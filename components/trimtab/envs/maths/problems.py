@@ -1,12 +1,14 @@
 """Reads maths problems from records in GSM8K's, MATH's or verl's layout, or a plain table."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from trimtab.chat.markup import BOX, last_boxed
+from trimtab.envs.maths.notation import TYPOGRAPHY
 from trimtab.episodes import Task
 from trimtab.errors import DataError
 from trimtab.utils.hashing import digest
@@ -14,14 +16,21 @@ from trimtab.utils.hashing import digest
 _PROBLEM_FIELDS = ("problem", "question", "prompt")
 _ANSWER_FIELDS = ("answer", "ground_truth", "reward_model", "solution")
 _GSM8K_MARK = "####"
-_BLANKS = ("", "n/a", "nan", "null")
-_TYPOGRAPHY = {0x2212: "-", **{0xFF10 + digit: str(digit) for digit in range(10)}}
+# What datasets and spreadsheets have where there is no answer to check.
+_PLACEHOLDER = re.compile(
+    r"[-\u2013\u2014?.…_]*|n/a|<?na>?|nan|null|tbd|todo|unknown|missing|not ?found|"
+    r"proofs?|prove[dn]?|q\.?e\.?d|see (?:the )?(?:solution|proof|above|below)|"
+    r"#(?:n/a|div/0!|value!|ref!|name\?|num!|null!|error!)",
+    re.IGNORECASE,
+)
+_TEXT_COMMAND = re.compile(r"\\text\{(.*)\}")
+_ACCOUNTING_MINUS = re.compile(r"\((?:\d{3,}|\d+\.\d+)\)|\d[\d.,]*-")
 
 
 def read_problem(record: Mapping[str, Any]) -> Task | None:
     """Returns the record's task, whose id is a hash of the problem's words.
 
-    It returns None if the problem or the answer is blank, as a few of MATH's answers are.
+    It returns None if the problem or the answer is blank, or is a placeholder such as `proof`.
     """
     fields = {name.strip().lower(): value for name, value in record.items()}
     problem = _first_text(
@@ -40,11 +49,17 @@ def read_problem(record: Mapping[str, Any]) -> Task | None:
     if _GSM8K_MARK in answer:
         working, _, answer = map(str.strip, answer.rpartition(_GSM8K_MARK))
         solution = f"{working}\n{BOX}{answer}}}"
-    if not problem or answer.lower() in _BLANKS:
+    if _is_placeholder(problem) or _is_placeholder(answer):
         return None
-    data = {"problem": problem, "answer": answer.translate(_TYPOGRAPHY), "solution": solution}
+    if _ACCOUNTING_MINUS.fullmatch(answer):
+        raise DataError(f"its answer is {answer}. Write a plain number, with any minus sign first")
+    data = {"problem": problem, "answer": answer.translate(TYPOGRAPHY), "solution": solution}
     task_type = _first_text(fields.get("type"), fields.get("subject"))
     return Task(digest(problem.split()), data | ({"type": task_type} if task_type else {}))
+
+
+def _is_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(_TEXT_COMMAND.sub(r"\1", text.strip("$")).strip(" .")))
 
 
 def _first_text(*values: Any) -> str:
@@ -56,7 +71,7 @@ def _as_text(value: Any) -> str:
         return _as_text(value[0])
     if isinstance(value, float):  # Spreadsheets save 18 as 18.0, and Python writes 1e-05.
         return f"{Decimal(repr(value)).normalize():f}"
-    return str(value).strip() if type(value) in (str, int) else ""
+    return str(value).strip() if type(value) in (str, int, bool) else ""
 
 
 def _last_user_message(prompt: Any) -> Any:
