@@ -18,6 +18,7 @@ from diskcache import Cache
 from trimtab.callbacks import NO_CALLBACK, Callback, CallbackList
 from trimtab.chat.prompts import PromptBuilder
 from trimtab.chat.settings import PromptSettings
+from trimtab.envs.agent import AgentSettings
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Task
 from trimtab.evaluation.results import Results, evaluate
@@ -39,10 +40,12 @@ from trimtab.utils.settings import find_endpoint
 
 if TYPE_CHECKING:
     from trimtab.chat.tokenization import ChatTokenizer
+    from trimtab.harness.server import Harness
     from trimtab.inference.base import Sampler
     from trimtab.inference.vllm.pool import ServerPool
     from trimtab.models.policy import Policy
     from trimtab.rollout.actors import ModelActor
+    from trimtab.rollout.groups import GroupRollouts
     from trimtab.rollout.source import Actor, EpisodeSource
     from trimtab.training.learner import Learner
     from trimtab.training.rl import RLTrainer
@@ -52,7 +55,7 @@ _ANSWER_CACHE_BYTES = 8 << 30
 
 @dataclass(frozen=True)
 class Builder:
-    """Makes the parts of one run. Leaving its `with` block stops any vLLM servers it started."""
+    """Makes the parts of one run. Leaving its `with` block stops the processes that it started."""
 
     settings: Settings
     state: Path
@@ -71,6 +74,8 @@ class Builder:
     def __exit__(self, *_: object) -> None:
         if pool := vars(self).pop("_server_pool", None):
             pool.close()
+        if harness := vars(self).pop("_harness", None):
+            harness.close()
 
     # Episodes
 
@@ -84,7 +89,7 @@ class Builder:
 
     def episode_source(
         self, prompt: PromptSettings | None = None, limits: RolloutSettings | None = None
-    ) -> Rollouts:
+    ) -> GroupRollouts:
         """Builds the source of episodes, with its rewards and judges.
 
         Args:
@@ -98,9 +103,24 @@ class Builder:
             if (judge := reward.judge)
         ]
         prompt, limits = prompt or settings.prompt, limits or settings.rollout
+        if isinstance(settings.env, AgentSettings):
+            from trimtab.harness.source import AgentRollouts
+
+            return AgentRollouts(self._harness, prompt, limits, judges, self.ranks)
         return Rollouts(
             self.make_env, prompt, limits, settings.workers, settings.rewards, judges, self.ranks
         )
+
+    @cached_property
+    def _harness(self) -> Harness:
+        """Runs the user's agent for every source, since its workers take time to start."""
+        from trimtab.harness.runner import AgentFactory
+        from trimtab.harness.server import Harness
+
+        settings = self.settings
+        assert isinstance(settings.env, AgentSettings)
+        factory = AgentFactory(settings.env, settings.rewards)
+        return Harness(factory, settings.workers, settings.endpoints, self.callback)
 
     def versions(self) -> dict[str, Any]:
         """Returns the versions of the environment and the judges, which go with every score."""

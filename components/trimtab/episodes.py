@@ -68,6 +68,8 @@ class StopReason(StrEnum):
     """The environment ended the episode, and keeps it out of the loss."""
     DIVERGED = "diverged"
     """The policy could not reply, since its logits were not finite."""
+    CRASHED = "crashed"
+    """The user's agent crashed on a reply, and so lost. The episode's `error` says how."""
     ERROR = "error"
     """The environment or a reward failed. The episode says nothing about the policy."""
 
@@ -130,6 +132,11 @@ class Episode:
     error: str | None = None
     reward_parts: Mapping[str, float] = field(default_factory=dict)
     """The unweighted sum of each named reward. The turns hold the weighted rewards."""
+
+    @property
+    def is_error(self) -> bool:
+        """Whether it says nothing about the policy, and so enters no baseline and no score."""
+        return self.stop_reason is StopReason.ERROR
 
     @property
     def total_reward(self) -> float:

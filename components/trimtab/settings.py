@@ -1,6 +1,7 @@
 """`params.yaml`, composed of the sections that each part declares beside its own code."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,8 +19,11 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import YAMLError
 
+from trimtab.algorithms.presets import apply_preset
+from trimtab.algorithms.settings import BY_EPISODE
 from trimtab.chat.settings import PromptSettings
 from trimtab.datasets.settings import DemoThresholds, RolloutThresholds, TaskSettings
+from trimtab.envs.agent import AgentSettings
 from trimtab.envs.contract import EnvSettings
 from trimtab.envs.registry import find_environment, read_env_settings
 from trimtab.errors import SettingsError
@@ -97,6 +101,14 @@ class Settings(Section):
         is_sharded = self.compute.zero_stage(processes) == 3
         return self.sampler.engine == "local" and (is_sharded or self.rl.max_staleness > 0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_an_agents_defaults(cls, given: Any) -> Any:
+        match given:
+            case {"env": {"name": "agent"} | AgentSettings()}:
+                return _with_agent_defaults(given)
+        return given
+
     @field_validator("env", mode="before")
     @classmethod
     def _use_the_environments_own_keys(cls, given: Any) -> Any:
@@ -126,6 +138,8 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _every_reward_has_one_source(self) -> Self:
+        if isinstance(self.env, AgentSettings):
+            return self  # Its check names the rewards as it runs.
         from_env = find_environment(self.env.name).reward_names
         for name, reward in self.rewards.items():
             if name in from_env and (reward.function or reward.judge):
@@ -146,6 +160,7 @@ class Settings(Section):
     @model_validator(mode="after")
     def _every_endpoint_has_an_address(self) -> Self:
         names = [reward.judge.endpoint for reward in self.rewards.values() if reward.judge]
+        names += self.env.forward.values() if isinstance(self.env, AgentSettings) else []
         for name in names + ([self.collect.teacher.endpoint] if self.collect.teacher else []):
             if name not in self.endpoints:
                 raise ValueError(f"'{name}' has no address. Set endpoints.{name}.url.")
@@ -155,6 +170,21 @@ class Settings(Section):
     def _collection_fits_the_format(self) -> Self:
         if self.prompt.format != "tags" and self.collect.replies == "react":
             raise ValueError("collect.replies: react writes tags, which this format does not use.")
+        return self
+
+    @model_validator(mode="after")
+    def _an_agent_gets_what_is_asked(self) -> Self:
+        if not isinstance(self.env, AgentSettings):
+            return self
+        refused = {
+            "prompt.system: an agent sends its own system message": self.prompt.system,
+            "workers.enabled: an agent always runs in worker processes": not self.workers.enabled,
+            "collect.constrained: an agent lists no actions": self.collect.constrained,
+            "collect.source: an agent has no expert": self.collect.source == "expert",
+        }
+        for problem, is_given in refused.items():
+            if is_given:
+                raise ValueError(f"{problem}.")
         return self
 
     @model_validator(mode="after")
@@ -181,6 +211,25 @@ class Settings(Section):
                     "reproduced. Name a version: models:/NAME/3."
                 )
         return self
+
+
+def _with_agent_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Fills in the defaults that differ for `env.name: agent`."""
+    defaults: dict[str, dict[str, Any]] = {
+        "rollout": {"max_turns": 30, "max_prompt_tokens": 4096},
+        "workers": {"episodes": 64},  # Each holds a copy of the agent.
+    }
+    if isinstance(rl := given.get("rl") or {}, dict):
+        with suppress(ValueError, TypeError):  # The section's own validation will say so.
+            advantage = apply_preset(str(rl.get("algorithm", "sampo")), rl)["advantage"]
+            # An episode must not weigh more in its baseline for making more calls.
+            if dict(advantage).get("name", "grpo") in BY_EPISODE:
+                own = {"stats_over": "episode"} | (rl.get("advantage") or {})
+                given = given | {"rl": rl | {"advantage": own}}
+    sections = {name: given.get(name) or {} for name in defaults}
+    return given | {
+        name: defaults[name] | each for name, each in sections.items() if isinstance(each, dict)
+    }
 
 
 def load_settings(path: Path) -> Settings:

@@ -22,7 +22,8 @@ from trimtab.chat.tool_calls import write_calls
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.episodes import StopReason, ToolCall
 from trimtab.rollout.actors import local_actor
-from trimtab.rollout.scheduler import Rollouts, initial_states
+from trimtab.rollout.groups import initial_states
+from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import RewardSettings
 from trimtab.rollout.source import FunctionActor
 

@@ -12,7 +12,7 @@ from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.datasets.importers import Rejection, import_logs
 from trimtab.episodes import Episode, Group, StopReason, Task, Turn
 from trimtab.errors import DataError, EpisodeError
-from trimtab.rollout.scheduler import EpisodeCache, Rollouts
+from trimtab.rollout.groups import EpisodeCache, GroupRollouts
 from trimtab.rollout.settings import CollectSettings, RolloutSettings
 from trimtab.rollout.source import Actor
 from trimtab.utils.hashing import derive_seed
@@ -20,6 +20,7 @@ from trimtab.utils.hashing import derive_seed
 _EPISODES_PER_BATCH = 512
 _HINTS = {
     "error": "Run `trimtab check-env` to see why.",
+    "crashed": "The agent crashed on the replies. Run `trimtab check-env` to see where.",
     "prompt_too_long": "Raise rollout.max_prompt_tokens, or lower prompt.history.",
     "reply_too_long": "Raise rollout.max_reply_tokens.",
     "bad_format": (
@@ -51,7 +52,7 @@ class Demonstrations:
 
 
 def collect_demonstrations(
-    rollouts: Rollouts,
+    rollouts: GroupRollouts,
     actor: Actor,
     tasks: Sequence[Task],
     settings: CollectSettings,
@@ -111,7 +112,7 @@ def _rejection_reason(episode: Episode, settings: CollectSettings) -> str | None
     """Returns why the episode is unsuitable for SFT, or None to keep it."""
     valid = sum(turn.valid for turn in episode.turns)
     if episode.error:
-        return "error"
+        return "error" if episode.is_error else "crashed"
     if episode.stop_reason is StopReason.PROMPT_LIMIT:
         return "prompt_too_long"
     if not episode.turns:
@@ -174,7 +175,7 @@ class LogCollector:
     def _prepare_turn(self, turn: Turn) -> Turn:
         """Tokenizes a logged turn, adding the run's system message and tools if it has none."""
         system = {"role": "system", "content": self.prompts.system}
-        has_system = turn.messages[0]["role"] == "system"
+        has_system = turn.messages[0]["role"] == "system" or not self.prompts.system
         turn = replace(
             turn,
             messages=turn.messages if has_system else (system, *turn.messages),

@@ -237,7 +237,7 @@ def _rollout_rows(group: Group) -> Iterator[dict[str, Any]]:
         is_prompt_too_long = episode.stop_reason is StopReason.PROMPT_LIMIT
         yield task | {
             "error": episode.error,
-            "failed": bool(episode.error),
+            "failed": episode.is_error,
             "prompt_too_long": is_prompt_too_long,
         }
         for turn in episode.turns:

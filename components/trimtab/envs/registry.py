@@ -15,6 +15,7 @@ from trimtab.utils.settings import Endpoint, suggest
 ENTRY_POINTS = "trimtab.environments"
 # References are strings, so that only the environment in use is imported.
 BUILT_IN = {
+    "agent": "trimtab.envs.agent:AgentTasks",
     "frozenlake": "trimtab.envs.frozenlake:FrozenLake",
     "sokoban": "trimtab.envs.sokoban.env:Sokoban",
     "bandit": "trimtab.envs.bandit:Bandit",

@@ -110,7 +110,11 @@ class AgentPool:
         conn, loop, started = worker.process.conn, asyncio.get_running_loop(), time.monotonic()
         with suppress(ConnectionError):  # A dead worker is noticed when its result is read.
             conn.send(call)
-        readable, timeout, memory = asyncio.Event(), self._settings.timeout, self._settings.memory_mb
+        readable, timeout, memory = (
+            asyncio.Event(),
+            self._settings.timeout,
+            self._settings.memory_mb,
+        )
         loop.add_reader(conn, readable.set)
         try:
             while not conn.poll():

@@ -215,7 +215,7 @@ class AgentRunner:
 
 def client_environment(url: str, key: str) -> dict[str, str]:
     """Returns the variables through which the providers' clients find a server."""
-    no_proxy = ",".join(filter(None, [os.getenv("no_proxy") or os.getenv("NO_PROXY"), "127.0.0.1"]))  # noqa: SIM112
+    no_proxy = ",".join(filter(None, [os.getenv("no_proxy") or os.getenv("NO_PROXY"), "127.0.0.1"]))
     return {
         **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
         **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), url),

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import Any
 
 from trimtab.chat.grammar import Grammar
 from trimtab.episodes import Ids, StopReason
@@ -21,6 +22,12 @@ class SamplingRequest:
     """Gets the reply's ids after each token, and returns True to end it without a stop token."""
     group: int = 0
     """An id that is equal for requests that are likely to share a prefix."""
+    max_tokens: int | None = None
+    """A limit on this reply, at or below that of its batch."""
+    stop_texts: tuple[str, ...] = ()
+    """The strings at which `is_complete` may become true. A server pauses there, to be asked."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Further sampling parameters, such as `top_p`. Only vLLM applies them."""
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ class SequenceState:
         self.ids: list[int] = []
         self.stop_reason: StopReason | None = None
         self._logprobs: list[float] = []
-        self._max_tokens = max_tokens
+        self._max_tokens = request.max_tokens or max_tokens
         self._stop_ids = stop_ids
         self._draw_uniform = random.Random(request.seed).random if temperature else lambda: 0.0
         self._drawn_early: list[float] = []

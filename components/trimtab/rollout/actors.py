@@ -1,5 +1,6 @@
 """The built-in actors: a local or vLLM model, the environment's expert, and a chat endpoint."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +14,16 @@ from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.chat.tool_calls import as_call, write_calls
 from trimtab.episodes import Ids, StopReason, Tokens
 from trimtab.errors import DivergedError, EpisodeError, SettingsError
-from trimtab.inference.base import Sampler, SamplingRequest
+from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
 from trimtab.inference.local import local_sampler
 from trimtab.models.policy import Policy
 from trimtab.models.rope import short_context
 from trimtab.rollout.settings import RolloutSettings
-from trimtab.rollout.source import Actor, ActorRequest, Reply, Response
+from trimtab.rollout.source import Actor, ActorRequest, ActorWrapper, Reply, Response
 from trimtab.utils.http import ChatClient, ChatCompletion
 
 _SEED_LIMIT = 2**31  # Every server accepts seeds below this.
+_CODE_FENCE = "```"
 
 
 @dataclass(frozen=True)
@@ -39,24 +41,57 @@ class ModelActor(Actor):
     def concurrency(self) -> int | None:
         return self.sampler.concurrency
 
+    def count_tokens(self, request: ActorRequest) -> int:
+        return len(_prompt_ids(request, self.chat_tokenizer))
+
     def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
+        responses: dict[int, Response] = {}
+        by_temperature = defaultdict[float, dict[int, SamplingRequest]](dict)
+        for index, request in enumerate(requests):
+            prompt = _encode_prompt(request, self.chat_tokenizer, self.limits)
+            if isinstance(prompt, tuple):
+                temperature = request.sampling.get("temperature", self.temperature)
+                by_temperature[temperature][index] = self._sampling_request(request, prompt)
+            else:
+                responses[index] = prompt
+        for temperature, batch in by_temperature.items():
+            longest = max(each.max_tokens or 0 for each in batch.values())
+            results = self.sampler.sample(list(batch.values()), temperature, longest)
+            for (index, asked), result in zip(batch.items(), results, strict=True):
+                responses[index] = self._reply(requests[index], asked.prompt, result)
+        return [responses[index] for index in range(len(requests))]
+
+    def _sampling_request(self, request: ActorRequest, prompt: Ids) -> SamplingRequest:
+        tokenizer, limit = self.chat_tokenizer, self.limits.max_reply_tokens
+        stops_at_code = tokenizer.stops_at_code
+        # A token holds at least one byte, so a new stop string lies within this many tokens.
+        tail = max((len(text.encode()) + 1 for text in request.stop), default=0)
+
+        def is_complete(ids: Sequence[int]) -> bool:
+            if tail and _find_stop(
+                str(tokenizer.tokenizer.decode(list(ids[-tail:]))), request.stop
+            ):
+                return True
+            return stops_at_code and tokenizer.closes_code(ids)
+
+        return SamplingRequest(
+            prompt=prompt,
+            seed=request.seed,
+            grammar=self._grammar(request),
+            is_complete=is_complete if tail or stops_at_code else None,
+            group=request.group,
+            max_tokens=min(request.max_tokens or limit, limit),
+            stop_texts=request.stop + ((_CODE_FENCE,) if stops_at_code else ()),
+            options=request.sampling,
+        )
+
+    def _reply(self, request: ActorRequest, prompt: Ids, result: SamplingResult) -> Reply:
         tokenizer = self.chat_tokenizer
-        prompts = [_encode_prompt(request, tokenizer, self.limits) for request in requests]
-        is_complete = tokenizer.closes_code if tokenizer.stops_at_code else None
-        batch = [
-            SamplingRequest(prompt, each.seed, self._grammar(each), is_complete, each.group)
-            for each, prompt in zip(requests, prompts, strict=True)
-            if isinstance(prompt, tuple)
-        ]
-        results = iter(self.sampler.sample(batch, self.temperature, self.limits.max_reply_tokens))
-
-        def next_reply(prompt: Ids) -> Reply:
-            result = next(results)
-            tokens = Tokens(tokenizer.hash, prompt, result.ids, result.logprobs)
-            text = tokenizer.decode_reply(result.ids)
-            return Reply(text, result.stop_reason, tokens, result.version)
-
-        return [next_reply(prompt) if isinstance(prompt, tuple) else prompt for prompt in prompts]
+        text = tokenizer.decode_reply(_call_opening(request, tokenizer) + result.ids)
+        if stop_text := _find_stop(text, request.stop):
+            text = text.partition(stop_text)[0]
+        tokens = Tokens(tokenizer.hash, prompt, result.ids, result.logprobs)
+        return Reply(text, result.stop_reason, tokens, result.version, stop_text)
 
     def _grammar(self, request: ActorRequest) -> Grammar | None:
         if self.grammars is None:
@@ -67,16 +102,10 @@ class ModelActor(Actor):
 
 
 @dataclass(frozen=True)
-class DivergenceSafeActor(Actor):
+class DivergenceSafeActor(ActorWrapper):
     """Ends the episodes of a diverged policy instead of raising, so that the guard can react."""
 
-    actor: ModelActor
-
-    @property
-    def concurrency(self) -> int | None:
-        return self.actor.concurrency
-
-    def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
+    def __call__(self, requests: Sequence[ActorRequest]) -> Sequence[Response]:
         try:
             return self.actor(requests)
         except DivergedError:
@@ -121,7 +150,13 @@ class EndpointActor(Actor):
 
     def _reply(self, request: ActorRequest) -> Reply:
         tools, seed = list(request.tools) or None, request.seed % _SEED_LIMIT
-        options = {"tools": tools, "seed": seed, **self.options}
+        options: dict[str, Any] = {"tools": tools, "seed": seed, "stop": list(request.stop) or None}
+        if request.must_call:
+            named = {"type": "function", "function": {"name": request.required_tool}}
+            options["tool_choice"] = named if request.required_tool else "required"
+        if "max_completion_tokens" not in self.options:
+            options["max_tokens"] = request.max_tokens
+        options |= self.options
         # The seed is part of the cache key even if the options keep it from the server.
         completion = self.chat.ask(request.messages, lambda each: each, request.seed, **options)
         if completion.is_cut:
@@ -149,6 +184,9 @@ class TeacherActor(Actor):
     chat_tokenizer: ChatTokenizer
     """The student's tokenizer. A prompt that is too long for the student is never sent."""
     limits: RolloutSettings
+
+    def count_tokens(self, request: ActorRequest) -> int:
+        return len(_prompt_ids(request, self.chat_tokenizer))
 
     def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
         tokenizer, limits = self.chat_tokenizer, self.limits
@@ -203,10 +241,24 @@ def _encode_prompt(
 ) -> Ids | Response:
     """Returns the prompt's token ids, or the reason why it can get no reply."""
     try:
-        prompt = chat_tokenizer.encode_prompt(request.messages, request.tools)
+        prompt = _prompt_ids(request, chat_tokenizer)
     except EpisodeError as error:
         return error
     return prompt if len(prompt) <= limits.max_prompt_tokens else StopReason.PROMPT_LIMIT
+
+
+def _prompt_ids(request: ActorRequest, chat_tokenizer: ChatTokenizer) -> Ids:
+    prompt = chat_tokenizer.encode_prompt(request.messages, request.tools)
+    return prompt + _call_opening(request, chat_tokenizer)
+
+
+def _call_opening(request: ActorRequest, chat_tokenizer: ChatTokenizer) -> Ids:
+    """Returns the start of a required call. It is part of the prompt, and so is not trained."""
+    return chat_tokenizer.call_opening(request.required_tool) if request.must_call else ()
+
+
+def _find_stop(text: str, stop: Sequence[str]) -> str | None:
+    return min((each for each in stop if each in text), key=text.index, default=None)
 
 
 def _text_with_calls(completion: ChatCompletion) -> str:

@@ -1,4 +1,4 @@
-"""The process that environment workers are forked from.
+"""The process that the workers of an environment or an agent are forked from.
 
 It loads the environment once, and never imports PyTorch, after which forking is unsafe. It kills
 every worker when the process that started it ends, even by `kill -9`.
@@ -17,7 +17,7 @@ from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
 from trimtab.errors import SettingsError
-from trimtab.rollout.env_runner import EnvRunnerFactory, EnvWorker
+from trimtab.rollout.env_runner import WorkerFactory
 from trimtab.utils import callables
 from trimtab.utils.plugins import describe
 from trimtab.utils.processes import die_with
@@ -26,9 +26,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(owner: Connection) -> None:
-    """Serves the `WorkerPool`, which sends None to fork a worker, or a pid to kill one."""
+    """Serves a `ForkServer`, which sends None to fork a worker, or a pid to kill one."""
     sys.path[:] = owner.recv()
-    factory: EnvRunnerFactory = callables.loads(owner.recv())
+    factory: WorkerFactory = callables.loads(owner.recv())
     if not _prepare(factory, owner):
         return
     gc.freeze()  # A worker's garbage collector would otherwise copy every shared page.
@@ -41,16 +41,16 @@ def main(owner: Connection) -> None:
                 owner.send(pid)
             else:
                 workers.remove(pid_to_kill)
-                owner.send(_kill(pid_to_kill))
+                owner.send(_kill(factory, pid_to_kill))
     except (EOFError, OSError):
         pass
     finally:
         for pid in workers:
-            _kill(pid)
+            _kill(factory, pid)
         os.killpg(0, signal.SIGKILL)  # Also kills whatever `prepare` started.
 
 
-def _prepare(factory: EnvRunnerFactory, owner: Connection) -> bool:
+def _prepare(factory: WorkerFactory, owner: Connection) -> bool:
     stop_watching = die_with(os.getppid(), whole_group=True)
     try:
         factory.prepare()
@@ -63,7 +63,7 @@ def _prepare(factory: EnvRunnerFactory, owner: Connection) -> bool:
     return True
 
 
-def _fork(factory: EnvRunnerFactory, owner: Connection) -> int:
+def _fork(factory: WorkerFactory, owner: Connection) -> int:
     with Connection(recv_handle(owner)) as conn:
         os.set_inheritable(conn.fileno(), False)
         if not (pid := os.fork()):
@@ -73,13 +73,13 @@ def _fork(factory: EnvRunnerFactory, owner: Connection) -> int:
     return pid
 
 
-def _run_worker(factory: EnvRunnerFactory, conn: Connection) -> NoReturn:
+def _run_worker(factory: WorkerFactory, conn: Connection) -> NoReturn:
     try:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()  # Unlike Python's, its generator is not reseeded by a fork.
-        worker = EnvWorker(factory)
+        worker = factory.worker()
         with suppress(EOFError, ConnectionError):
             while True:
                 conn.send(worker.handle(conn.recv()))
@@ -90,7 +90,8 @@ def _run_worker(factory: EnvRunnerFactory, conn: Connection) -> NoReturn:
         os._exit(1)
 
 
-def _kill(pid: int) -> int:
+def _kill(factory: WorkerFactory, pid: int) -> int:
+    factory.before_kill(pid)
     for kill in (os.killpg, os.kill):
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)

@@ -32,8 +32,22 @@ class TurnResult:
     """Whether every action was admissible and every tool call valid."""
 
 
+class WorkerFactory(Protocol):
+    """Tells the fork server what its workers run."""
+
+    def prepare(self) -> None:
+        """Loads what all workers share, before any is forked."""
+
+    def worker(self) -> Any:
+        """Returns an object whose `handle` answers each `EnvCall`, in a new worker."""
+
+    def before_kill(self, pid: int) -> None:
+        """Is called before a worker and its process group are killed."""
+        return
+
+
 @dataclass(frozen=True)
-class EnvRunnerFactory:
+class EnvRunnerFactory(WorkerFactory):
     """Creates the `EnvRunner` for each episode. It is pickled and sent to the fork server."""
 
     make_env: Callable[[], Environment]
@@ -49,6 +63,9 @@ class EnvRunnerFactory:
         for reward in self.rewards.values():
             if reward.function:
                 plugins.load(reward.function)
+
+    def worker(self) -> "EnvWorker":
+        return EnvWorker(self)
 
     def __call__(self) -> "EnvRunner":
         return EnvRunner(self.make_env(), self.rewards)

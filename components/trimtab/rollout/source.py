@@ -1,8 +1,8 @@
 """The two interfaces of a rollout: `Actor` writes replies, and `EpisodeSource` makes episodes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from trimtab.episodes import Group, Message, StopReason, Task, Tokens, ToolCall
@@ -25,6 +25,15 @@ class ActorRequest:
     """The expert's action. It is set only for an actor whose `follows_expert` is true."""
     group: int = 0
     """An id that the episodes of one group share, so that they can share a prefix cache."""
+    max_tokens: int | None = None
+    """A limit on the reply, which applies if it is below the actor's own."""
+    stop: tuple[str, ...] = ()
+    """Strings that end the reply. Its text leaves them out, and its token ids keep them."""
+    must_call: bool = False
+    """Whether the reply must be a tool call, to `required_tool` if that is set."""
+    required_tool: str | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """A `temperature` and other parameters that replace the actor's. Training never sets them."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Reply:
     stop_reason: StopReason = StopReason.END_OF_REPLY
     tokens: Tokens | None = None
     policy_version: int | None = None
+    stop_text: str | None = None
+    """The string of the request's `stop` that ended the reply, if one did."""
 
 
 Response = Reply | StopReason | EpisodeError
@@ -54,9 +65,31 @@ class Actor(ABC):
         """Whether each request must carry the environment's `expert_action`."""
         return False
 
+    def count_tokens(self, request: ActorRequest) -> int | None:
+        """Returns the prompt's length, or None without a tokenizer. Any thread may call it."""
+        return None
+
     @abstractmethod
     def __call__(self, requests: Sequence[ActorRequest]) -> Sequence[Response]:
         """Returns one response for each request, in order."""
+
+
+@dataclass(frozen=True)
+class ActorWrapper(Actor):
+    """The base class of actors that add something around another one's calls."""
+
+    actor: Actor
+
+    @property
+    def concurrency(self) -> int | None:
+        return self.actor.concurrency
+
+    @property
+    def follows_expert(self) -> bool:
+        return self.actor.follows_expert
+
+    def count_tokens(self, request: ActorRequest) -> int | None:
+        return self.actor.count_tokens(request)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.errors import EpisodeError, TransientError
-from trimtab.rollout.env_runner import EnvCall, EnvRunnerFactory
+from trimtab.rollout.env_runner import EnvCall, EnvRunnerFactory, WorkerFactory
 from trimtab.rollout.settings import WorkerSettings
 from trimtab.utils import callables
 
@@ -28,16 +28,16 @@ _STDERR = 2
 
 
 @dataclass(frozen=True)
-class _Worker:
+class Worker:
     pid: int
     conn: Connection
     initial_rss_mb: float
 
 
-class _EnvForkServer:
+class ForkServer:
     """Starts the `env_forkserver` process, and asks it to fork and kill workers."""
 
-    def __init__(self, factory: EnvRunnerFactory) -> None:
+    def __init__(self, factory: WorkerFactory) -> None:
         self._conn, child_conn = Pipe()
         with child_conn:
             self._process = subprocess.Popen(
@@ -54,17 +54,17 @@ class _EnvForkServer:
                 env=os.environ | {"PYTHONHASHSEED": "0"},  # Makes the order of sets repeatable.
                 start_new_session=True,  # It must outlive this process, to kill the workers.
             )
-        weakref.finalize(self, _stop, self._conn, self._process)
+        self.close = weakref.finalize(self, _stop, self._conn, self._process)
         self._conn.send(sys.path)
         if error := self._request(callables.dumps(factory)):
             raise error
 
-    def fork(self) -> _Worker:
+    def fork(self) -> Worker:
         conn, child_conn = Pipe()
         with child_conn:
-            return _Worker(self._request(None, child_conn), conn, _rss_mb(self._process.pid))
+            return Worker(self._request(None, child_conn), conn, rss_mb(self._process.pid))
 
-    def kill(self, worker: _Worker) -> int:
+    def kill(self, worker: Worker) -> int:
         """Kills the worker, and returns its exit code."""
         try:
             return int(self._request(worker.pid))
@@ -92,7 +92,11 @@ def _stop(conn: Connection, process: "subprocess.Popen[bytes]") -> None:
         process.kill()
 
 
-def _rss_mb(pid: int) -> float:
+def describe_exit(code: int) -> str:
+    return (code < 0 and signal.strsignal(-code)) or f"exit code {code}"
+
+
+def rss_mb(pid: int) -> float:
     """Returns a process's resident memory, or 0 where there is no /proc."""
     with suppress(OSError):
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
@@ -105,8 +109,8 @@ class WorkerPool:
     def __init__(self, factory: EnvRunnerFactory, settings: WorkerSettings) -> None:
         self.capacity = settings.episodes
         self._settings = settings
-        self._forkserver = _EnvForkServer(factory)
-        self._workers: dict[int, _Worker] = {}
+        self._forkserver = ForkServer(factory)
+        self._workers: dict[int, Worker] = {}
         self._queued: dict[int, EnvCall] = {}
         self._running_since: dict[int, float] = {}
         self._next_limit_check = 0.0
@@ -165,8 +169,7 @@ class WorkerPool:
             result = self._workers[episode].conn.recv()
         except (EOFError, OSError):
             code = self._forkserver.kill(self._workers.pop(episode))
-            cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            return EpisodeError(f"the environment's process died ({cause})")
+            return EpisodeError(f"the environment's process died ({describe_exit(code)})")
         problem = self._check_memory_limit(episode)
         return EpisodeError(problem) if problem else result
 
@@ -182,6 +185,6 @@ class WorkerPool:
 
     def _check_memory_limit(self, episode: int) -> str | None:
         worker, limit = self._workers[episode], self._settings.memory_mb
-        if _rss_mb(worker.pid) - worker.initial_rss_mb > limit:
+        if rss_mb(worker.pid) - worker.initial_rss_mb > limit:
             return f"the environment grew by more than {limit} MB (workers.memory_mb)"
         return None

@@ -93,7 +93,9 @@ def write_response(body: Json, completion: Completion) -> Json:
     if choice.content or not choice.calls:
         blocks.append({"type": "text", "text": choice.content})
     for call_id, call in choice.calls.items():
-        blocks.append({"type": "tool_use", "id": call_id, "name": call.name, "input": call.arguments})
+        blocks.append(
+            {"type": "tool_use", "id": call_id, "name": call.name, "input": call.arguments}
+        )
     ended = "tool_use" if choice.calls else "stop_sequence" if choice.stop_text else "end_turn"
     return {
         "id": f"msg_{completion.id}",
@@ -113,7 +115,7 @@ def write_response(body: Json, completion: Completion) -> Json:
 def write_events(body: Json, response: Json) -> Iterator[Json]:
     ending = {name: response[name] for name in ("stop_reason", "stop_sequence")}
     usage = response["usage"] | {"output_tokens": 0}
-    started = response | dict.fromkeys(ending) | {"content": [], "usage": usage}
+    started: Json = response | dict.fromkeys(ending) | {"content": [], "usage": usage}
     yield {"type": "message_start", "message": started}
     for index, block in enumerate(response["content"]):
         if (kind := block["type"]) == "tool_use":

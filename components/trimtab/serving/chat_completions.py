@@ -53,11 +53,13 @@ def read_tools(body: Json) -> Json:
         if tool["type"] != "function":
             raise unsupported(f"tools of the type '{tool['type']}'")
         given = tool.get("function", tool)
-        tools.append(function_tool(given["name"], given.get("description"), given.get("parameters")))
+        tools.append(
+            function_tool(given["name"], given.get("description"), given.get("parameters"))
+        )
     if isinstance(choice, dict):
         if choice["type"] != "function":
             raise unsupported(f"a tool_choice of the type '{choice['type']}'")
-        choice, required_tool = "required", choice.get("function", choice)["name"]
+        required_tool, choice = choice.get("function", choice)["name"], "required"
     return {
         "tools": tools,
         "tool_choice": choice,

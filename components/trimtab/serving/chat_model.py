@@ -11,8 +11,8 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from trimtab.chat.formats import ToolFormat
-from trimtab.chat.markup import split_reasoning
+from trimtab.chat.formats import ToolFormat, split_tool_reply
+from trimtab.chat.markup import reasoning_text
 from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Message, StopReason, ToolCall
 from trimtab.errors import EpisodeError
@@ -112,15 +112,16 @@ class ChatModel:
     def _read(self, request: ChatRequest, asked: ActorRequest, reply: Reply) -> Sample:
         # In the other formats, the tags are for the client to read.
         has_reasoning = self.prompt.format == "tools" and self.prompt.thinking
-        reasoning, content = split_reasoning(reply.text) if has_reasoning else ("", reply.text)
+        reasoning, content = split_tool_reply(reply.text) if has_reasoning else ("", reply.text)
         content = content.lstrip() if reasoning else content
         calls: Sequence[ToolCall] = ()
-        problem = "" if content.strip() else "The reply was empty."
+        problem = "" if content.strip() else "The reply is empty."
         if asked.tools and not problem:
             parsed = ToolFormat().parse(content, asked.tools)
-            if not (problem := parsed.error):  # A broken call reaches the client as text.
+            # A call that cannot be read reaches the client as text. Other faults are left to it.
+            if parsed.calls:
                 content, calls = parsed.content, parsed.calls
-                problem = _unmet_tool_choice(request, calls)
+            problem = parsed.invalid_reason or _unmet_tool_choice(request, calls)
         calls = calls if request.parallel_tool_calls else calls[:1]
         is_cut, mismatch = reply.stop_reason is StopReason.REPLY_LIMIT, ""
         if request.response_schema is not None and not calls:
@@ -128,12 +129,16 @@ class ChatModel:
             mismatch = _schema_mismatch(content, request.response_schema)
         choice = Choice(
             content=content,
-            reasoning=reasoning.removesuffix("</think>").replace("<think>", "", 1).strip(),
+            reasoning=reasoning_text(reasoning),
             calls={f"call_{digest([asked.seed, place])}": each for place, each in enumerate(calls)},
             is_cut=is_cut,
             stop_text=reply.stop_text,
         )
-        return Sample(asked, reply, choice, mismatch or problem, bool(mismatch) and not is_cut)
+        # A client may ask for a cut reply, as for a label of one token.
+        was_asked = reply.tokens and len(reply.tokens.reply) == request.max_tokens
+        if is_cut and (mismatch or problem or not was_asked):
+            return Sample(asked, reply, choice, "The reply was cut at its token limit.")
+        return Sample(asked, reply, choice, mismatch or problem, bool(mismatch))
 
 
 def to_completion(samples: Sequence[Sample]) -> Completion:

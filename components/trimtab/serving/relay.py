@@ -47,8 +47,11 @@ class Relay:
             raise ApiError(f"All calls that {self.name}.max_calls allows are made.", RELAY_ERROR)
         self.calls_left -= 1
         path = request.url.path
-        url = self.url + path[3:] if path.startswith("/v1/") else self.url.removesuffix("/v1") + path
-        headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
+        base = self.url if path.startswith("/v1/") else self.url.removesuffix("/v1")
+        url = base + path.removeprefix("/v1")
+        headers = {
+            name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers
+        }
         outgoing = self._http.build_request(
             request.method, url, params=request.url.query, content=content, headers=headers
         )
@@ -58,6 +61,16 @@ class Relay:
         except httpx.HTTPError as error:
             cause = type(error).__name__
             raise ApiError(f"{self.name} did not answer: {cause}.", RELAY_ERROR, 502) from error
-        headers = {name: answer.headers[name] for name in _RESPONSE_HEADERS if name in answer.headers}
+        headers = {
+            name: answer.headers[name] for name in _RESPONSE_HEADERS if name in answer.headers
+        }
         close = BackgroundTask(answer.aclose)
         return StreamingResponse(answer.aiter_bytes(), answer.status_code, headers, None, close)
+
+
+def relays_by_model(
+    forward: Mapping[str, str], endpoints: Mapping[str, Endpoint]
+) -> dict[str, Relay]:
+    """Builds the relays of `env.forward`. Models at one endpoint share its `max_calls`."""
+    relays = {name: Relay.to_endpoint(name, endpoints[name]) for name in forward.values()}
+    return {model: relays[name] for model, name in forward.items()}

@@ -133,7 +133,7 @@ def write_response(body: Json, completion: Completion) -> Json:
 
 
 def write_events(body: Json, response: Json) -> Iterator[Json]:
-    started = response | {"status": "in_progress", "output": [], "usage": None}
+    started: Json = response | {"status": "in_progress", "output": [], "usage": None}
     events: list[tuple[str, Json]] = [
         ("created", {"response": started}),
         ("in_progress", {"response": started}),

@@ -1,6 +1,7 @@
 """Runs the HTTP server in a background thread, which leaves the calling thread to the model."""
 
 import asyncio
+import logging
 import socket
 import threading
 from collections.abc import Callable, Coroutine
@@ -16,6 +17,11 @@ Result = TypeVar("Result")
 
 # Longer than any client's, which could otherwise send a request just as its connection closes.
 _KEEP_ALIVE_SECONDS = 3600
+
+# Requests that are still open when the server stops are cancelled, which is no error.
+logging.getLogger("uvicorn.error").addFilter(
+    lambda record: not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+)
 
 
 class ApiServer:

@@ -11,7 +11,7 @@ from trimtab.datasets.storage import write_episodes
 from trimtab.episodes import turns_of
 from trimtab.models.policy import Policy
 from trimtab.rollout.actors import EndpointActor, ExpertActor, TeacherActor, local_actor
-from trimtab.rollout.scheduler import Rollouts
+from trimtab.rollout.groups import GroupRollouts
 from trimtab.rollout.source import Actor
 from trimtab.stages.context import Attempt, Context
 from trimtab.utils.files import write_json, write_jsonl
@@ -55,7 +55,7 @@ def _collect(context: Context) -> tuple[Demonstrations, list[Rejection]]:
     return found, []
 
 
-def _actor(context: Context, policy: Policy, rollouts: Rollouts) -> Actor:
+def _actor(context: Context, policy: Policy, rollouts: GroupRollouts) -> Actor:
     settings, reply_format = context.settings.collect, rollouts.prompts.format
     if settings.source == "expert":
         return ExpertActor(policy.chat_tokenizer, reply_format, rollouts.limits)

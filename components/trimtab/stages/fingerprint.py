@@ -8,7 +8,6 @@ from trimtab.envs.contract import temporary_env
 from trimtab.errors import SettingsError
 from trimtab.inference.vllm.process import server_command
 from trimtab.registry.sources import locate_model
-from trimtab.rollout.env_runner import EnvRunnerFactory
 from trimtab.settings import parse_yaml
 from trimtab.stages.context import Context, sections_of, stage_names
 from trimtab.stages.gitignore import ignore_outputs
@@ -56,8 +55,7 @@ def check_data(context: Context) -> dict[str, dict[str, Any]]:
     for reference in context.settings.rl.code():
         plugins.load(reference)
     fingerprints = {stage: replace(context, stage=stage).fingerprint for stage in stage_names()}
-    EnvRunnerFactory(context.build.make_env, context.settings.rewards).prepare()
-    context.build.episode_source()
+    context.build.episode_source().load_code()
     return fingerprints
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trimtab.algorithms.filters import RolloutBatch, dynamic_sampling, variance_filter
 from trimtab.episodes import Group, Task
 from trimtab.errors import TrimtabError
-from trimtab.rollout.source import Actor, ActorRequest, EpisodeSource, Response
+from trimtab.rollout.source import Actor, ActorRequest, ActorWrapper, EpisodeSource, Response
 from trimtab.training.settings import RLSettings
 from trimtab.training.shuffling import index_at
 from trimtab.training.state import RLState
@@ -104,19 +104,10 @@ class RolloutCollector:
 
 
 @dataclass(frozen=True)
-class CancellableActor(Actor):
+class CancellableActor(ActorWrapper):
     """Wraps an actor so that background rollouts stop at their next turn once the run ends."""
 
-    actor: Actor
     is_cancelled: threading.Event = field(default_factory=threading.Event)
-
-    @property
-    def concurrency(self) -> int | None:
-        return self.actor.concurrency
-
-    @property
-    def follows_expert(self) -> bool:
-        return self.actor.follows_expert
 
     def __call__(self, requests: Sequence[ActorRequest]) -> Sequence[Response]:
         if self.is_cancelled.is_set():

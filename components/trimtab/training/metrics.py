@@ -110,6 +110,7 @@ def token_accounting(batch: RolloutBatch, stale: list[Group], tolerance: float) 
     surplus = [group for group in batch.dropped if not is_flat(group, tolerance)]
     kept, padded = episodes_of(batch.kept), sum(is_flat(group, tolerance) for group in batch.kept)
     failed = [episode for group in batch.sampled for episode in group.errors]
+    others = [each for each in kept if each.stop_reason is not StopReason.VOID]
     tokens = {
         "tokens_sampled": _all_episodes(batch.sampled + stale),
         "tokens_dropped_stale": _all_episodes(stale),
@@ -125,6 +126,9 @@ def token_accounting(batch: RolloutBatch, stale: list[Group], tolerance: float) 
         "groups_padded": padded,
         "groups_stale": len(stale),
         **{name: sum(each.sampled_tokens for each in which) for name, which in tokens.items()},
+        "tokens_dropped_unused": sum(
+            len(turn.tokens.reply) for turn in turns_of(others) if turn.tokens and not turn.train
+        ),
     }
 
 

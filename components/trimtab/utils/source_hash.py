@@ -43,6 +43,16 @@ def hash_each_file(reference: str) -> dict[str, str]:
     return hashes or {reference: hash_reference(reference)}
 
 
+def imported_modules(reference: str) -> set[str]:
+    """Returns every name that the user's files behind a reference import."""
+    files = _source_files(reference.rpartition(":")[0]).items()
+    return {
+        name
+        for module, (path, _) in files
+        for name in _read(path, module if path.stem == "__init__" else module.rpartition(".")[0])[1]
+    }
+
+
 def _source_files(source: str) -> dict[str, tuple[Path, str]]:
     """Returns the path and hash of each module that a file or module runs, by module name."""
     if source.endswith(".py"):

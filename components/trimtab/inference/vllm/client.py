@@ -1,6 +1,6 @@
 """The HTTP client for one vLLM server."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -61,9 +61,11 @@ class VllmClient:
         max_tokens: int,
         stop_ids: frozenset[int],
         stop_texts: Sequence[str] = (),
+        options: Mapping[str, Any] | None = None,
     ) -> tuple[list[int], list[float]]:
         """Samples one completion, and returns its token ids and their log-probabilities."""
         request = _SAMPLING_DEFAULTS | {
+            **(options or {}),
             "model": self.model["id"],
             "prompt": prompt,
             "seed": seed % 2**63,

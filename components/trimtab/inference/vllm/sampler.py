@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 
 from trimtab.episodes import StopReason
@@ -13,8 +14,6 @@ from trimtab.inference.vllm.pool import ServerPool
 from trimtab.inference.vllm.probe import Probe
 from trimtab.models.policy import Policy
 from trimtab.utils.hashing import derive_seed
-
-_FENCE = "```"
 
 
 class WeightUpdateLock:
@@ -102,19 +101,46 @@ class VllmSampler(Sampler):
         self, request: SamplingRequest, temperature: float, max_tokens: int
     ) -> SamplingResult:
         client, stop_ids = self._client_for(request.group), self._policy.chat_tokenizer.stop_ids
-        is_complete, ids, logprobs = request.is_complete, list[int](), list[float]()
-        # A server cannot tell a closing fence from an opening one, so it stops at every fence.
-        stop_texts = [_FENCE] if is_complete else []
-        while tokens_left := max_tokens - len(ids):
-            prompt, seed = request.prompt + tuple(ids), derive_seed(request.seed, len(ids))
-            completion = client.complete(
-                prompt, seed, temperature, tokens_left, stop_ids, stop_texts
-            )
-            for token, logprob in zip(*completion, strict=True):
-                ids.append(token)
-                logprobs.append(logprob)
-                if token in stop_ids or (is_complete and is_complete(ids)):
-                    return SamplingResult(
-                        tuple(ids), tuple(logprobs), StopReason.END_OF_REPLY, self.version
-                    )
-        return SamplingResult(tuple(ids), tuple(logprobs), StopReason.REPLY_LIMIT, self.version)
+        result = _sample_from(client, request, temperature, max_tokens, stop_ids)
+        return replace(result, version=self.version)
+
+
+class FixedVllmSampler(Sampler):
+    """Samples from one server whose weights never change, as in `trimtab serve`."""
+
+    def __init__(self, client: VllmClient, stop_ids: frozenset[int], concurrency: int) -> None:
+        self._client, self._stop_ids, self.concurrency = client, stop_ids, concurrency
+
+    def update_weights(self, version: int) -> None:
+        raise TrimtabError("A served model takes no new weights.")
+
+    def sleep(self) -> None:
+        self._client.sleep()
+
+    def sample(
+        self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
+    ) -> list[SamplingResult]:
+        client, stop_ids = self._client, self._stop_ids
+        return [_sample_from(client, each, temperature, max_tokens, stop_ids) for each in requests]
+
+
+def _sample_from(
+    client: VllmClient,
+    request: SamplingRequest,
+    temperature: float,
+    max_tokens: int,
+    stop_ids: frozenset[int],
+) -> SamplingResult:
+    is_complete, ids, logprobs = request.is_complete, list[int](), list[float]()
+    # A stop text need not end the reply, as with a fence that opens a block. Sampling then goes on.
+    while tokens_left := (request.max_tokens or max_tokens) - len(ids):
+        prompt, seed = request.prompt + tuple(ids), derive_seed(request.seed, len(ids))
+        completion = client.complete(
+            prompt, seed, temperature, tokens_left, stop_ids, request.stop_texts, request.options
+        )
+        for token, logprob in zip(*completion, strict=True):
+            ids.append(token)
+            logprobs.append(logprob)
+            if token in stop_ids or (is_complete and is_complete(ids)):
+                return SamplingResult(tuple(ids), tuple(logprobs), StopReason.END_OF_REPLY)
+    return SamplingResult(tuple(ids), tuple(logprobs), StopReason.REPLY_LIMIT)
