@@ -1,39 +1,72 @@
-"""Serves a model through vLLM's OpenAI API, and restarts when its alias moves."""
+"""Runs `trimtab serve`: loads a model into vLLM or the local sampler, and follows its alias."""
 
 import os
-import socket
+import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NoReturn
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from trimtab.chat.served_template import served_template, tool_parser
+from trimtab.chat.settings import PromptSettings
 from trimtab.chat.tokenization import ChatTokenizer
-from trimtab.errors import SettingsError, TrimtabError
-from trimtab.inference.vllm.process import server_environment
+from trimtab.errors import TrimtabError
+from trimtab.inference.base import Sampler
+from trimtab.inference.local import local_sampler
+from trimtab.inference.settings import SamplerSettings
+from trimtab.inference.vllm.client import VllmClient
+from trimtab.inference.vllm.process import server_command, server_environment
+from trimtab.inference.vllm.sampler import FixedVllmSampler
 from trimtab.models.card import ModelCard
+from trimtab.models.policy import Policy
 from trimtab.models.rope import short_context
+from trimtab.models.settings import ComputeSettings
+from trimtab.rollout.actors import ModelActor
+from trimtab.rollout.settings import RolloutSettings
+from trimtab.serving.app import Session
+from trimtab.serving.batching import Batcher
+from trimtab.serving.chat_model import ChatModel
+from trimtab.serving.deployment import DeployedSession, ReplyLimits
+from trimtab.serving.protocol import ApiError
+from trimtab.serving.relay import Relay, relays_by_model
+from trimtab.serving.server import ApiServer, listen
 from trimtab.utils.processes import ManagedProcess
+from trimtab.utils.settings import Endpoint
 
+KEY_VARIABLE = "TRIMTAB_API_KEY"
 _POLL_SECONDS = 0.2
+# These flags configure vLLM's own HTTP server or chat route, so they need it to face the clients.
+_FRONT_END_FLAGS = (
+    *("--api-key", "--ssl-", "--host", "--port", "--uds", "--root-path", "--middleware"),
+    *("--allow-credentials", "--allowed-origins", "--allowed-methods", "--allowed-headers"),
+    *("--served-model-name", "--lora-modules", "--chat-template", "--default-chat-template"),
+    *("--tool-call-parser", "--reasoning-parser", "--generation-config", "--override-generation"),
+    "--config",
+)
 
 
 @dataclass(frozen=True)
 class Service:
-    """A vLLM server that follows a registry alias."""
+    """A server that follows a registry alias."""
 
-    command: Sequence[str]
+    vllm: SamplerSettings | None
+    """How to start vLLM, or None for the local sampler."""
     flags: Sequence[str]
     """The user's flags for vLLM, which override Trimtab's."""
+    compute: ComputeSettings
+    temperature: float
+    """The temperature of a request that sets none."""
+    forward: Mapping[str, str]
+    endpoints: Mapping[str, Endpoint]
     name: str
     host: str
     port: int
-    timeout: float
     log: Callable[[str], object]
 
     def run(self, locate: Callable[[], Path], every: float | None) -> NoReturn:
@@ -62,7 +95,7 @@ class Service:
 
     def _wait_for_new_version(
         self,
-        server: ManagedProcess,
+        server: ManagedProcess | None,
         locate: Callable[[], Path],
         every: float | None,
         served: Path,
@@ -70,7 +103,7 @@ class Service:
     ) -> Path:
         """Returns the next folder, which is downloaded while the server still answers."""
         last_check = time.monotonic()
-        while server.exit_code is None:
+        while not server or server.exit_code is None:
             time.sleep(_POLL_SECONDS)
             if every and time.monotonic() - last_check > every:
                 try:
@@ -84,22 +117,100 @@ class Service:
         raise TrimtabError(f"vLLM ended, with exit code {server.exit_code}. Its log is above.")
 
     @contextmanager
-    def _serving(self, folder: Path) -> Iterator[ManagedProcess]:
-        try:
-            socket.create_server((self.host, self.port)).close()
-        except (OSError, OverflowError) as error:
-            raise SettingsError(f"Cannot listen on {self.host}:{self.port}: {error}.") from error
+    def _serving(self, folder: Path) -> Iterator[ManagedProcess | None]:
+        """Serves one model. It yields vLLM's process, if there is one."""
+        listen(self.host, self.port).close()  # Fail now, since loading takes long.
+        card = ModelCard.read(folder)
+        if not self.vllm:
+            with self._serving_locally(folder, card):
+                yield None
+            return
+        chat_tokenizer = _load_chat_tokenizer(folder, card.prompt)
+        if cause := self._why_vllm_alone():
+            self.log(f"Because of {cause}, vLLM answers by itself, with its own APIs.")
+            with self._vllm(self.vllm, folder, chat_tokenizer, self.host, self.port) as process:
+                yield process
+            return
+        with listen("127.0.0.1", 0) as free:
+            port = free.getsockname()[1]
+        with (
+            self._vllm(self.vllm, folder, chat_tokenizer, "127.0.0.1", port) as process,
+            closing(VllmClient(f"http://127.0.0.1:{port}", self.vllm.timeout)) as client,
+        ):
+            sampler = FixedVllmSampler(client, chat_tokenizer.stop_ids, self.vllm.concurrency)
+            limits = ReplyLimits(client.model["max_model_len"], client.model["max_model_len"])
+            relay = Relay("vLLM", f"{client.url}/v1", trust_env=False)
+            with self._apis(card.prompt, chat_tokenizer, sampler, limits, relay):
+                yield process
+
+    def _why_vllm_alone(self) -> str | None:
+        flags = (flag.partition("=")[0].replace("_", "-") for flag in self.flags)
+        found = next((flag for flag in flags if flag.startswith(_FRONT_END_FLAGS)), None)
+        cause = found or ("VLLM_API_KEY" if os.environ.get("VLLM_API_KEY") else None)
+        if cause and os.environ.get(KEY_VARIABLE):
+            raise TrimtabError(
+                f"With {cause}, vLLM answers by itself, and would not check {KEY_VARIABLE}."
+            )
+        return cause
+
+    @contextmanager
+    def _serving_locally(self, folder: Path, card: ModelCard) -> Iterator[None]:
+        policy = Policy.load(folder, card.prompt, self.compute)
+        config, trained = policy.model.config, RolloutSettings(**card.settings.get("rollout", {}))
+        longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+        context = short_context(config) or longest or trained.max_total_tokens
+        # A batch lasts as long as its longest reply, so one that never ends must be cut early.
+        limits = ReplyLimits(context, trained.max_reply_tokens)
+        with self._apis(card.prompt, policy.chat_tokenizer, local_sampler(policy), limits, None):
+            yield
+
+    @contextmanager
+    def _apis(
+        self,
+        prompt: PromptSettings,
+        chat_tokenizer: ChatTokenizer,
+        sampler: Sampler,
+        limits: ReplyLimits,
+        vllm: Relay | None,
+    ) -> Iterator[None]:
+        """Answers the three APIs with a sampler."""
+        widest = RolloutSettings(max_prompt_tokens=limits.context, max_reply_tokens=limits.context)
+        actor = ModelActor(chat_tokenizer, sampler, widest, self.temperature)
+        model = ChatModel(Batcher(actor, ThreadPoolExecutor(1)), prompt, limits.context - 1)
+        forward = relays_by_model(self.forward, self.endpoints)
+        session = DeployedSession(model, self.name, forward, vllm, limits, self.log)
+        required_key = os.environ.get(KEY_VARIABLE, "").encode()
+
+        def find_session(key: str) -> Session:
+            if required_key and not secrets.compare_digest(key.encode(), required_key):
+                raise ApiError("The API key is wrong.", "invalid_api_key", 401)
+            return session
+
+        with closing(ApiServer(find_session, self.host, self.port)):
+            yield
+
+    @contextmanager
+    def _vllm(
+        self,
+        settings: SamplerSettings,
+        folder: Path,
+        chat_tokenizer: ChatTokenizer,
+        host: str,
+        port: int,
+    ) -> Iterator[ManagedProcess]:
         with TemporaryDirectory() as scratch:
-            flags = [
-                f"--served-model-name={self.name}",
-                f"--host={self.host}",
-                f"--port={self.port}",
+            command = [
+                *server_command(settings),
+                str(folder),
+                *(f"--served-model-name={self.name}", f"--host={host}", f"--port={port}"),
+                "--generation-config=vllm",
+                *_prompt_flags(chat_tokenizer, ModelCard.read(folder).prompt, Path(scratch)),
+                *_rope_flags(folder),
+                *self.flags,
             ]
-            flags += ["--generation-config=vllm", *_prompt_flags(folder, Path(scratch))]
-            command = [*self.command, str(folder), *flags, *_rope_flags(folder), *self.flags]
             with closing(ManagedProcess(command, server_environment())) as server:
-                host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
-                if not server.wait_until_healthy(f"http://{host}:{self.port}/health", self.timeout):
+                health = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}/health"
+                if not server.wait_until_healthy(health, settings.timeout):
                     raise TrimtabError("vLLM did not come up. Its log is above.")
                 yield server
 
@@ -113,12 +224,19 @@ def _rope_flags(folder: Path) -> list[str]:
     return [f"--max-model-len={short}"] if short else []
 
 
-def _prompt_flags(folder: Path, scratch: Path) -> list[str]:
-    prompt = ModelCard.read(folder).prompt
+def _load_chat_tokenizer(folder: Path, prompt: PromptSettings) -> ChatTokenizer:
     try:
-        chat_tokenizer = ChatTokenizer(AutoTokenizer.from_pretrained(folder), prompt)
+        stops = GenerationConfig.from_pretrained(folder).eos_token_id
+        stop_ids = [stops] if isinstance(stops, int) else stops or []
+        return ChatTokenizer(AutoTokenizer.from_pretrained(folder), prompt, stop_ids)
     except (OSError, ValueError) as error:
         raise TrimtabError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+
+def _prompt_flags(
+    chat_tokenizer: ChatTokenizer, prompt: PromptSettings, scratch: Path
+) -> list[str]:
+    """Gives vLLM's own chat route the prompts of training."""
     uses_tools, template = prompt.format == "tools", scratch / "chat_template.jinja"
     template.write_text(served_template(chat_tokenizer, uses_tools), encoding="utf-8")
     flags = [f"--chat-template={template}", "--chat-template-content-format=string"]

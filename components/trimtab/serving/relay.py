@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 
 from trimtab.serving.protocol import ApiError
 from trimtab.utils.http import Client
-from trimtab.utils.settings import Endpoint
+from trimtab.utils.settings import Endpoint, find_endpoint
 
 RELAY_ERROR = "endpoint_error"
 _REQUEST_HEADERS = ("accept", "content-type", "anthropic-version", "anthropic-beta")
@@ -29,6 +29,8 @@ class Relay:
     headers: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None
     calls_left: float = float("inf")
+    trust_env: bool = True
+    """Whether to use the proxy that the environment names."""
 
     @classmethod
     def to_endpoint(cls, name: str, endpoint: Endpoint) -> Self:
@@ -40,7 +42,8 @@ class Relay:
 
     @cached_property
     def _http(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(timeout=self.timeout, limits=httpx.Limits(max_connections=None))
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
+        return httpx.AsyncClient(timeout=self.timeout, limits=limits, trust_env=self.trust_env)
 
     async def send(self, request: Request, content: bytes) -> Response:
         if self.calls_left < 1:
@@ -72,5 +75,7 @@ def relays_by_model(
     forward: Mapping[str, str], endpoints: Mapping[str, Endpoint]
 ) -> dict[str, Relay]:
     """Builds the relays of `env.forward`. Models at one endpoint share its `max_calls`."""
-    relays = {name: Relay.to_endpoint(name, endpoints[name]) for name in forward.values()}
+    relays = {
+        name: Relay.to_endpoint(name, find_endpoint(endpoints, name)) for name in forward.values()
+    }
     return {model: relays[name] for model, name in forward.items()}

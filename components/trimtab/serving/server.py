@@ -24,6 +24,17 @@ logging.getLogger("uvicorn.error").addFilter(
 )
 
 
+def listen(host: str, port: int) -> socket.socket:
+    """Returns a listening socket, or raises a SettingsError that says why there is none."""
+    try:
+        listener = socket.create_server((host, port), backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise SettingsError(f"Cannot listen on {host}:{port}: {error}.") from error
+    # Connections inherit this. Without it, a response's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
 class ApiServer:
     """Listens until `close` is called.
 
@@ -36,12 +47,7 @@ class ApiServer:
     def __init__(
         self, find_session: Callable[[str], Session], host: str = "127.0.0.1", port: int = 0
     ) -> None:
-        try:
-            listener = socket.create_server((host, port), backlog=2048)
-        except (OSError, OverflowError) as error:
-            raise SettingsError(f"Cannot listen on {host}:{port}: {error}.") from error
-        # Connections inherit this. Without it, a response's body waits 40 ms behind its headers.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener = listen(host, port)
         self.url = f"http://{host}:{listener.getsockname()[1]}"
         config = uvicorn.Config(
             build_app(find_session),

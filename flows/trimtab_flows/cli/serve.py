@@ -2,31 +2,38 @@
 
 from pathlib import Path
 
+from trimtab.envs.agent import AgentSettings
 from trimtab.errors import SettingsError
 from trimtab.inference.settings import SamplerSettings
 from trimtab.inference.vllm.process import server_command
 from trimtab.registry.pruning import prune_downloads
 from trimtab.registry.serving import Service
 from trimtab.registry.sources import locate_trained
-from trimtab.settings import check_section, load_settings
+from trimtab.settings import check_section, check_settings, load_settings
 from trimtab.tracking.settings import (
     REGISTRY_SCHEME,
-    RegistrySettings,
-    RetentionSettings,
     is_movable_version,
 )
 from trimtab.utils.processes import interrupt_on_signals
 from trimtab.workspace import Workspace
 
+_DEFAULTS = check_settings({"model": {"name": "scratch"}, "env": {"name": "bandit"}}, "defaults")
+"""Outside a workspace, only the sections that every run has alike are read from these."""
+
 
 def main(
-    model: str | None, host: str, port: int, follow: float | None, vllm: str | None, rest: list[str]
+    model: str | None,
+    host: str,
+    port: int,
+    follow: float | None,
+    engine: str | None,
+    vllm: str | None,
+    rest: list[str],
 ) -> None:
     here = Workspace(Path.cwd())
-    sampler, name, retention = SamplerSettings(), RegistrySettings().name, RetentionSettings()
-    if model is None or here.params.exists():
-        settings = load_settings(Workspace.current().params)
-        sampler, name, retention = settings.sampler, settings.registry.name, settings.retention
+    has_settings = model is None or here.params.exists()
+    settings = load_settings(Workspace.current().params) if has_settings else _DEFAULTS
+    name, sampler = settings.registry.name, settings.sampler
     source = model or f"{REGISTRY_SCHEME}{name}@champion"
     if source.startswith(REGISTRY_SCHEME):
         name = source.removeprefix(REGISTRY_SCHEME).replace("@", "/").partition("/")[0]
@@ -37,15 +44,41 @@ def main(
 
     def locate() -> Path:
         folder = locate_trained(source, here.state).absolute()
-        prune_downloads(here, retention)
+        prune_downloads(here, settings.retention)
         return folder
 
     interrupt_on_signals()
-    service = Service(server_command(sampler), rest, name, host, port, sampler.timeout, _say)
+    service = Service(
+        vllm=sampler if _uses_vllm(engine, sampler, vllm is not None or bool(rest)) else None,
+        flags=rest,
+        compute=settings.compute_for_engines,
+        temperature=settings.evaluate.temperature,
+        forward=settings.env.forward if isinstance(settings.env, AgentSettings) else {},
+        endpoints=settings.endpoints,
+        name=name,
+        host=host,
+        port=port,
+        log=_say,
+    )
     try:
         service.run(locate, follow)
     except KeyboardInterrupt:
         _say("Stopped.")
+
+
+def _uses_vllm(engine: str | None, sampler: SamplerSettings, has_vllm_flags: bool) -> bool:
+    if engine == "local":
+        if has_vllm_flags:
+            raise SettingsError("--vllm and the flags after -- have no effect with --engine local.")
+        return False
+    try:
+        server_command(sampler)
+    except SettingsError:
+        if engine or has_vllm_flags or "command" in sampler.model_fields_set:
+            raise
+        _say("vLLM is not installed, so the local sampler answers.")
+        return False
+    return True
 
 
 def _say(text: str) -> None:
