@@ -7,18 +7,24 @@ from os import PathLike
 from pathlib import Path
 from typing import Self
 
+from trimtab.callbacks import NO_CALLBACK
 from trimtab.chat.tool_calls import from_openai_message
 from trimtab.datasets.tasks import load_tasks
+from trimtab.envs.agent import AgentSettings
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Episode, Message, Task
 from trimtab.errors import DataError, TrimtabError
+from trimtab.harness.runner import AgentFactory
+from trimtab.harness.server import Harness
+from trimtab.harness.source import AgentRollouts
 from trimtab.models.card import ModelCard
 from trimtab.models.policy import Policy
 from trimtab.models.settings import ComputeSettings
 from trimtab.registry.sources import locate_trained
 from trimtab.rollout.actors import local_actor
+from trimtab.rollout.groups import GroupRollouts
 from trimtab.rollout.scheduler import Rollouts
-from trimtab.rollout.settings import RolloutSettings
+from trimtab.rollout.settings import RolloutSettings, WorkerSettings
 from trimtab.rollout.source import ActorRequest, Reply
 from trimtab.settings import load_settings
 from trimtab.utils.settings import Endpoint
@@ -92,7 +98,7 @@ class Agent:
         messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
         if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
             raise DataError("A chat should be a list of messages, each with a role and content.")
-        if messages[0]["role"] != "system":
+        if messages[0]["role"] != "system" and self._card.system:
             messages.insert(0, {"role": "system", "content": self._card.system})
         actor = local_actor(self._policy, self._rollout_settings, temperature)
         (reply,) = actor(
@@ -111,5 +117,10 @@ class Agent:
         return EnvFactory(self._card.settings["env"], _workspace_endpoints())
 
     @cached_property
-    def _rollouts(self) -> Rollouts:
-        return Rollouts(self._make_env, self._card.prompt, self._rollout_settings)
+    def _rollouts(self) -> GroupRollouts:
+        prompt, limits = self._card.prompt, self._rollout_settings
+        if not isinstance(env := self._make_env().settings, AgentSettings):
+            return Rollouts(self._make_env, prompt, limits)
+        factory, endpoints = AgentFactory(env, {}), self._make_env.endpoints
+        harness = Harness(factory, WorkerSettings(), endpoints, NO_CALLBACK)
+        return AgentRollouts(harness, prompt, limits)

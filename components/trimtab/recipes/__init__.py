@@ -18,6 +18,13 @@ def recipe_text(name: str) -> str:
     return files(__name__).joinpath(f"{name}.yaml").read_text(encoding="utf-8")
 
 
+def starter_files(name: str) -> dict[str, str]:
+    """Returns the texts of the files that come with a recipe, by their names."""
+    folder = files(__name__) / name
+    found = (file for file in folder.iterdir() if file.is_file()) if folder.is_dir() else ()
+    return {file.name: file.read_text(encoding="utf-8") for file in found}
+
+
 def arena_names() -> list[str]:
     return _names(files(__name__) / "arenas")
 

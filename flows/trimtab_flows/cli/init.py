@@ -14,7 +14,7 @@ from dvc.repo import Repo
 from trimtab.datasets.downloads import DATASETS
 from trimtab.envs.registry import find_environment
 from trimtab.errors import SettingsError
-from trimtab.recipes import recipe_text
+from trimtab.recipes import recipe_text, starter_files
 from trimtab.settings import Settings, check_settings, dump_yaml, parse_yaml
 from trimtab.stages.context import pipeline_text
 from trimtab.stages.gitignore import ignore_outputs
@@ -35,9 +35,23 @@ def main(folder: Path, recipe: str, changes: list[str]) -> None:
         make_repositories(folder)
         write_text(folder / "dvc.yaml", pipeline_text())
         write_text(folder / "params.yaml", params)
+        written = _write_starter_files(recipe, settings, folder)
+    if written:
+        print(f"Wrote the starter's {' and '.join(written)}. Replace them with your own.")
     print(f"Made a workspace from the {recipe} recipe. Next:")
     fetches = [f"trimtab data fetch {name}" for name in _missing_datasets(settings, folder)]
     print("  " + " && ".join([f"cd {shlex.quote(str(folder))}", *fetches, "trimtab run"]))
+
+
+def _write_starter_files(recipe: str, settings: Settings | None, folder: Path) -> list[str]:
+    """Writes those of the recipe's files that the settings name, and that are not there yet."""
+    env = settings.env.model_dump(mode="json") if settings else {}
+    named = {word for value in env.values() for word in re.split("[ :]", str(value))}
+    files = starter_files(recipe)
+    wanted = sorted(name for name in files if name in named and not (folder / name).exists())
+    for name in wanted:
+        write_text(folder / name, files[name])
+    return wanted
 
 
 def _missing_datasets(settings: Settings | None, folder: Path) -> list[str]:
@@ -113,4 +127,6 @@ def _apply(document: Any, change: str) -> None:
     parsed = parse_yaml(value, f"--set {key}", kind="rt")
     if key in ("env.name", "model.name") and parsed != document.get(name):
         document.clear()  # The recipe's other keys were for its own environment or model.
+    if key == "env.command":
+        document.pop("run", None)  # It takes the place of the recipe's function.
     document[name] = parsed

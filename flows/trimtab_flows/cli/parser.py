@@ -127,13 +127,16 @@ def _add_operations(command: Callable[[str, str], argparse.ArgumentParser]) -> N
     restore.add_argument("version", metavar="VERSION", help=_VERSION)
     restore.add_argument("folder", type=Path, metavar="DIR")
 
-    serve = command("serve", "put the champion behind vLLM's OpenAI API")
+    serve = command("serve", "answer the OpenAI and Anthropic APIs with the champion")
     serve.epilog = "Flags after -- go to vLLM."
     serve.add_argument("model", nargs="?", metavar="MODEL", help="another version, or a folder")
     serve.add_argument("--host", default="127.0.0.1", help="by default, loopback")
     serve.add_argument("--port", type=int, default=8000, help="by default, 8000")
     serve.add_argument(
         "--follow", type=float, metavar="SECONDS", help="check this often for a new champion"
+    )
+    serve.add_argument(
+        "--engine", choices=("vllm", "local"), help="by default, vLLM if it is installed"
     )
     serve.add_argument("--vllm", metavar="COMMAND", help="by default, sampler.command")
 

@@ -28,9 +28,16 @@ class _Keyboard(Actor):
 
     format: ReplyFormat
     is_code: bool
+    shows_system: bool
+    """Whether to show each conversation's system message and tools, which an agent chooses."""
 
     def __call__(self, requests: Sequence[ActorRequest]) -> list[Reply | StopReason]:
-        (request,) = requests
+        return list(map(self._reply, requests))
+
+    def _reply(self, request: ActorRequest) -> Reply | StopReason:
+        if self.shows_system and all(each["role"] != "assistant" for each in request.messages):
+            system = (each["content"] for each in request.messages if each["role"] == "system")
+            print("", *system, *(json.dumps(tool["function"]) for tool in request.tools), sep="\n")
         unseen = takewhile(
             lambda message: message["role"] in ("user", "tool"), request.messages[::-1]
         )
@@ -43,7 +50,7 @@ class _Keyboard(Actor):
         if any(name == tool["function"]["name"] for tool in request.tools):
             typed = f'<tool_call>{{"name": "{name}", "arguments": {arguments or "{}"}}}</tool_call>'
         text = self.format.write(typed.replace("\\n", "\n") if self.is_code else typed)
-        return [StopReason.DONE if typed == "quit" else Reply(text)]
+        return StopReason.DONE if typed == "quit" else Reply(text)
 
 
 def main(model: str | None, split: Split | None, task: int) -> None:
@@ -57,8 +64,8 @@ def main(model: str | None, split: Split | None, task: int) -> None:
     rollouts = context.build.episode_source()
     tools = (json.dumps(tool["function"]) for tool in rollouts.prompts.tools)
     system = rollouts.prompts.rules if settings.prompt.system is None else settings.prompt.system
-    print(system, *tools, _HOW_TO_TYPE[settings.prompt.format], sep="\n")
-    keyboard = _Keyboard(rollouts.prompts.format, settings.prompt.format == "code")
+    print(*filter(None, [system, *tools]), _HOW_TO_TYPE[settings.prompt.format], sep="\n")
+    keyboard = _Keyboard(rollouts.prompts.format, settings.prompt.format == "code", not system)
     episode = rollouts.rollout_one(keyboard, chosen, settings.seed)
     print(f"\nYou {outcome(episode)}.")
 
