@@ -4,6 +4,8 @@ It knows nothing of Trimtab. Its client reads OPENAI_BASE_URL and OPENAI_API_KEY
 model in training.
 """
 
+from typing import Any
+
 from openai import OpenAI
 
 TEAMS = ("billing", "shipping", "account")
@@ -12,18 +14,19 @@ QUESTION = "Which team should handle this: billing, shipping or account? Answer 
 client = OpenAI()
 
 
-def run(task: dict) -> str | None:
+def run(task: dict[str, Any]) -> str | None:
     """Runs the agent on one line of tasks.jsonl. It may be async, and may return anything."""
-    messages = [{"role": "user", "content": f"A customer writes: {task['ticket']}\n{QUESTION}"}]
+    prompt = f"A customer writes: {task['ticket']}\n{QUESTION}"
+    messages: list[Any] = [{"role": "user", "content": prompt}]
     for _ in range(2):
         answer = client.chat.completions.create(model="any", messages=messages, max_tokens=8)
-        reply = answer.choices[0].message.content
+        reply = answer.choices[0].message.content or ""
         if len(named := [team for team in TEAMS if team in reply.lower()]) == 1:
             return named[0]
         messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": QUESTION}]
     return None
 
 
-def check(task: dict, result: str | None) -> bool:
+def check(task: dict[str, str], result: str | None) -> bool:
     """Judges what `run` returned. It may also return a number, or named numbers with `success`."""
     return result == task["team"]
