@@ -98,12 +98,14 @@ class Agent:
         messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
         if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
             raise DataError("A chat should be a list of messages, each with a role and content.")
-        if messages[0]["role"] != "system" and self._card.system:
+        if messages[0]["role"] not in ("system", "developer") and self._card.system:
             messages.insert(0, {"role": "system", "content": self._card.system})
+        try:
+            prompt = tuple(map(from_openai_message, messages))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DataError(f"The chat has a tool call that cannot be read: {error}.") from error
         actor = local_actor(self._policy, self._rollout_settings, temperature)
-        (reply,) = actor(
-            [ActorRequest(tuple(map(from_openai_message, messages)), self._card.tools, None, seed)]
-        )
+        (reply,) = actor([ActorRequest(prompt, self._card.tools, None, seed)])
         if isinstance(reply, Exception):
             raise reply
         if not isinstance(reply, Reply):

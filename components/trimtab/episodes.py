@@ -64,6 +64,8 @@ class StopReason(StrEnum):
     """The episode was cut at `rollout.max_turns` or `rollout.max_actions`."""
     PROMPT_LIMIT = "prompt_limit"
     """The next prompt would have been longer than `rollout.max_prompt_tokens`."""
+    TEMPLATE_LIMIT = "template_limit"
+    """The student's chat template cannot write the reply of an expert or a teacher."""
     VOID = "void"
     """The environment ended the episode, and keeps it out of the loss."""
     DIVERGED = "diverged"

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 from helpers import LIMITS, lake_tasks, make_policy, make_rollouts
@@ -50,11 +51,21 @@ def with_cell(column, value):
 
 def test_episodes_round_trip_with_or_without_token_ids(episodes, tmp_path):
     turn = replace(
-        episodes[0].turns[0], rewards={"a": 0.1, "b": -2.0}, policy_version=3, train=False
+        episodes[0].turns[0],
+        rewards={"a": 0.1, "b": -2.0},
+        policy_version=3,
+        train=False,
+        invalid_reason="Odd.",
     )
     odd = replace(episodes[0], turns=(turn, replace(turn, tokens=None, actions=("√", "up"))))
     write_episodes(tmp_path / "file", [odd, *episodes])
     assert read_episodes(tmp_path / "file") == [odd, *episodes]
+
+
+def test_a_file_of_the_first_release_opens_and_passes(episodes, path):
+    pq.write_table(pq.read_table(path).drop_columns("invalid_reason"), path)
+    assert read_episodes(path) == episodes
+    require_passed(validate(path), path)
 
 
 def test_good_demonstrations_pass_with_the_same_verdict_every_time(path):

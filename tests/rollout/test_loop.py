@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from helpers import LIMITS, always, lake_task, lake_tasks, make_policy, make_rollouts, tagged
@@ -27,6 +28,43 @@ def test_an_invalid_reply_still_acts_if_it_can(reply, valid, success):
     episode = make_rollouts().rollout_one(always(reply), lake_task("PG"), 0)
     assert (episode.turns[0].valid, episode.success) == (valid, success)
     assert episode.stop_reason is (StopReason.DONE if success else StopReason.TURN_LIMIT)
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        (tagged("right"), ""),
+        ("right", "The tags are not <think></think><action></action>: found none."),
+        (f"So {tagged('right')}", "The reply has text outside its tags."),
+        (tagged("jump"), "The action is not admissible: 'jump'."),
+    ],
+)
+def test_a_turn_says_why_it_is_invalid(reply, reason):
+    episode = make_rollouts().rollout_one(always(reply), lake_task("PG"), 0)
+    assert episode.turns[0].invalid_reason == reason
+
+
+def episode_with_step(**fields):
+    class Odd(FrozenLake):
+        def step(self, action):
+            return replace(super().step(action), **fields)
+
+    rollouts = make_rollouts(Odd, limits=LIMITS.model_copy(update={"max_error_share": 1}))
+    return rollouts.rollout_one(always(tagged("right")), lake_task("PG"), 0)
+
+
+@pytest.mark.parametrize("name", ["success", "done", "void", "score"])
+def test_a_steps_flags_and_score_are_checked_as_its_rewards_are(name):
+    numbers = [] if name == "score" else [0.5, -1, np.array([True, True])]
+    for value in ["False", "", "0", np.str_("1"), float("nan"), [False], *numbers]:
+        episode = episode_with_step(**{name: value})
+        assert f"`{name}` is" in episode.error
+        assert not episode.success
+
+
+def test_flags_may_be_of_any_numeric_type():
+    values = [np.True_, 1, 1.0, np.False_, 0, None]
+    assert [episode_with_step(success=each).success for each in values] == [True] * 3 + [False] * 3
 
 
 def test_every_cut_has_its_reason_and_no_prompt_is_shortened():

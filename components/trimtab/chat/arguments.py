@@ -1,5 +1,6 @@
 """Converts and checks the arguments of a tool call by the tool's JSON schema."""
 
+import ast
 import json
 import logging
 from collections.abc import Sequence
@@ -65,10 +66,15 @@ def check_call(call: ToolCall, tools: Tools) -> str:
     """Returns why none of the tools accepts the call, or an empty string if one does."""
     schemas = _parameters(tools)
     if call.name not in schemas:
-        hint = suggest(call.name, [*schemas]) if schemas else ""
-        return f"There is no such tool: {call.name[:_MAX_PROBLEM_CHARACTERS]!r}. {hint}".strip()
+        return describe_unknown_tool(call.name, [*schemas])
     problems = _problems(call, json.dumps(schemas[call.name]))
     return describe_problems(call.name, problems) if problems else ""
+
+
+def describe_unknown_tool(name: str, known: list[str]) -> str:
+    """Words the fault of a call to a tool that does not exist."""
+    name = name[:_MAX_PROBLEM_CHARACTERS]
+    return f"There is no such tool: {name!r}. {suggest(name, known) if known else ''}".strip()
 
 
 def describe_problems(tool: str, problems: Sequence[tuple[Sequence[Any], str]]) -> str:
@@ -153,9 +159,21 @@ def _convert_type(value: Any, types: list[str]) -> Any:
         with suppress(ValueError):
             if name in _SCALARS:
                 return _SCALARS[name].validate_python(value.strip() if own == "string" else value)
-            if own == "string" and _TYPE_NAMES[type(parsed := load_json(value))] == name:
+            if name == "null":
+                continue  # In a syntax with quotes, "null" is text.
+            if own == "string" and _TYPE_NAMES[type(parsed := _load_literal(value))] == name:
                 return parsed
     return value
+
+
+def _load_literal(text: str) -> Any:
+    """Parses JSON, or a list or dict as Python prints it, which some templates do."""
+    with suppress(ValueError):
+        return load_json(text)
+    try:
+        return load_json(json.dumps(ast.literal_eval(text.strip())))
+    except (SyntaxError, TypeError, MemoryError) as error:
+        raise ValueError(text) from error
 
 
 def _choices(schema: Any, root: Schema, references_left: int) -> list[Schema]:

@@ -8,7 +8,7 @@ from typing import Protocol
 from trimtab.chat.arguments import Tools, check_call
 from trimtab.chat.markup import BOX, first_code_block, reasoning_text, split_reasoning
 from trimtab.chat.settings import PromptSettings
-from trimtab.chat.tool_calls import CALL_OPENING, read_calls, write_calls
+from trimtab.chat.tool_calls import read_calls, write_calls
 from trimtab.episodes import StopReason, ToolCall
 
 
@@ -56,10 +56,11 @@ TAGS = ("<think>", "</think>", "<action>", "</action>")
 _TAG = re.compile(f"({'|'.join(TAGS)})", re.IGNORECASE | re.ASCII)
 _CJK = re.compile("[\u4e00-\u9fff]")
 _FALLBACK_CHARACTERS = 30
-# What remains of a call that lacks its opening, or that is in JSON without its tags.
+_CALL_START = re.compile(r'<tool_call>|\[TOOL_CALLS\]|\{\s*"name"\s*:')
+# What remains of a broken call, in any of the syntaxes that are read.
 _STRAY_CALL = re.compile(
-    r"<function=[\w.-]+>|</parameter>|<arg_key>|<\|tool_call>|<tool_call\|>|\[ARGS\]"
-    r"| to=functions\.|<tool_response>"
+    r"<function=[\w.-]+>|</parameter>|<arg_key>|\[ARGS\]|<tool_response>"
+    r"|<\|tool_call>|<tool_call\|>|<\|channel\|?>|<channel\|>|<\|message\|>|<\|start\|>"
 )
 _UNTAGGED_CALL = re.compile(r'\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:')
 
@@ -134,7 +135,7 @@ class ToolFormat:
 def split_tool_reply(reply: str) -> tuple[str, str]:
     """Works like `split_reasoning`, but ignores a closing tag in the argument of a call."""
     start = reply.find("</think>") if reply.lstrip().startswith("<think>") else 0
-    call = CALL_OPENING.search(reply, start) if start >= 0 else None
+    call = _CALL_START.search(reply, start) if start >= 0 else None
     end = call.start() if call else len(reply)
     reasoning, rest = split_reasoning(reply[:end])
     return reasoning, rest + reply[end:]
@@ -144,7 +145,7 @@ def _refuse_stray_calls(content: str, tools: Tools) -> None:
     """Raises a ValueError if text that would go to the user is a failed attempt at a call."""
     names = {tool.get("function", tool).get("name") for tool in tools}
     if tools and (stray := _STRAY_CALL.search(content)):
-        raise ValueError(f"{stray[0].strip()} stands outside a call")
+        raise ValueError(f"{stray[0].strip()} is not part of a complete call")
     if any(name in names for name in _UNTAGGED_CALL.findall(content)):
         raise ValueError("its JSON is not marked as a call")
 

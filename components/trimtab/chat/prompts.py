@@ -64,7 +64,7 @@ class PromptBuilder:
     def _next_messages(self, last: Turn, current: str, results: tuple[str, ...]) -> list[Message]:
         if not results:
             return [_message("assistant", last.reply), _message("user", current)]
-        parsed = self.format.parse(last.reply)
+        parsed = self.format.parse(last.reply, self.tools)
         assistant = calls_message(parsed.content, parsed.calls, len(last.messages))
         return [assistant, *map(result_message, assistant["tool_calls"], results)]
 

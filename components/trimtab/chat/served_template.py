@@ -6,7 +6,7 @@ module wraps the model's template in the same steps.
 
 import json
 
-from trimtab.chat.templates import TOOL_CALL_INSTRUCTION
+from trimtab.chat.conversations import TOOL_CALL_INSTRUCTION
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import ToolCall
 
@@ -47,17 +47,25 @@ _MERGE_SYSTEM = r"""
   {%- set messages = [dict(messages[1], content=joined)] + messages[2:] %}
 {%- endif %}
 """
-_PARSERS = {"<function=": "qwen3_coder", "<tool_call>": "hermes", "[TOOL_CALLS]": "mistral"}
+_PARSERS = {
+    "<function=": "qwen3_coder",
+    "<arg_key>": "glm45",
+    "<|tool_call>": "gemma4",
+    "to=functions.": "openai",
+    "<tool_call>": "hermes",
+    "[TOOL_CALLS]": "mistral",
+}
 
 
 def served_template(chat_tokenizer: ChatTokenizer, uses_tools: bool) -> str:
     """Returns the Jinja source of the template to serve the model with."""
     template = chat_tokenizer.template
-    original = chat_tokenizer.tokenizer.get_chat_template(tools=[] if uses_tools else None)
+    original = template.source(uses_tools)
     before = f"{{%- set enable_thinking = {json.dumps(template.thinking)} %}}\n"
     if uses_tools and not template.supports_tools:
         before += _TOOLS_AS_TEXT.replace("INSTRUCTION", json.dumps(TOOL_CALL_INSTRUCTION))
-    if not template.supports_system_role:
+    native_tools = uses_tools and template.supports_tools
+    if not (template.supports_system_with_tools if native_tools else template.supports_system_role):
         before += _MERGE_SYSTEM
     cut, added = chat_tokenizer.prompt_ending
     original = original.removesuffix("\n")  # As Jinja does at the end of a template.

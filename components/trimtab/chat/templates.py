@@ -1,15 +1,25 @@
-"""Applies a model's chat template, with fallbacks for tools, the system role and no template."""
+"""Applies a model's chat template, and finds out by probes what the template can show.
+
+Many templates leave out what they do not know without raising, so a probe looks for its own text
+in the result. `conversations.py` has the rewrites that make up for what a template lacks.
+"""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
+from os.path import commonprefix
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from trimtab.chat import conversations
 from trimtab.chat.arguments import Tools
-from trimtab.chat.tool_calls import as_call, calls_message, read_calls, write_calls
+from trimtab.chat.control_tokens import ControlTokens
+from trimtab.chat.formats import ToolFormat
+from trimtab.chat.response_templates import find_channels, read_reply
+from trimtab.chat.tool_calls import calls_message, result_message, write_calls
 from trimtab.episodes import Message, ToolCall
 from trimtab.errors import EpisodeError, SettingsError
 
@@ -17,16 +27,29 @@ _PLAIN_CHAT = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+_ROLES = ("system", "user", "assistant", "tool")
 
-TOOL_CALL_INSTRUCTION = write_calls(
-    "To use a tool, reply:", [ToolCall("NAME", {"ARGUMENT": "VALUE"})]
+_TODAY = datetime(2026, 1, 1)
+# transformers passes a template no functions, so a macro replaces the one that reads the clock.
+_DATE_CODES = [*"aAbBcdDeFHIjmMpSTuwxXyYzZ", "-d", "-m", "-H", "-I"]
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{c}', {json.dumps(_TODAY.strftime(f'%{c}'))})" for c in _DATE_CODES)
+    + " }}{% endmacro %}\n"
 )
-_PROBE = ToolCall("probe_tool", {"word": "ice"})
-_PROBE_TOOL = {
+
+_SYSTEM = {"role": "system", "content": "ProbeRules"}
+_LATER_SYSTEM = {"role": "system", "content": "ProbeReminder"}
+_QUESTION = {"role": "user", "content": "ProbeQuestion"}
+_ANSWER = {"role": "assistant", "content": "ProbeAnswer"}
+_FOLLOW_UP = {"role": "user", "content": "ProbeFollowUp"}
+_CALL = ToolCall("probe_tool", {"word": "ProbeArgument"})
+_SECOND_CALL = ToolCall("probe_tool", {"word": "ProbeSecond"})
+_TOOL = {
     "type": "function",
     "function": {
-        "name": _PROBE.name,
-        "description": "A probe.",
+        "name": _CALL.name,
+        "description": "ProbeDescription",
         "parameters": {
             "type": "object",
             "properties": {"word": {"type": "string", "description": "Any."}},
@@ -34,8 +57,16 @@ _PROBE_TOOL = {
         },
     },
 }
-_QUESTION = {"role": "user", "content": "?"}
-_PLACEHOLDER = "§"
+
+
+def _answered(*calls: ToolCall) -> list[Message]:
+    message = calls_message("", calls, 1)
+    results = enumerate(message["tool_calls"])
+    return [message, *(result_message(call, f"ProbeResult{'X' * n}Y") for n, call in results)]
+
+
+def _common_start(*texts: str) -> str:
+    return commonprefix(texts)  # noqa: RUF071
 
 
 class ChatTemplate:
@@ -44,103 +75,217 @@ class ChatTemplate:
     Args:
         tokenizer: The tokenizer. If it has no chat template, it is given a plain one.
         thinking: The template's `enable_thinking` switch.
-        stop_texts: The texts of the tokens that end a reply.
+        stop_ids: The tokens that the model's configuration says end a reply.
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, thinking: bool, stop_texts: set[str]
+        self, tokenizer: PreTrainedTokenizerBase, thinking: bool, stop_ids: Iterable[int]
     ) -> None:
         tokenizer.chat_template = tokenizer.chat_template or _PLAIN_CHAT
-        self._tokenizer, self.thinking, self._stop_texts = tokenizer, thinking, stop_texts
+        self._tokenizer, self.thinking, self._stop_ids = tokenizer, thinking, frozenset(stop_ids)
+        self.control_tokens = ControlTokens(tokenizer, self._stop_ids)
+        self.channels = find_channels(self.source(with_tools=True))
+
+    def source(self, with_tools: bool) -> str:
+        """Returns the template's Jinja source, with a clock that always shows the same day."""
+        source: str = self._tokenizer.get_chat_template(tools=[] if with_tools else None)
+        return _FIXED_CLOCK + source if "strftime_now" in source else source
+
+    def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
+        """Returns the prompt for the next reply, as text for `ControlTokens.encode`.
+
+        Raises:
+            EpisodeError: The template cannot show this conversation.
+        """
+        chat = list(map(self.control_tokens.escape_message, conversations.normalize(messages)))
+        tools = self.control_tokens.escape(tools)
+        for role in {message["role"] for message in chat}.difference(_ROLES):
+            if not re.search(rf"""['"]{re.escape(role)}['"]""", self.source(bool(tools))):
+                raise EpisodeError(f"the chat template has no role {role!r:.40}")
+        uses_tools = bool(tools) or any("tool_calls" in m or m["role"] == "tool" for m in chat)
+        if uses_tools and not self.supports_tools:
+            chat, tools, uses_tools = conversations.tools_as_text(chat, tools), (), False
+        if uses_tools and not self.supports_parallel_calls:
+            chat = conversations.one_call_at_a_time(chat)
+        if not (self.supports_system_with_tools if uses_tools else self.supports_system_role):
+            chat = conversations.system_as_user(chat)
+        elif any(m["role"] == "system" for m in chat[1:]) and not self._supports_later_system:
+            chat = conversations.one_system_message(chat)
+        with suppress(EpisodeError):
+            return self._apply(chat, tools)
+        # Some templates insist on alternating roles, on the form of an id, or on a description.
+        chat = conversations.renumber_calls(conversations.join_same_roles(chat))
+        return self._apply(chat, conversations.complete_schemas(tools))
+
+    def write_calls(self, content: str, calls: Sequence[ToolCall]) -> str:
+        """Returns a reply with tool calls in this model's own syntax, without its end token."""
+        if not self.supports_tools:
+            return write_calls(content, calls)
+        written = self._write_natively(calls)[0]
+        if self.channels:
+            return self.channels.write(content, written)
+        # A call in bare JSON is a call only if it is the whole reply.
+        written = written.strip()
+        return written if written.startswith("{") else "\n".join(filter(None, [content, written]))
+
+    def check(self, needs_history: bool) -> None:
+        """Raises a SettingsError if the template cannot show a plain conversation.
+
+        Args:
+            needs_history: Whether prompts will hold earlier turns as messages of their own.
+        """
+        chat = [_SYSTEM, _QUESTION, *([_ANSWER, _FOLLOW_UP] if needs_history else [])]
+        try:
+            prompt = self.render(chat)
+        except EpisodeError as error:
+            raise SettingsError(f"The model cannot be prompted, since {error}.") from error
+        for message in chat:
+            if message["content"] not in prompt:
+                raise SettingsError(
+                    f"The model's chat template leaves out a message of the {message['role']}. "
+                    "Put a template that shows it in chat_template.jinja, in the model's folder."
+                )
+
+    # What the probes find
 
     @cached_property
     def supports_tools(self) -> bool:
-        """Whether the template renders tools. It raises if their syntax cannot be parsed."""
-        if _PROBE.name not in self._apply([_QUESTION], [_PROBE_TOOL], add_generation_prompt=True):
-            return False
-        written = self._write_natively([_PROBE])
-        with suppress(ValueError):
-            if read_calls(written)[1] == (_PROBE,):
-                return True
-        raise SettingsError(f"Trimtab cannot read this model's tool calls, such as {written!r}")
+        """Whether the template shows tools, calls and results. Unreadable calls raise."""
+        chats = [_QUESTION], [_QUESTION, *_answered(_CALL)]
+        with suppress(EpisodeError):
+            first, later = (self._apply(chat, [_TOOL]) for chat in chats)
+            shows_tools = all("ProbeDescription" in prompt for prompt in (first, later))
+            shows_call = later.count(_CALL.name) > first.count(_CALL.name)
+            if shows_tools and shows_call and "ProbeResult" in later:
+                if self.response_template or self._is_probe_call(self._probe_call):
+                    return True
+                raise SettingsError(
+                    f"Trimtab cannot read this model's tool calls, such as {self._probe_call!r}. "
+                    "Add a response_template for them to its tokenizer_config.json."
+                )
+        return False
+
+    @cached_property
+    def response_template(self) -> dict[str, object] | None:
+        """How transformers parses this model's replies, if its calls cannot be read as text."""
+        if self.channels:
+            return self.channels.response_template
+        own: dict[str, object] | None = getattr(self._tokenizer, "response_template", None)
+        with suppress(EpisodeError):
+            if own and not self._is_probe_call(self._probe_call):
+                ids = self.control_tokens.encode(self._probe_call)
+                if self._is_probe_call(read_reply(ids, own, self._tokenizer) or ""):
+                    return own
+        return None
+
+    @cached_property
+    def supports_parallel_calls(self) -> bool:
+        chat = [_QUESTION, *_answered(_CALL, _SECOND_CALL)]
+        return self._shows(chat, [_TOOL], also=_SECOND_CALL.arguments["word"])
 
     @cached_property
     def supports_system_role(self) -> bool:
-        with suppress(TemplateError):
-            return bool(self._apply([{"role": "system", "content": "."}, _QUESTION], (), True))
-        return False
+        chats = [_SYSTEM, _QUESTION], [_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP]
+        return all(self._shows(chat, only="system") for chat in chats)
+
+    @cached_property
+    def supports_system_with_tools(self) -> bool:
+        chats = [_SYSTEM, _QUESTION], [_SYSTEM, _QUESTION, *_answered(_CALL)]
+        return self.supports_system_role and all(
+            self._shows(chat, [_TOOL], only="system") for chat in chats
+        )
+
+    @cached_property
+    def _supports_later_system(self) -> bool:
+        second = [_SYSTEM, _LATER_SYSTEM, _QUESTION]
+        later = [_SYSTEM, _QUESTION, _ANSWER, _LATER_SYSTEM, _FOLLOW_UP]
+        return self._shows(second) and self._shows(later)
 
     @cached_property
     def prefill(self) -> str:
         """The open `<think>` tag with which some templates start the reply."""
-        prompt = self._apply([_QUESTION], (), add_generation_prompt=True)
+        prompt = self._apply([_QUESTION])
         return prompt[prompt.rindex("<think>") :] if prompt.rstrip().endswith("<think>") else ""
 
-    def render(self, messages: list[Message], tools: Tools = ()) -> str:
-        """Returns the prompt text for the next reply."""
-        uses_tools = tools or any("tool_calls" in message for message in messages)
-        if uses_tools and not self.supports_tools:
-            messages, tools = _tools_as_text(messages, tools), ()
-        try:
-            return self._apply(messages, tools, add_generation_prompt=True)
-        except TemplateError as error:
-            if len(messages) < 2 or messages[0]["role"] != "system":
-                raise EpisodeError(
-                    f"the chat template refuses the conversation: {error}"
-                ) from error
-        system, first, *rest = messages  # Some templates refuse the system role.
-        merged = first | {"content": f"{system['content']}\n\n{first['content']}"}
-        return self.render([merged, *rest], tools)
+    @cached_property
+    def end_id(self) -> int:
+        """The token with which the template ends a reply, or else the tokenizer's EOS token."""
+        with suppress(EpisodeError):
+            generation_prompt = self._apply([_QUESTION]).partition(_QUESTION["content"])[2]
+            last, between = (
+                self._apply(chat, (), False).partition(_ANSWER["content"])[2]
+                for chat in ([_QUESTION, _ANSWER], [_QUESTION, _ANSWER, _FOLLOW_UP])
+            )
+            between = between.partition(_FOLLOW_UP["content"])[0]
+            last = "" if last == generation_prompt else last
+            # gpt-oss has another token for its last reply. GLM has none, so a reply ends where the
+            # next message starts.
+            for text in _common_start(last, between), last, between:
+                if (found := self._first_token(text)) is not None:
+                    return found
+        return int(self._tokenizer.eos_token_id)
 
-    def write_calls(self, content: str, calls: Sequence[ToolCall]) -> str:
-        """Returns a reply with tool calls in this model's own syntax."""
+    @cached_property
+    def call_end_id(self) -> int:
+        """The token with which the template ends a reply that makes calls."""
         if not self.supports_tools:
-            return write_calls(content, calls)
+            return self.end_id
+        written, found = self._write_natively([_CALL])
+        if found is None:
+            after = self._apply([_QUESTION, *_answered(_CALL)], [_TOOL]).rpartition(written)[2]
+            found = self._first_token(after.partition("ProbeResult")[0])
+        return self.end_id if found is None else found
+
+    def _first_token(self, text: str) -> int | None:
+        """Returns the first control token. Of several in a row, it prefers a declared stop."""
+        tokens = self.control_tokens
+        run = re.search(f"(?:{tokens.pattern.pattern})+", text)
+        ids = [tokens.ids[each] for each in tokens.pattern.findall(run[0] if run else "")]
+        return next((each for each in ids if each in self._stop_ids), ids[0] if ids else None)
+
+    @cached_property
+    def _probe_call(self) -> str:
+        return self._write_natively([_CALL])[0].strip()
+
+    def _is_probe_call(self, reply: str) -> bool:
+        return ToolFormat().parse(reply).calls == (_CALL,)
+
+    def _write_natively(self, calls: Sequence[ToolCall]) -> tuple[str, int | None]:
+        """Returns the calls as the template writes them, and the end token that follows, if any."""
+        before = self._apply([_QUESTION, _ANSWER], [_TOOL], False).partition(_ANSWER["content"])[0]
+        chat = self._apply([_QUESTION, calls_message("", calls, 1)], [_TOOL], False)
+        shared = _common_start(before, chat)
+        if shared != before:  # Two different tags may start alike.
+            shared = re.sub(r"[<\[][^<>\[\]\n]*\Z", "", shared)
+        written, tokens = chat[len(shared) :], self.control_tokens
+        own_end = self.channels.call_end if self.channels else None
+        for token in tokens.pattern.finditer(written):
+            if token[0] == own_end or tokens.ids[token[0]] in {*self._stop_ids, self.end_id}:
+                return written[: token.start()], tokens.ids[token[0]]
+        return written, None
+
+    def _shows(
+        self, chat: list[Message], tools: Tools = (), only: str | None = None, also: str = ""
+    ) -> bool:
+        """Says whether the prompt has the text of every message, or of those of one role."""
+        texts = [message["content"] for message in chat if only in (None, message["role"])]
+        with suppress(EpisodeError):
+            prompt = self._apply(chat, tools)
+            return all(text in prompt for text in [*texts, also])
+        return False
+
+    def _apply(
+        self, chat: list[Message], tools: Tools = (), add_generation_prompt: bool = True
+    ) -> str:
         try:
-            written = self._write_natively(calls)
-        except TemplateError as error:
-            raise EpisodeError(f"the chat template refuses the calls: {error}") from error
-        # A call in bare JSON is a call only if it is the whole reply.
-        return written if written.startswith("{") else "\n".join(filter(None, [content, written]))
-
-    def _write_natively(self, calls: Sequence[ToolCall]) -> str:
-        def chat_ending_in(reply: Message) -> str:
-            return self._apply([_QUESTION, reply], [_PROBE_TOOL], add_generation_prompt=False)
-
-        plain = chat_ending_in({"role": "assistant", "content": _PLACEHOLDER})
-        before = plain.partition(_PLACEHOLDER)[0]
-        written = chat_ending_in(calls_message("", calls, 1)).removeprefix(before.rstrip())
-        for end in self._stop_texts:
-            written = written.partition(end)[0]
-        return written.strip()
-
-    def _apply(self, messages: list[Message], tools: Tools, add_generation_prompt: bool) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(
-                messages,
+            rendered = self._tokenizer.apply_chat_template(
+                chat,
                 tools=list(tools) or None,
+                chat_template=self.source(bool(tools)),
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 enable_thinking=self.thinking,
             )
-        )
-
-
-def _tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
-    """Rewrites tools, calls and results as plain system, user and assistant messages."""
-    plain: list[Message] = []
-    for message in messages:
-        role, content = message["role"], message["content"]
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-        calls = [as_call(call["function"]) for call in message.get("tool_calls", ())]
-        if plain and role == plain[-1]["role"] == "user":
-            plain[-1]["content"] += f"\n{content}"
-        else:
-            plain.append({"role": role, "content": write_calls(content, calls)})
-    if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        content = "\n\n".join([*system, f"Tools:\n{listed}", TOOL_CALL_INSTRUCTION])
-        plain.insert(0, {"role": "system", "content": content})
-    return plain
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise EpisodeError(f"the chat template refuses the conversation: {error}") from error
+        return str(rendered)

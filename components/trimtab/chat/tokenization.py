@@ -8,16 +8,20 @@ from itertools import takewhile
 from transformers import PreTrainedTokenizerBase
 
 from trimtab.chat.arguments import Tools
-from trimtab.chat.formats import ToolFormat
-from trimtab.chat.markup import first_code_block, split_reasoning
+from trimtab.chat.conversations import normalize
+from trimtab.chat.formats import ToolFormat, split_tool_reply
+from trimtab.chat.markup import first_code_block
+from trimtab.chat.response_templates import read_reply
 from trimtab.chat.settings import PromptSettings
 from trimtab.chat.templates import ChatTemplate
 from trimtab.chat.tool_calls import write_calls
 from trimtab.episodes import Ids, Message, Row, Tokens, ToolCall, Turn
-from trimtab.errors import SettingsError
+from trimtab.errors import EpisodeError, SettingsError
 from trimtab.utils.hashing import digest
 
 _MAX_RESULT_TOKENS = 256
+_CHUNK_CHARACTERS = 2**16
+_ENCODING_VERSION = 2  # Raise it when the same tokenizer starts to give other ids for a turn.
 
 
 class ChatTokenizer:
@@ -26,7 +30,8 @@ class ChatTokenizer:
     Args:
         tokenizer: The model's tokenizer.
         prompt: The `prompt` section, which gives the reply format and whether to think.
-        stop_ids: The tokens that end a reply, besides the tokenizer's EOS token.
+        stop_ids: The tokens that end a reply, besides the tokenizer's EOS token and the tokens
+            with which the template ends one.
     """
 
     def __init__(
@@ -38,44 +43,109 @@ class ChatTokenizer:
         if tokenizer.eos_token_id is None:
             raise SettingsError("The model's tokenizer has no end token, so no reply could end.")
         self.tokenizer = tokenizer
-        self.end_id: int = tokenizer.eos_token_id
-        self.stop_ids = frozenset({self.end_id, *stop_ids})
+        declared = {tokenizer.eos_token_id, *stop_ids}
+        self.template = template = ChatTemplate(tokenizer, prompt.thinking, declared)
         self._format, self._thinking = prompt.format, prompt.thinking
-        ends = {self._decode([each]) for each in self.stop_ids} - {""}
-        self.template = ChatTemplate(tokenizer, prompt.thinking, ends)
+        self._has_history = prompt.history == "all" and prompt.format != "code"
+        self._control_tokens, self.end_id = template.control_tokens, template.end_id
+        call_ends = [template.call_end_id] if prompt.format == "tools" else []
+        self.stop_ids = frozenset({*declared, self.end_id, *call_ends})
         # The episodes of a group ask for the same prompts over and over.
         self._encode_json = lru_cache(maxsize=1024)(self._encode_chat)
+
+    def check(self) -> None:
+        """Raises a SettingsError if the template cannot show the prompts of this reply format."""
+        self.template.check(self._has_history)
+        if self._format == "tools":
+            try:
+                self.call_opening(None)
+            except EpisodeError as error:
+                raise SettingsError(f"The model cannot call tools, since {error}.") from error
 
     @cached_property
     def hash(self) -> str:
         """A hash that changes whenever the same messages would encode to other ids."""
-        tokenizer = self.tokenizer
-        return digest(
-            [tokenizer.get_vocab(), tokenizer.chat_template, self._thinking, self._format]
-        )
+        vocabulary, template = self.tokenizer.get_vocab(), self.tokenizer.chat_template
+        return digest([vocabulary, template, self._thinking, self._format, _ENCODING_VERSION])
 
     def encode(self, text: str) -> Ids:
-        """Encodes plain text, without adding special tokens."""
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+        """Encodes text as it is. A control token that it spells becomes that token."""
+        return self._control_tokens.encode(text)
 
     def encode_prompt(self, messages: Sequence[Message], tools: Tools = ()) -> Ids:
-        """Encodes a conversation as the prompt for the next reply."""
+        """Encodes a conversation as the prompt for the next reply.
+
+        Text in the messages and the tools stays text, even where it spells a control token.
+
+        Raises:
+            EpisodeError: The chat template cannot show this conversation.
+        """
         return self._encode_json(json.dumps([messages, tools]))
 
-    def encode_reply(self, text: str) -> Ids:
-        """Encodes a reply as the model would have sampled it, with any EOS token."""
-        if self._format == "tools" and (parsed := ToolFormat().parse(text)).calls:
-            text = self.template.write_calls(parsed.content, parsed.calls)
-        if self._prefill:
-            reasoning, rest = split_reasoning(text)
-            reasoning = reasoning.lstrip().removeprefix("<think>").lstrip("\n")
-            text = (reasoning + rest) if reasoning else f"\n</think>\n\n{rest}"
-        ids = self.encode(text)
-        return ids if self._format == "code" and first_code_block(text) else (*ids, self.end_id)
+    def encode_prompt_within(
+        self, messages: Sequence[Message], tools: Tools, max_tokens: int
+    ) -> Ids | None:
+        """Works like `encode_prompt`, but returns None for a prompt of more than `max_tokens`.
+
+        A prompt that is far too long is refused without tokenizing all of it.
+        """
+        if len(json.dumps([messages, tools])) > _CHUNK_CHARACTERS:
+            rendered = self._render(messages[: self._templated(messages)], tools)
+            if self.is_far_longer(rendered, max_tokens):
+                return None
+        prompt = self.encode_prompt(messages, tools)
+        return prompt if len(prompt) <= max_tokens else None
+
+    def is_far_longer(self, text: str, max_tokens: int) -> bool:
+        """Says whether a text has over twice `max_tokens`, and stops tokenizing once it knows."""
+        count = 0
+        for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
+            count += len(self.encode(_checked(text[end - _CHUNK_CHARACTERS : end])))
+            if count > 2 * max_tokens:
+                return True
+        return False
+
+    def encode_reply(self, text: str, tools: Tools = ()) -> Ids:
+        """Encodes a reply as the model would have sampled it, with any end token.
+
+        Args:
+            text: The reply, as a `Turn` stores it.
+            tools: The schemas that give the arguments of its calls their types.
+
+        Raises:
+            EpisodeError: The model's syntax cannot express the reply's calls.
+        """
+        tokens, text = self._control_tokens, _checked(text)
+        if self._format != "tools":
+            ids = self.encode(tokens.escape_reply(text))
+            return ids if self._format == "code" and first_code_block(text) else (*ids, self.end_id)
+        parsed = ToolFormat().parse(text, tools)
+        if not parsed.calls:
+            text, channels = tokens.escape_reply(text), self.template.channels
+            text = channels.write(text, "") if channels else text
+            return (*self._encode_after_prefill(text), self.end_id)
+        calls = [ToolCall(**tokens.escape(vars(call))) for call in parsed.calls]
+        written = self.template.write_calls(tokens.escape_reply(parsed.content), calls)
+        ids = (*self._encode_after_prefill(written), self.template.call_end_id)
+        # A template may leave out a second call, and an argument may hold the tag that closes it.
+        read = ToolFormat().parse(self.decode_reply(ids[:-1]), tools).calls
+        if len(read) != len(calls) or not all(map(self._is_same_call, parsed.calls, read)):
+            raise EpisodeError(
+                "the chat template cannot write these calls so that they read back: "
+                f"{', '.join(map(str, parsed.calls)):.200}"
+            )
+        return ids
 
     def decode_reply(self, ids: Ids) -> str:
-        """Decodes a sampled reply, without its stop token."""
-        return self._prefill + self._decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+        """Decodes a sampled reply, without its stop token, into the text that a `Turn` stores."""
+        ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+        text = self._prefill + self._decode(ids)
+        if self._format != "tools" or not (response_template := self.template.response_template):
+            return text
+        if (read := read_reply(ids, response_template, self.tokenizer, self._prefill)) is not None:
+            return read
+        # The parser knows the channels' tokens. For other syntaxes, an open tag marks the failure.
+        return text if self.template.channels else f"{text}<tool_call>"
 
     def call_opening(self, name: str | None) -> Ids:
         """Returns the ids that, appended to a prompt, force the reply to be a tool call.
@@ -100,7 +170,7 @@ class ChatTokenizer:
 
     def tokens_for(self, messages: Sequence[Message], tools: Tools, reply: str) -> Tokens:
         """Encodes a prompt and a reply that the model did not sample. Its log-probs are 0."""
-        ids = self.encode_reply(reply)
+        ids = self.encode_reply(reply, tools)
         return Tokens(self.hash, self.encode_prompt(messages, tools), ids, (0.0,) * len(ids))
 
     def row(self, turn: Turn) -> Row:
@@ -118,31 +188,68 @@ class ChatTokenizer:
     @property
     def prompt_ending(self) -> tuple[str, str]:
         """The text to remove from the end of the template's prompt, and the text to append."""
-        prefill = self.template.prefill
+        prefill, channels = self.template.prefill, self.template.channels
+        if channels and self._format != "tools":
+            return "", channels.answer_opening
+        if channels and self._thinking:  # After a tool result, some templates open the channel.
+            return channels.reasoning[0], ""
+        if channels and channels.answer_opening:  # gpt-oss has no switch for its reasoning.
+            return "", "".join(channels.reasoning)
         if not prefill or (self._thinking and self._format != "tags"):
             return "", ""
         return (prefill, "") if self._thinking else ("", "\n</think>\n\n")
 
-    def _render(self, messages: list[Message], tools: Tools) -> str:
+    def _render(self, messages: Sequence[Message], tools: Tools) -> str:
+        if self._format == "tools" and (channels := self.template.channels):
+            messages = list(map(channels.for_template, normalize(messages)))
         cut, added = self.prompt_ending
         return self.template.render(messages, tools).removesuffix(cut) + added
+
+    def _encode_after_prefill(self, text: str) -> Ids:
+        if self._prefill:
+            reasoning, rest = split_tool_reply(text)
+            reasoning = reasoning.lstrip().removeprefix("<think>").lstrip("\n")
+            text = (reasoning + rest) if reasoning else f"\n</think>\n\n{rest}"
+        return self.encode(text)
+
+    def _is_same_call(self, written: ToolCall, read: ToolCall) -> bool:
+        """Compares names and texts. Other types cannot be told apart without a schema."""
+        if (written.name, written.arguments.keys()) != (read.name, read.arguments.keys()):
+            return False
+        pairs = ((value, read.arguments[key]) for key, value in written.arguments.items())
+        texts = ((a, b) for a, b in pairs if isinstance(a, str) and isinstance(b, str))
+        # The tokenizer may normalize Unicode.
+        return all(a == b or self.encode(a) == self.encode(b) for a, b in texts)
 
     def _decode(self, ids: Sequence[int]) -> str:
         # Special tokens stay: some models count their think tags among them.
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
+    def _templated(self, messages: Sequence[Message]) -> int:
+        """Returns how many of the first messages go through the chat template."""
+        roles = [message["role"] for message in messages]
+        is_continued = self._format == "code" and "assistant" in roles
+        return roles.index("assistant") if is_continued else len(roles)
+
     def _encode_chat(self, as_json: str) -> Ids:
         messages, tools = json.loads(as_json)
-        roles = [message["role"] for message in messages]
-        if self._format != "code" or "assistant" not in roles:
-            return self.encode(self._render(messages, tools))
+        if (first := self._templated(messages)) == len(messages):
+            return self.encode(_checked(self._render(messages, tools)))
         # The code format is one continuous reply, with each result written into it.
-        first = roles.index("assistant")
-        ids = self.encode_prompt(messages[:first])
+        ids, tokens = self.encode_prompt(messages[:first]), self._control_tokens
         for message in messages[first:]:
-            piece = self.encode(message["content"])
-            if message["role"] != "assistant":
-                ids += self.encode("\n")
-                piece = piece[:_MAX_RESULT_TOKENS] + self.encode("\n")
-            ids += piece
+            if message["role"] == "assistant":
+                ids += self.encode(tokens.escape_reply(message["content"]))
+            else:
+                result = self.encode(tokens.escape(message["content"][:_CHUNK_CHARACTERS]))
+                ids += self.encode("\n") + result[:_MAX_RESULT_TOKENS] + self.encode("\n")
         return ids
+
+
+def _checked(text: str) -> str:
+    """Returns the text, unless it has a lone surrogate, on which a tokenizer raises a TypeError."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise EpisodeError(f"the text is not valid Unicode: {error.reason}") from error
+    return text

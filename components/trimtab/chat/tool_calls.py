@@ -9,7 +9,7 @@ from trimtab.episodes import Message, ToolCall
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _MISTRAL = "[TOOL_CALLS]"
-CALL_OPENING = re.compile(f"{_OPEN}|{re.escape(_MISTRAL)}")
+_CALL_OPENING = re.compile(f"{_OPEN}|{re.escape(_MISTRAL)}")
 _BARE = re.compile(r'\s*(?:<\|python_tag\|>)?\s*(\{\s*"(?:name|type)".*"parameters".*)', re.DOTALL)
 _MISTRAL_NAMED = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](.*)", re.DOTALL)
 # In these two syntaxes, Qwen's XML and GLM's, a name is followed by arguments without quotes.
@@ -32,7 +32,7 @@ def read_calls(text: str, tools: Tools = ()) -> tuple[str, tuple[ToolCall, ...]]
         text: A reply without its reasoning.
         tools: The schemas that give the arguments their types.
     """
-    opening = CALL_OPENING.search(text)
+    opening = _CALL_OPENING.search(text)
     if bare := _BARE.match(text):
         content, bodies = "", [bare[1]]
     elif opening and opening[0] == _MISTRAL:
@@ -99,12 +99,16 @@ def write_calls(content: str, calls: Sequence[ToolCall]) -> str:
     return "\n".join(filter(None, [content, *blocks]))
 
 
+def call_id(position: int, index: int) -> str:
+    """Returns an id of exactly nine letters and digits, which some templates require."""
+    return f"c{position:04d}{index:04d}"
+
+
 def calls_message(content: str, calls: Sequence[ToolCall], position: int) -> Message:
     """Builds the assistant message at a `position` in the chat, with an id for each call."""
-    # Some templates require ids of exactly nine characters.
     listed = [
         {
-            "id": f"c{position:04d}{index:04d}",
+            "id": call_id(position, index),
             "type": "function",
             "function": {"name": call.name, "arguments": dict(call.arguments)},
         }

@@ -10,7 +10,7 @@ from trimtab.chat.formats import TagFormat
 from trimtab.chat.prompts import PromptBuilder
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.datasets.importers import Rejection, import_logs
-from trimtab.episodes import Episode, Group, StopReason, Task, Turn
+from trimtab.episodes import Episode, Group, Row, StopReason, Task, Turn
 from trimtab.errors import DataError, EpisodeError
 from trimtab.rollout.groups import EpisodeCache, GroupRollouts
 from trimtab.rollout.settings import CollectSettings, RolloutSettings
@@ -23,6 +23,10 @@ _HINTS = {
     "crashed": "The agent crashed on the replies. Run `trimtab check-env` to see where.",
     "prompt_too_long": "Raise rollout.max_prompt_tokens, or lower prompt.history.",
     "reply_too_long": "Raise rollout.max_reply_tokens.",
+    "refused_by_template": (
+        "The model's chat template cannot write these turns. If it takes one call at a time, set "
+        "parallel_tool_calls to false in collect.teacher.options."
+    ),
     "bad_format": (
         "Set collect.constrained to true or collect.source to expert, or raise "
         "rollout.max_reply_tokens. For replies with Thought: and Action:, set collect.replies."
@@ -115,10 +119,14 @@ def _rejection_reason(episode: Episode, settings: CollectSettings) -> str | None
         return "error" if episode.is_error else "crashed"
     if episode.stop_reason is StopReason.PROMPT_LIMIT:
         return "prompt_too_long"
+    if episode.stop_reason is StopReason.TEMPLATE_LIMIT:
+        return "refused_by_template"
     if not episode.turns:
         return "failed"
     if not valid or valid < settings.min_valid_share * len(episode.turns):
-        return "bad_format"
+        invalid = [turn for turn in episode.turns if not turn.valid]
+        is_cut = all(turn.stop_reason is StopReason.REPLY_LIMIT for turn in invalid)
+        return "reply_too_long" if is_cut and not any(t.tokens for t in invalid) else "bad_format"
     if settings.require_success and not episode.success:
         return "failed"
     if settings.min_score is not None and episode.score < settings.min_score:
@@ -169,25 +177,51 @@ class LogCollector:
             return Rejection(line, "refused_by_template", str(error))
         if any(turn.stop_reason is StopReason.PROMPT_LIMIT for turn in prepared.turns):
             prepared = replace(prepared, stop_reason=StopReason.PROMPT_LIMIT)
-        reason = _rejection_reason(prepared, self.settings)
-        return Rejection(line, reason) if reason else _mark_trainable_turns(prepared)
+        if not (reason := _rejection_reason(prepared, self.settings)):
+            return _mark_trainable_turns(prepared)
+        faults = (turn.invalid_reason for turn in prepared.turns if turn.invalid_reason)
+        return Rejection(line, reason, next(faults, "") if reason == "bad_format" else "")
 
     def _prepare_turn(self, turn: Turn) -> Turn:
         """Tokenizes a logged turn, adding the run's system message and tools if it has none."""
         system = {"role": "system", "content": self.prompts.system}
-        has_system = turn.messages[0]["role"] == "system" or not self.prompts.system
-        turn = replace(
-            turn,
-            messages=turn.messages if has_system else (system, *turn.messages),
-            tools=turn.tools or self.prompts.tools,
-            valid=turn.valid and self.prompts.format.parse(turn.reply).well_formed,
-            tokens=None,
-        )
+        has_system = turn.messages[0]["role"] in ("system", "developer") or not self.prompts.system
+        messages = turn.messages if has_system else (system, *turn.messages)
+        tools = turn.tools or self.prompts.tools
+        reason = turn.invalid_reason or self.prompts.format.parse(turn.reply, tools).invalid_reason
+        turn = replace(turn, messages=messages, tools=tools, tokens=None)
+        turn = replace(turn, valid=turn.valid and not reason, invalid_reason=reason)
         if not (turn.train and turn.valid):
             return turn
-        tokens = self.chat_tokenizer.tokens_for(turn.messages, turn.tools, turn.reply)
-        if len(tokens.prompt) > self.limits.max_prompt_tokens:
+        tokenizer, limits = self.chat_tokenizer, self.limits
+        if tokenizer.encode_prompt_within(messages, tools, limits.max_prompt_tokens) is None:
             return replace(turn, stop_reason=StopReason.PROMPT_LIMIT)
-        if len(tokens.reply) > self.limits.max_reply_tokens:
-            return replace(turn, stop_reason=StopReason.REPLY_LIMIT)
-        return replace(turn, tokens=tokens)
+        if not tokenizer.is_far_longer(turn.reply, limits.max_reply_tokens):
+            tokens = tokenizer.tokens_for(messages, tools, turn.reply)
+            if len(tokens.reply) <= limits.max_reply_tokens:
+                return replace(turn, tokens=tokens)
+        return replace(turn, stop_reason=StopReason.REPLY_LIMIT)
+
+
+def training_rows(
+    episodes: Sequence[Episode], chat_tokenizer: ChatTokenizer, callback: Callback = NO_CALLBACK
+) -> list[Row]:
+    """Returns a row for each trained turn, and says if the template cannot write some episodes.
+
+    That can happen when the model is not the one that the demonstrations were collected for.
+    """
+    rows, errors = list[Row](), list[str]()
+    for episode in episodes:
+        try:
+            rows += [chat_tokenizer.row(turn) for turn in episode.turns if turn.train]
+        except EpisodeError as error:
+            errors.append(f"task {episode.task_id}: {error}")
+    if errors:
+        message = (
+            f"The model's chat template cannot write {len(errors)} of {len(episodes)} "
+            f"demonstrations, so they are left out. The first is {errors[0]}"
+        )
+        if not rows:
+            raise DataError(message)
+        callback.on_message(message)
+    return rows

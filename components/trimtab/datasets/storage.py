@@ -36,6 +36,7 @@ SCHEMA = pa.schema(
         "actions": pa.list_(pa.string()),
         "rewards": _NAMED_VALUES,
         "valid": pa.bool_(),
+        "invalid_reason": pa.string(),
         "stop_reason": pa.string(),
         "train": pa.bool_(),
         "policy_version": pa.int64(),
@@ -45,6 +46,8 @@ SCHEMA = pa.schema(
         "logprobs": pa.list_(pa.float64()),
     }
 )
+OPTIONAL = ("invalid_reason",)
+"""The columns that the files of the first release lack."""
 NULLABLE = ("error", "policy_version", "tokenizer", "prompt_ids", "reply_ids", "logprobs")
 
 
@@ -138,6 +141,7 @@ def _episode_to_rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
             "actions": turn.actions,
             "rewards": _to_pairs(turn.rewards),
             "valid": turn.valid,
+            "invalid_reason": turn.invalid_reason,
             "stop_reason": turn.stop_reason.value,
             "train": turn.train,
             "policy_version": turn.policy_version,
@@ -176,4 +180,5 @@ def _row_to_turn(row: dict[str, Any]) -> Turn:
         policy_version=row["policy_version"],
         train=row["train"],
         tools=tuple(json.loads(row["tools"])),
+        invalid_reason=row.get("invalid_reason") or "",
     )

@@ -7,6 +7,7 @@ them makes those stages rerun.
 import json
 import math
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,20 +24,23 @@ from great_expectations.expectations.expectation import Expectation
 from trimtab.algorithms.filters import is_flat
 from trimtab.chat.formats import ReplyFormat
 from trimtab.datasets.settings import DemoThresholds, RolloutThresholds
-from trimtab.datasets.storage import NULLABLE, SCHEMA, read_table
+from trimtab.datasets.storage import NULLABLE, OPTIONAL, SCHEMA, read_table
 from trimtab.datasets.verdicts import DOCS_NAME, Finding
 from trimtab.episodes import Group, StopReason
 from trimtab.rollout.settings import CollectSettings, RolloutSettings
-from trimtab.utils.files import atomic_write
+from trimtab.utils.files import atomic_write, write_jsonl
 
 Suite = dict[str, Expectation]
 
-_TEXT_COLUMNS = ("reply", "error")
+INVALID_REPLIES = f"{DOCS_NAME}/invalid_replies.jsonl"
+
+_TEXT_COLUMNS = ("reply", "error", "invalid_reason")
 _MAX_EXAMPLES = 3
-_EXAMPLE_WIDTH = 80
+_EXAMPLE_WIDTH = 120
 
 _DEMO_COLUMNS = ("episode", "turn", "task_id", "reply")
-_REQUIRED_COLUMNS = [name for name in SCHEMA.names if name not in NULLABLE]
+_COLUMNS = [name for name in SCHEMA.names if name not in OPTIONAL]
+_REQUIRED_COLUMNS = [name for name in _COLUMNS if name not in NULLABLE]
 _DERIVED_COLUMNS = [
     "flaw",
     "well_formed",
@@ -46,7 +50,7 @@ _DERIVED_COLUMNS = [
     "held_out",
 ]
 
-_ROLLOUT_COLUMNS = ("task_id", "reply", "error", "returns")
+_ROLLOUT_COLUMNS = ("task_id", "reply", "invalid_reason", "error", "returns")
 _ROLLOUT_FLAGS = ("valid", "reply_cut", "prompt_too_long", "failed", "has_contrast")
 
 
@@ -71,11 +75,11 @@ class DemoSuite:
         """
         table = read_table(path)
         schema = gxe.ExpectTableColumnsToMatchSet(
-            column_set=SCHEMA.names, exact_match=False, description="Every column is there."
+            column_set=_COLUMNS, exact_match=False, description="Every column is there."
         )
         suite: Suite = {"schema": schema}
         frame = table.to_pandas()
-        if set(SCHEMA.names) <= set(frame) and self.collect.source != "none":
+        if set(_COLUMNS) <= set(frame) and self.collect.source != "none":
             derived = pd.DataFrame(
                 map(self._derived_columns, table.to_pylist()), columns=_DERIVED_COLUMNS
             )
@@ -225,7 +229,30 @@ def check_rollouts(
             mostly=thresholds.min_contrast,
         ),
     }
-    return _run_suite(frame, suite, folder, _ROLLOUT_COLUMNS, show_text)
+    findings = _run_suite(frame, suite, folder, _ROLLOUT_COLUMNS, show_text)
+    if not findings["valid_format"].passed:
+        findings["valid_format"].observed += f". {count_invalid_reasons(groups)}"
+    write_jsonl(folder / INVALID_REPLIES, _invalid_replies(groups, show_text))
+    return findings
+
+
+def count_invalid_reasons(groups: Sequence[Group]) -> str:
+    """Says how many turns were invalid for each kind of reason, or nothing if all are valid."""
+    kinds = Counter(row["reason"] for row in _invalid_replies(groups, show_text=False))
+    return " ".join(f"{kind} ({count})." for kind, count in kinds.most_common())
+
+
+def _invalid_replies(groups: Sequence[Group], show_text: bool) -> Iterator[dict[str, Any]]:
+    for group in groups:
+        for index, episode in enumerate(group.episodes):
+            for number, turn in enumerate(episode.turns):
+                if turn.valid:
+                    continue
+                # What follows the colon may quote the reply.
+                kind = turn.invalid_reason.partition(":")[0].rstrip(".") or "No reason was given"
+                place = {"task_id": group.task.id, "episode": index, "turn": number}
+                text = {"reason": turn.invalid_reason or kind, "reply": turn.reply}
+                yield place | (text if show_text else {"reason": kind})
 
 
 def _rollout_rows(group: Group) -> Iterator[dict[str, Any]]:
@@ -242,7 +269,10 @@ def _rollout_rows(group: Group) -> Iterator[dict[str, Any]]:
         }
         for turn in episode.turns:
             is_truncated = turn.stop_reason is StopReason.REPLY_LIMIT
-            yield task | {"reply": turn.reply, "valid": turn.valid, "reply_cut": is_truncated}
+            # The last turn of a failed episode may never have been judged.
+            valid = None if episode.is_error else turn.valid
+            text = {"reply": turn.reply, "invalid_reason": turn.invalid_reason or None}
+            yield task | text | {"valid": valid, "reply_cut": is_truncated}
 
 
 def _expect_flag(column: str, value: bool, description: str, mostly: float = 1.0) -> Expectation:

@@ -67,7 +67,11 @@ class Observation:
 
 @dataclass(frozen=True)
 class Step:
-    """Holds the result of one action."""
+    """Holds the result of one action.
+
+    Rewards and the score must be finite numbers, and the flags booleans, 0 or 1. Anything else,
+    such as the text "False", ends the episode in an error.
+    """
 
     observation: Observation
     """What the model sees next."""
@@ -193,8 +197,9 @@ class Environment(ABC):
     def tools(self) -> Sequence[Callable[..., Any]]:
         """Returns the functions that the model may call as tools.
 
-        Each needs typed arguments and a docstring, from which its schema is built. It returns
-        text, a value that JSON can hold, or a Step to give a reward or end the episode.
+        Each needs typed arguments and a docstring, from which its schema is built. It may also be
+        a `functools.partial` or a callable object. It returns text, a value that JSON can hold, or
+        a Step to give a reward or end the episode.
         """
         return ()
 

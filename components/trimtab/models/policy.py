@@ -58,6 +58,10 @@ class Policy:
             use_cpu_linear(model)
         stop_ids = stop_ids_of(model.generation_config)
         chat_tokenizer = ChatTokenizer(tokenizer, prompt, stop_ids)
+        chat_tokenizer.check()
+        if added := sorted(chat_tokenizer.stop_ids - {*stop_ids}):
+            # An export must stop where the template ends a turn, whatever serves it.
+            model.generation_config.eos_token_id = [*stop_ids, *added]
         policy = cls(model, chat_tokenizer, logprob_model, prompt, compute)
         if policy.wants_gpu_kernels:
             enable_gpu_kernels(logprob_model)

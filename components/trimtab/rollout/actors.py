@@ -229,9 +229,14 @@ def check_context(config: PretrainedConfig, limits: RolloutSettings) -> None:
 
 def reply_from_text(
     text: str, request: ActorRequest, chat_tokenizer: ChatTokenizer, limits: RolloutSettings
-) -> Reply:
+) -> Response:
     """Tokenizes a reply that the model did not sample. One that is too long gets no tokens."""
-    tokens = chat_tokenizer.tokens_for(request.messages, request.tools, text)
+    try:
+        if chat_tokenizer.is_far_longer(text, limits.max_reply_tokens):
+            return Reply(text, StopReason.REPLY_LIMIT)
+        tokens = chat_tokenizer.tokens_for(request.messages, request.tools, text)
+    except EpisodeError:
+        return StopReason.TEMPLATE_LIMIT
     fits = len(tokens.reply) <= limits.max_reply_tokens
     return Reply(text, tokens=tokens) if fits else Reply(text, StopReason.REPLY_LIMIT)
 
@@ -241,10 +246,13 @@ def _encode_prompt(
 ) -> Ids | Response:
     """Returns the prompt's token ids, or the reason why it can get no reply."""
     try:
-        prompt = _prompt_ids(request, chat_tokenizer)
+        opening = _call_opening(request, chat_tokenizer)
+        prompt = chat_tokenizer.encode_prompt_within(
+            request.messages, request.tools, limits.max_prompt_tokens - len(opening)
+        )
     except EpisodeError as error:
         return error
-    return prompt if len(prompt) <= limits.max_prompt_tokens else StopReason.PROMPT_LIMIT
+    return StopReason.PROMPT_LIMIT if prompt is None else prompt + opening
 
 
 def _prompt_ids(request: ActorRequest, chat_tokenizer: ChatTokenizer) -> Ids:

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 from trimtab.chat.formats import ParsedReply
 from trimtab.envs.contract import Environment, Observation, Step, temporary_env
-from trimtab.envs.tools import Toolbox
+from trimtab.envs.tools import Toolbox, refuse_call
 from trimtab.episodes import Episode, Task, ToolCall
 from trimtab.errors import EpisodeError, SettingsError
 from trimtab.rollout.rewards import RewardsByName, as_reward, call_functions
@@ -28,8 +28,8 @@ class TurnResult:
     """The actions and tool calls that were run."""
     rewards: dict[str, float] = field(default_factory=dict)
     tool_results: list[str] = field(default_factory=list)
-    admissible: bool = True
-    """Whether every action was admissible and every tool call valid."""
+    invalid_reason: str = ""
+    """What was wrong with the first inadmissible action or invalid tool call."""
 
 
 class WorkerFactory(Protocol):
@@ -101,20 +101,21 @@ class EnvRunner:
             skip_unknown: Whether to skip an inadmissible action, instead of passing it to `step`.
         """
         result = TurnResult(self._last_step)
-        if parsed.error:
+        if parsed.error and not parsed.calls:
             result.last_step = replace(self._last_step, observation=Observation(parsed.error))
-        for call in parsed.calls:
+        for call, error in zip(parsed.calls, parsed.call_errors, strict=False):
             if not result.last_step.done:
-                step, is_valid = self._toolbox.call(call)
-                self._record_step(step, str(call), is_valid, result)
+                step, reason = refuse_call(error) if error else self._toolbox.call(call)
+                self._record_step(step, str(call), reason, result)
                 result.tool_results.append(result.last_step.observation.text)
         for action in parsed.actions:
             match = self._match_action(action)
-            if match is None and skip_unknown:
-                result.admissible = False
+            reason = f"The action is not admissible: {action!r:.80}." if match is None else ""
+            if reason and skip_unknown:
+                result.invalid_reason = result.invalid_reason or reason
             elif not result.last_step.done:
                 step = self._env.step(match or action)
-                self._record_step(step, match or action, match is not None, result)
+                self._record_step(step, match or action, reason, result)
         return result
 
     def finish(self, episode: Episode | None) -> RewardsByName:
@@ -140,7 +141,7 @@ class EnvRunner:
             return reward
         return {} if reward == 0 and "env" not in self._env.reward_names else {"env": reward}
 
-    def _record_step(self, step: Step, action: str, admissible: bool, result: TurnResult) -> None:
+    def _record_step(self, step: Step, action: str, reason: str, result: TurnResult) -> None:
         if not isinstance(step, Step):
             raise EpisodeError(f"step() returned {type(step).__name__}, and should return a Step")
         for name, value in self._rewards_by_name(step.reward).items():
@@ -148,14 +149,32 @@ class EnvRunner:
                 raise EpisodeError(f"both the environment and `rewards` define '{name}'")
             result.rewards[name] = result.rewards.get(name, 0.0) + as_reward(name, value)
         result.actions.append(action)
-        result.admissible &= admissible
+        result.invalid_reason = result.invalid_reason or reason
+        void = _as_flag("void", step.void)
         result.last_step = self._last_step = Step(
             observation=_check_observation(step.observation, "A Step holds"),
-            done=bool(step.done or step.void),
-            success=bool(step.success),
-            score=None if step.score is None else as_reward("score", step.score),
-            void=bool(step.void),
+            done=_as_flag("done", step.done) or void,
+            success=_as_flag("success", step.success),
+            score=None if step.score is None else _as_score(step.score),
+            void=void,
         )
+
+
+def _as_flag(name: str, value: Any) -> bool:
+    """Accepts None, and 0 or 1 of any numeric type. `bool` would take "False" and NaN as true."""
+    if value is None:
+        return False
+    if isinstance(value, SupportsFloat) and not isinstance(value, str | bytes):
+        with suppress(TypeError, ValueError, RuntimeError):
+            if float(value) in (0, 1):
+                return bool(value)
+    raise EpisodeError(f"A Step's `{name}` is {value!r:.80}, and should be True or False")
+
+
+def _as_score(value: Any) -> float:
+    with suppress(EpisodeError, TypeError):
+        return as_reward("score", value)
+    raise EpisodeError(f"A Step's `score` is {value!r:.80}, and should be a finite number or None")
 
 
 def _check_observation(observation: object, source: str) -> Observation:

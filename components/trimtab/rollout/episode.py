@@ -8,6 +8,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trimtab.chat.formats import why_invalid
 from trimtab.chat.prompts import PromptBuilder, PromptObservation
 from trimtab.envs.contract import Observation, Step
 from trimtab.episodes import Episode, StopReason, Task, Turn
@@ -113,13 +114,14 @@ def _act(
 ) -> Generator[EnvCall, TurnResult, None]:
     """Runs the actions in the turn's reply, and advances `state` past the turn."""
     settings, limit = config.prompts.settings, _actions_left(config, state)
-    parsed = config.prompts.format.parse(turn.reply)
+    parsed = config.prompts.format.parse(turn.reply, turn.tools)
     parsed = replace(parsed, actions=parsed.actions[:limit], calls=parsed.calls[:limit])
     earlier = state.turns
     state.turns = (*earlier, turn)  # Recorded now, so that its tokens count if the call fails.
     result = yield EnvCall("act", (parsed, settings.actions_per_turn > 1))
-    valid = parsed.well_formed and result.admissible
-    turn = replace(turn, actions=tuple(result.actions), rewards=result.rewards, valid=valid)
+    reason = why_invalid(config.prompts.format, parsed, turn.stop_reason) or result.invalid_reason
+    turn = replace(turn, actions=tuple(result.actions), rewards=result.rewards)
+    turn = replace(turn, valid=not reason, invalid_reason=reason)
     state.turns, state.last_step = (*earlier, turn), result.last_step
 
     observation, tool_results = result.last_step.observation, tuple(result.tool_results)

@@ -3,9 +3,9 @@
 from contextlib import ExitStack
 
 from trimtab.callbacks import CallbackList
+from trimtab.datasets.demonstrations import training_rows
 from trimtab.datasets.storage import read_episodes
 from trimtab.datasets.verdicts import require_passed
-from trimtab.episodes import turns_of
 from trimtab.models.weights import export
 from trimtab.stages.context import Context
 from trimtab.training.engines.base import make_engine
@@ -19,7 +19,7 @@ def run(context: Context) -> None:
     with context.training_run("sft") as (tracker, checkpoints), ExitStack() as cleanup:
         build = context.build.resuming(checkpoints.folder)
         policy = build.initial_policy()
-        rows = [policy.chat_tokenizer.row(turn) for turn in turns_of(demos) if turn.train]
+        rows = training_rows(demos, policy.chat_tokenizer, context.callback)
         if rows:
             callback = CallbackList(tracker, context.callback)
             callback.on_episodes("demonstrations", demos)

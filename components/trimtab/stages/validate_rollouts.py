@@ -1,6 +1,6 @@
 """Stops the pipeline before RL if the warm start's rollouts would give no learning signal."""
 
-from trimtab.datasets.validation import check_rollouts
+from trimtab.datasets.validation import INVALID_REPLIES, check_rollouts, count_invalid_reasons
 from trimtab.datasets.verdicts import write_verdict
 from trimtab.stages.context import Context
 from trimtab.utils.hashing import derive_seed
@@ -19,5 +19,8 @@ def run(context: Context) -> None:
     )
     folder = workspace.validation("rollouts")
     findings = check_rollouts(groups, thresholds, folder, settings.tracking.episode_text)
+    if reasons := count_invalid_reasons(groups):
+        listed = (folder / INVALID_REPLIES).relative_to(workspace.root)
+        context.callback.on_message(f"Some replies were invalid. {reasons} They are in {listed}.")
     write_verdict(folder, workspace.model("sft"), findings)
     context.callback.on_message(f"The warm start's rollouts met all {len(findings)} expectations.")

@@ -36,16 +36,27 @@ _LOG_FIXES = (
     "`label: false` were ignored."
 )
 _GRADING_FIXES = "The maths and SQL environments misgraded some numbers, percentages and units."
+_CHAT_FIXES = (
+    "Text that spelled a control token became that token, some chat templates lost the system "
+    "message, the end of a turn or a second call, or showed the day's date, and a tool call that "
+    "was broken or cut off could count as valid."
+)
 
 # To raise a stage's version, append a sentence to its `fixes`.
 VERSIONS = {
     "tasks": StageVersion("data/tasks/test.jsonl", (_TASK_FIXES,)),
-    "collect": StageVersion("reports/collect.json", (f"{_LOG_FIXES} {_GRADING_FIXES}",)),
+    "collect": StageVersion(
+        "reports/collect.json", (f"{_LOG_FIXES} {_GRADING_FIXES} {_CHAT_FIXES}",)
+    ),
     "validate_demos": StageVersion("reports/validation/demos/docs/stage.json"),
-    "sft": StageVersion("models/sft/trimtab.json", (_MODEL_FIXES,)),
-    "validate_rollouts": StageVersion("reports/validation/rollouts/docs/stage.json"),
-    "rl": StageVersion("reports/rl_summary.json", (f"{_GRADING_FIXES} {_MODEL_FIXES}",)),
-    "evaluate": StageVersion("reports/evaluation.json", (_GRADING_FIXES,)),
+    "sft": StageVersion("models/sft/trimtab.json", (f"{_MODEL_FIXES} {_CHAT_FIXES}",)),
+    "validate_rollouts": StageVersion(
+        "reports/validation/rollouts/docs/stage.json", (_CHAT_FIXES,)
+    ),
+    "rl": StageVersion(
+        "reports/rl_summary.json", (f"{_GRADING_FIXES} {_MODEL_FIXES} {_CHAT_FIXES}",)
+    ),
+    "evaluate": StageVersion("reports/evaluation.json", (f"{_GRADING_FIXES} {_CHAT_FIXES}",)),
 }
 
 

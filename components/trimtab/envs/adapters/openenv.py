@@ -67,7 +67,7 @@ class OpenEnvAdapter(SeededEnvironment):
         observation, reward = self._observe(response), float(response.get("reward") or 0)
         info = (response.get("metadata") or {}) | response["observation"]
         return Step(
-            observation, reward, bool(response.get("done")), self._update_success(reward, info)
+            observation, reward, response.get("done", False), self._update_success(reward, info)
         )
 
     def close(self) -> None:

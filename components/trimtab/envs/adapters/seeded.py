@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 from pydantic import Field
 
@@ -49,4 +49,5 @@ class SeededEnvironment(Environment):
         """Adds `reward` to the return, and says whether the episode is now a success."""
         self._return += reward
         by_return = self._return >= self.settings.success_return
-        return bool(info.get("success", info.get("is_success", by_return)))
+        # It is checked with the rest of the Step. `bool` would take the text "False" as true.
+        return cast(bool, info.get("success", info.get("is_success", by_return)))
