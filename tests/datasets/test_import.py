@@ -125,6 +125,13 @@ def test_results_that_cannot_be_matched_are_refused(names, results):
         read_conversation(with_calls(names, *[{"from": "observation", "value": "1"}] * results))
 
 
+def test_text_after_a_call_is_part_of_its_reply_only_if_the_result_follows():
+    remark, result = {"from": "gpt", "value": "Wait."}, {"from": "observation", "value": "1"}
+    for after, first_line in (([remark, result], "Wait."), ([], "<tool_call>")):
+        calling, answering = read_conversation(with_calls("a", *after)).turns
+        assert (calling.reply.split("\n")[0], answering.reply) == (first_line, "Done.")
+
+
 def test_a_result_that_is_data_stays_data():
     result = {"from": "observation", "value": [{"type": "review", "text": "Good", "stars": 5}]}
     assert (
@@ -177,7 +184,7 @@ def test_each_ignored_field_is_named_once(tmp_path):
 
 
 def test_ids_and_outcomes_are_read_as_given(tmp_path):
-    records = [chat("a") | {"task_id": 0, "reward": 0}, chat("b") | {"task_id": 0.0}]
+    records = [chat("a") | {"task_id": 0, "reward": 0}, chat("b") | {"Task ID": 0.0}]
     episodes, notes = with_notes(tmp_path, *records)
     assert [(each.task_id, each.success) for each in episodes] == [("0", False), ("0", True)]
     assert notes[0].startswith("1 of the episodes have no success")

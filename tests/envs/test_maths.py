@@ -88,6 +88,8 @@ def test_a_near_miss_is_wrong(answer, reference):
         *(("1 1/2", "1.5"), ("5 million", "5000000"), ("5 meters", r"5\text{ m}"), ("5cm", "5")),
         *(("2 m", "2m"), ("101", "101_2"), ("True", "true"), ("B", r"\text{(B)}"), ("yx", "xy")),
         *(("04:30", "4:30"), ("x<3", r"(-\infty,3)"), ("5th", "5")),
+        *(("1234.5", "1,234.5"), ("1234.5", "1.2345E+03"), ("-2500", "-2\xa0500")),
+        ("1.5", "\uff11\uff0e\uff15"),
     ],
 )
 def test_a_right_answer_wins_in_any_notation(answer, reference):

@@ -97,7 +97,9 @@ def _text_records(text: TextIO, path: Path, callback: Callback) -> Iterator[Reco
     text.seek(0)
     first, _, rest = head.partition("\n")
     if "\0" in head:
-        raise DataError(f"{path} is not JSON, JSONL, CSV or Parquet, nor a gzip of one.")
+        raise DataError(
+            f"{path} has NUL bytes, so it is not JSON, JSONL, CSV or Parquet, nor a gzip of one."
+        )
     if head.startswith("```"):
         raise DataError(f"{path} starts with a Markdown code fence. Delete the lines with ```.")
     suffixes = set(map(str.lower, path.suffixes))

@@ -25,7 +25,7 @@ class Fields:
             given = parse_json(given)
         if not isinstance(given, dict):
             raise RecordError(f"bad_shape: a {name.replace('_', ' ')} should be an object")
-        self._unread = {key.strip().lower(): value for key, value in given.items()}
+        self._unread = {"_".join(key.lower().split()): value for key, value in given.items()}
         self._prefix = f"{name}." if parent else ""
         self._children: list[Fields] = []
         if parent:

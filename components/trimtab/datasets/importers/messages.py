@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from trimtab.chat.tool_calls import as_call, read_calls
@@ -55,13 +56,13 @@ class LoggedMessage:
 
 def read_messages(given: list[Any], record: Fields) -> list[LoggedMessage]:
     """Reads a list of messages in any layout, and joins the pieces in which a reply was logged."""
+    pieces = [piece for each in given for piece in _read_message(_unwrap(each, record))]
     chat: list[LoggedMessage] = []
-    for each in given:
-        for message in _read_message(_unwrap(each, record)):
-            if chat and _continues(chat[-1], message):
-                join_reply(chat[-1], message)
-            else:
-                chat.append(message)
+    for piece, following in zip_longest(pieces, pieces[1:]):
+        if chat and _continues(chat[-1], piece, following):
+            join_reply(chat[-1], piece)
+        else:
+            chat.append(piece)
     return chat
 
 
@@ -105,12 +106,13 @@ def read_text(content: Any) -> str:
     return "" if content is None else str(content)
 
 
-def _continues(reply: LoggedMessage, piece: LoggedMessage) -> bool:
+def _continues(reply: LoggedMessage, piece: LoggedMessage, following: LoggedMessage | None) -> bool:
     """The Responses API and some ShareGPT files give reasoning, text and each call a row."""
-    is_only_reasoning = reply.reasoning and not reply.text
-    return reply.role == piece.role == "assistant" and bool(
-        reply.calls or piece.calls or is_only_reasoning
-    )
+    if not reply.role == piece.role == "assistant":
+        return False
+    if reply.calls and not piece.calls:  # Text after a call may answer a result that the log lacks.
+        return following is not None and (following.role == "tool" or bool(following.calls))
+    return bool(piece.calls or (reply.reasoning and not reply.text))
 
 
 def _unwrap(given: Any, record: Fields) -> Fields:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Self
 
-TYPOGRAPHY = {0x2212: "-", **{0xFF10 + digit: str(digit) for digit in range(10)}}
+# The typographic minus sign, and full-width characters.
+TYPOGRAPHY = {0x2212: "-", **{0xFEE0 + ord(each): each for each in "0123456789.,-+%"}}
 
 _SPACE = r"(?:\s|~|\\[,;:! ])"
 _REWRITES = [
