@@ -154,9 +154,9 @@ class Builder:
     def base_policy(self) -> Policy:
         """Loads the model that `model.name` names, or builds a new one for `scratch`."""
         settings, model = self.settings, self.settings.model
-        if model.name != SCRATCH:
-            source = locate_model(model.name, self.state, model.revision)
-            return self.policy_from(source, revision=model.revision)
+        source, revision = self._locate_base_model()
+        if source is not None:
+            return self.policy_from(source, revision=revision)
         from trimtab.models import scratch
         from trimtab.models.policy import Policy
 
@@ -170,13 +170,32 @@ class Builder:
 
     def base_chat_tokenizer(self) -> ChatTokenizer:
         """Loads the base model's tokenizer and chat template, without the model's weights."""
+        return self._load_chat_tokenizer(*self._locate_base_model())
+
+    def initial_chat_tokenizer(self) -> ChatTokenizer:
+        """Does the same for the model that SFT starts from."""
+        return self._load_chat_tokenizer(*self.locate_initial_model())
+
+    def locate_initial_model(self) -> tuple[Path | str | None, str | None]:
+        """Returns the source and revision that SFT starts from. A new model has no source."""
+        if warm_start := self.settings.model.warm_start:
+            return locate_model(warm_start, self.state), None
+        return self._locate_base_model()
+
+    def _locate_base_model(self) -> tuple[Path | str | None, str | None]:
+        if (model := self.settings.model).name == SCRATCH:
+            return None, None
+        return locate_model(model.name, self.state, model.revision), model.revision
+
+    def _load_chat_tokenizer(
+        self, source: Path | str | None, revision: str | None
+    ) -> ChatTokenizer:
         from trimtab.chat.tokenization import ChatTokenizer
         from trimtab.models.loading import load_tokenizer
 
-        if (model := self.settings.model).name == SCRATCH:
+        if source is None:
             return self.base_policy().chat_tokenizer
-        source = locate_model(model.name, self.state, model.revision)
-        tokenizer, stop_ids = load_tokenizer(source, model.revision)
+        tokenizer, stop_ids = load_tokenizer(source, revision)
         return ChatTokenizer(tokenizer, self.settings.prompt, stop_ids)
 
     def initial_policy(self) -> Policy:

@@ -3,31 +3,40 @@
 import shutil
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Literal
+from pathlib import Path
 
 import psutil
 import torch
-from transformers import AutoConfig, PretrainedConfig
 
-from trimtab.errors import SettingsError
+from trimtab.dry_run import DryRun, endings
+from trimtab.episodes import Episode, turns_of
+from trimtab.errors import DataError, SettingsError
 from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.pool import MEMORY_SHARE, check_length
 from trimtab.inference.vllm.process import server_command
 from trimtab.models.devices import choose_device
 from trimtab.models.logprobs import MEMORY_ADVICE
-from trimtab.models.settings import SCRATCH, ComputeSettings
-from trimtab.registry.sources import locate_model
+from trimtab.models.settings import ComputeSettings
 from trimtab.rollout.actors import check_context
 from trimtab.settings import Settings
 from trimtab.stages.context import Context
 from trimtab.stages.fingerprint import check_data, check_that_dvc_can_read
+from trimtab.stages.model_shapes import ModelShapes, Stage
 from trimtab.tracking.store import open_store
-from trimtab.training.memory import Estimate, Shape, estimate
+from trimtab.training.memory import Estimate, estimate
 from trimtab.training.settings import OptimizerSettings
 
-Stage = Literal["sft", "rl"]
+NEEDS = {
+    "episodes": ("data", "model"),
+    "demonstrations": ("episodes",),
+    **dict.fromkeys(("sft memory", "rl memory", "disk"), ("model",)),
+}
+"""The checks that must pass before each of these can say anything new."""
+
+_EPISODES = 8
+_WEIGHT_FILES = ("*.safetensors", "*.bin")
 _GB = 1e9
 _SECONDS_TO_ANSWER = 10
 
@@ -43,10 +52,13 @@ class Doctor:
     def checks(self) -> dict[str, Callable[[], str]]:
         """Returns the checks by name. Each returns a note, or raises a `TrimtabError`."""
         stages: list[Stage] = ["rl"] if self._settings.cloning.source == "none" else ["sft", "rl"]
+        has_sft = "sft" in stages
         return {
             "settings": self._check_settings,
             "data": self._check_data,
             "model": self._check_model,
+            "episodes": self._check_episodes,
+            **({"demonstrations": self._check_demonstrations} if has_sft else {}),
             "devices": self._check_devices,
             **{f"{stage} memory": partial(self._check_memory, stage) for stage in stages},
             "disk": self._check_disk,
@@ -59,17 +71,12 @@ class Doctor:
         return self.context.settings
 
     @cached_property
-    def _config(self) -> PretrainedConfig:
-        model = self._settings.model
-        if model.name == SCRATCH:
-            return self.context.build.base_policy().model.config
-        source = locate_model(model.name, self.context.workspace.state, model.revision)
-        try:
-            config: PretrainedConfig = AutoConfig.from_pretrained(source, revision=model.revision)
-        except (OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            raise SettingsError(f"Cannot read the configuration of {source}: {cause}") from error
-        return config
+    def _shapes(self) -> ModelShapes:
+        return ModelShapes(self.context.build)
+
+    @cached_property
+    def _dry_run(self) -> DryRun:
+        return DryRun(self.context.build, _EPISODES)
 
     def _check_settings(self) -> str:
         check_that_dvc_can_read(self.context)
@@ -80,14 +87,37 @@ class Doctor:
         return "the environment has tasks, and its code and files load"
 
     def _check_model(self) -> str:
-        check_context(self._config, self._settings.rollout)
-        parameters = Shape.of(self._config, None).parameters
-        for name, stage in (("sft", self._settings.sft), ("rl", self._settings.rl)):
-            try:
-                Shape.of(self._config, stage.lora)
-            except SettingsError as error:
-                raise SettingsError(f"{name}.{error}") from error
-        return f"{self._config.get_text_config().model_type}, {parameters:,} parameters"
+        config, (source, _) = self._shapes.config, self.context.build.locate_initial_model()
+        check_context(config, self._settings.rollout)
+        self._shapes.of("sft")
+        if isinstance(source, Path) and not any(any(source.glob(each)) for each in _WEIGHT_FILES):
+            raise DataError(f"{source} has no weights ({' or '.join(_WEIGHT_FILES)}).")
+        parameters = self._shapes.of("rl").parameters
+        return f"{config.get_text_config().model_type}, {parameters:,} parameters"
+
+    def _check_episodes(self) -> str:
+        episodes = self._dry_run.scripted_episodes()
+        return f"random replies gave {endings(episodes)}; {self._describe_prompts(episodes)}"
+
+    def _check_demonstrations(self) -> str:
+        if teacher := self._settings.cloning.teacher:
+            chat = self.context.build.chat(teacher.endpoint, teacher.model)
+            options = {"temperature": self._settings.collect.temperature} | teacher.options
+            # Without the cache, since an earlier answer says nothing about the endpoint today.
+            replace(chat, cache={}).ask([{"role": "user", "content": "Say OK."}], bool, **options)
+            return f"{teacher.model} answers"
+        if not (found := self._dry_run.demonstrations()):
+            return "the policy will write them, which takes its weights and was not tried"
+        rejected = "".join(f", {count} {why}" for why, count in found.rejected.most_common())
+        prompts = self._describe_prompts(found.kept)
+        return f"the first few gave {len(found.kept)} kept{rejected}; {prompts}"
+
+    def _describe_prompts(self, episodes: list[Episode]) -> str:
+        encode = self._dry_run.chat_tokenizer.encode_prompt
+        trained = (turn for turn in turns_of(episodes) if turn.train)
+        longest = max((len(encode(turn.messages, turn.tools)) for turn in trained), default=0)
+        limit = self._settings.rollout.max_prompt_tokens
+        return f"the longest prompt has {longest:,} of the {limit:,} tokens allowed"
 
     def _check_devices(self) -> str:
         settings = self._settings
@@ -123,7 +153,7 @@ class Doctor:
         return note
 
     def _check_disk(self) -> str:
-        shape = Shape.of(self._config, self._settings.rl.lora)
+        shape = self._shapes.of("rl")
         # There are four checkpoints: the newest, the one being written, and the guard's two.
         checkpoints = 4 * (1 + self._settings.rl.has_critic) * 14 * shape.trained
         # There are seven copies of the weights: exports, outputs, and DVC's cache of them.
@@ -170,7 +200,7 @@ class Doctor:
 
     def _estimate(self, stage: Stage) -> Estimate:
         settings, training, rl = self._settings, self._training_settings(stage), self._settings.rl
-        shape, longest = Shape.of(self._config, training.lora), settings.rollout.max_total_tokens
+        shape, longest = self._shapes.of(stage), settings.rollout.max_total_tokens
         gpu_bytes = self._gpu_bytes_for(stage)
         if stage == "sft":
             return estimate(shape, self._compute, training.processes, longest, gpu_bytes=gpu_bytes)

@@ -41,4 +41,5 @@ def test_the_doctor_names_every_problem_at_once(tmp_path):
     edit(folder, "rollout", max_prompt_tokens=9000)
     edit(folder, "rewards", mine={"function": "missing.py:reward"})
     told = refusal(folder, "trimtab", "doctor", MLFLOW_TRACKING_URI=nobody, PREFECT_API_URL=nobody)
+    assert "episodes: not checked, since it needs data and model" in told
     assert "would fail on: data, model, sampler, MLflow, Prefect, launch." in told

@@ -150,8 +150,13 @@ class LogCollector:
     chat_tokenizer: ChatTokenizer
     callback: Callback = NO_CALLBACK
 
-    def collect(self, path: Path) -> tuple[Demonstrations, list[Rejection]]:
-        """Returns the demonstrations in the file at `path`, and the records that were rejected."""
+    def collect(
+        self, path: Path, limit: int | None = None
+    ) -> tuple[Demonstrations, list[Rejection]]:
+        """Returns the demonstrations in the file at `path`, and the records that were rejected.
+
+        With a `limit`, reading stops once that many are kept.
+        """
         reply_format = self.prompts.format
         is_react = self.settings.replies == "react" and isinstance(reply_format, TagFormat)
         demos, rejections = Demonstrations(), list[Rejection]()
@@ -164,6 +169,8 @@ class LogCollector:
                 demos.rejected[result.reason] += 1
             else:
                 demos.kept.append(result)
+            if len(demos.kept) == limit:
+                break
         demos.require_any(
             f" The first rejected record: {path}, {rejections[0]}" if rejections else ""
         )

@@ -10,7 +10,7 @@ from trimtab.chat.formats import ReplyFormat, write_action
 from trimtab.datasets.settings import TaskSettings
 from trimtab.datasets.tasks import load_tasks, split_tasks
 from trimtab.envs.contract import Environment, temporary_env
-from trimtab.episodes import Episode, StopReason, Task, ToolCall, episodes_of
+from trimtab.episodes import Episode, Group, StopReason, Task, ToolCall, episodes_of
 from trimtab.errors import DataError, SettingsError, TrimtabError
 from trimtab.rollout.env_runner import EnvCall, EnvRunnerFactory
 from trimtab.rollout.scheduler import Rollouts
@@ -32,7 +32,9 @@ class Check:
 
 
 @dataclass(frozen=True)
-class _ScriptedActor(Actor):
+class ScriptedActor(Actor):
+    """Replies with the action that `choose` returns. None ends the episode."""
+
     format: ReplyFormat
     choose: Callable[[ActorRequest], str | ToolCall | None]
     follows_expert: bool = False
@@ -49,16 +51,31 @@ def _nonsense_action(request: ActorRequest) -> str:
 
 
 def _random_action(request: ActorRequest) -> str | ToolCall:
+    return plausible_action(request, _NONSENSE)
+
+
+def plausible_action(
+    request: ActorRequest, texts: Sequence[str] = ("I do not know.",)
+) -> str | ToolCall:
+    """Draws a tool call or an admissible action, or else one of `texts`, by the request's seed."""
     rng = random.Random(request.seed)
     if not request.tools or rng.random() < 0.3:
-        return rng.choice(request.admissible or _NONSENSE)
+        return rng.choice(request.admissible or texts)
     function = rng.choice(request.tools)["function"]
     values = {"string": "xyzzy", "integer": 1, "number": 0.5, "boolean": True, "array": []}
     arguments = {
         name: rng.choice(kind.get("enum") or [values.get(str(kind.get("type")))])
-        for name, kind in function["parameters"]["properties"].items()
+        for name, kind in function.get("parameters", {}).get("properties", {}).items()
     }
     return ToolCall(function["name"], arguments)
+
+
+def require_no_errors(groups: Sequence[Group]) -> list[Episode]:
+    """Returns the episodes, or raises a DataError for the first that ended in an error."""
+    for failed in (episode for group in groups for episode in group.errors):
+        reply = f", on the reply {failed.turns[-1].reply[:80]!r}" if failed.turns else ""
+        raise DataError(f"Task {failed.task_id}{reply}: {failed.error}")
+    return episodes_of(groups)
 
 
 @dataclass
@@ -165,12 +182,8 @@ class Checker:
     def _rollout(
         self, choose: Callable[[ActorRequest], str | ToolCall | None], follows_expert: bool = False
     ) -> list[Episode]:
-        actor: Actor = _ScriptedActor(self.rollouts.prompts.format, choose, follows_expert)
-        groups = self.rollouts.rollout(actor, self._sample_tasks, 1, seed=0)
-        for failed in (episode for group in groups for episode in group.errors):
-            reply = f", on the reply {failed.turns[-1].reply[:80]!r}" if failed.turns else ""
-            raise DataError(f"Task {failed.task_id}{reply}: {failed.error}")
-        return episodes_of(groups)
+        actor: Actor = ScriptedActor(self.rollouts.prompts.format, choose, follows_expert)
+        return require_no_errors(self.rollouts.rollout(actor, self._sample_tasks, 1, seed=0))
 
 
 def _describe_wins(episodes: list[Episode]) -> str:

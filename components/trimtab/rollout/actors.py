@@ -180,7 +180,7 @@ class EndpointActor(Actor):
 class TeacherActor(Actor):
     """Gets demonstrations from an endpoint, and tokenizes them for the student model."""
 
-    teacher: EndpointActor
+    teacher: Actor
     chat_tokenizer: ChatTokenizer
     """The student's tokenizer. A prompt that is too long for the student is never sent."""
     limits: RolloutSettings

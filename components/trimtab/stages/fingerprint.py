@@ -15,7 +15,7 @@ from trimtab.stages.reruns import last_record
 from trimtab.stages.versions import take_upgrade_notice
 from trimtab.tracking.provenance import locked_stages
 from trimtab.utils import plugins
-from trimtab.utils.files import write_json
+from trimtab.utils.files import read_json, write_json
 from trimtab.utils.hashing import digest
 
 
@@ -25,6 +25,7 @@ def run(context: Context) -> None:
     for key, name in model.sources.items():
         locate_model(name, workspace.state, model.revision if key == "name" else None)
     fingerprints = check_data(context)
+    _check_lora_targets(context, fingerprints)
     if sampler.starts_servers:
         server_command(sampler)
     if (workspace.root / ".git").exists() and ignore_outputs(workspace):
@@ -33,6 +34,20 @@ def run(context: Context) -> None:
     for stage, fingerprint in fingerprints.items():
         _keep_record(replace(context, stage=stage), lock)
         write_json(workspace.fingerprint(stage), fingerprint)
+
+
+def _check_lora_targets(context: Context, fingerprints: dict[str, dict[str, Any]]) -> None:
+    """Checks `lora.targets` after a change only, since importing PyTorch takes seconds."""
+    settings, stages = context.settings, ("sft", "rl")
+    paths = {stage: context.workspace.fingerprint(stage) for stage in stages}
+    if all(path.exists() and read_json(path) == fingerprints[s] for s, path in paths.items()):
+        return
+    if any(lora and lora.targets for lora in (settings.sft.lora, settings.rl.lora)):
+        from trimtab.stages.model_shapes import ModelShapes
+
+        shapes = ModelShapes(context.build)
+        shapes.of("sft")
+        shapes.of("rl")
 
 
 def _keep_record(context: Context, lock: dict[str, Any]) -> None:

@@ -2,18 +2,25 @@
 
 from pathlib import Path
 
+from rich.console import Console
+
+from trimtab.build import Builder
 from trimtab.envs.checker import Checker
 from trimtab.errors import DataError, SettingsError
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.settings import Settings, check_settings, load_settings, parse_yaml
 from trimtab.stages.context import Context
+from trimtab.transcripts import trained_text
 from trimtab.utils.files import read_text
 from trimtab.workspace import Workspace
 
+_SPARE_EPISODES = 8
 
-def main(name: str | None, tasks: int) -> None:
-    if tasks < 1:
-        raise SettingsError("--tasks should be at least 1.")
+
+def main(name: str | None, tasks: int, show: int | None) -> None:
+    for flag, count in (("--tasks", tasks), ("--show", show)):
+        if count is not None and count < 1:
+            raise SettingsError(f"{flag} should be at least 1.")
     workspace = Workspace(Path.cwd()) if name else Workspace.current()
     settings = _settings_for(name, workspace)
     make_env = Context("tasks", workspace, settings).build.make_env
@@ -26,6 +33,25 @@ def main(name: str | None, tasks: int) -> None:
         failed += [] if check.passed else [check.name.replace("_", " ")]
     if failed:
         raise DataError(f"{settings.env.name} breaks the contract: {', '.join(failed)}.")
+    if show:
+        _show_trained_text(settings, workspace, show)
+
+
+def _show_trained_text(settings: Settings, workspace: Workspace, count: int) -> None:
+    from trimtab.dry_run import DryRun  # It imports PyTorch, which the checks do not need.
+
+    free = {name: reward for name, reward in settings.rewards.items() if not reward.judge}
+    with Builder(settings.model_copy(update={"rewards": free}), workspace.state) as build:
+        # A few more, since `collect` may reject some of an expert's episodes.
+        dry_run = DryRun(build, count + _SPARE_EPISODES)
+        if demonstrations := dry_run.demonstrations():
+            episodes = demonstrations.kept
+            print(f"\nThe first demonstrations from collect.source: {settings.collect.source}.")
+        else:
+            episodes = dry_run.scripted_episodes()
+            print("\nThe prompts are those of training. Random replies stand in for the model's.")
+        for episode in episodes[:count]:
+            print(f"\n{trained_text(dry_run.chat_tokenizer, episode, Console().is_terminal)}")
 
 
 def _settings_for(name: str | None, workspace: Workspace) -> Settings:

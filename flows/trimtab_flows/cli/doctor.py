@@ -16,19 +16,28 @@ def main(gpu_gb: float | None) -> None:
     workspace = Workspace.current()
     settings = load_settings(workspace.params)
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    from trimtab.doctor import Doctor
+    from trimtab.doctor import NEEDS, Doctor
 
-    doctor = Doctor(Context("rl", workspace, settings), gpu_gb and gpu_gb * 1e9)
-    checks = doctor.checks() | {"Prefect": _check_prefect}
+    # Retries would only delay the news that an endpoint is down.
+    once = {
+        name: each.model_copy(update={"retries": 0}) for name, each in settings.endpoints.items()
+    }
+    context = Context("rl", workspace, settings.model_copy(update={"endpoints": once}))
+    checks = Doctor(context, gpu_gb and gpu_gb * 1e9).checks() | {"Prefect": _check_prefect}
     if settings.launch.sft or settings.launch.rl:
         checks["launch"] = lambda: _check_launchers(settings)
-    failed = []
-    for name, check in checks.items():
-        try:
-            print(f"{'ok':7}{name}: {check()}", flush=True)
-        except (TrimtabError, OSError) as error:
-            print(f"{'FAILED':7}{name}: {error}", flush=True)
-            failed.append(name)
+    passed, failed = set[str](), list[str]()
+    with context.build:
+        for name, check in checks.items():
+            if missing := [each for each in NEEDS.get(name, ()) if each not in passed]:
+                print(f"{'-':7}{name}: not checked, since it needs {' and '.join(missing)}")
+                continue
+            try:
+                print(f"{'ok':7}{name}: {check()}", flush=True)
+                passed.add(name)
+            except (TrimtabError, OSError) as error:
+                print(f"{'FAILED':7}{name}: {error}", flush=True)
+                failed.append(name)
     if failed:
         raise TrimtabError(f"A run would fail on: {', '.join(failed)}.")
 

@@ -80,6 +80,14 @@ def build_parser() -> argparse.ArgumentParser:
     check = command("check-env", "test an environment against the contract")
     check.add_argument("name", nargs="?", metavar="NAME", help="by default, this workspace's")
     check.add_argument("--tasks", type=int, default=8, metavar="N", help="how many tasks to run")
+    check.add_argument(
+        "--show",
+        type=int,
+        nargs="?",
+        const=1,
+        metavar="N",
+        help="print the text that N episodes would train on, in the model's chat template",
+    )
 
     import_logs = command("import", "turn logged conversations into demonstrations")
     import_logs.add_argument(
