@@ -65,6 +65,7 @@ def test_a_sound_workspace_passes_with_the_length_of_its_prompts(folder):
         ("mine.py", "action.isdecimal()", "action.typo()", "episodes: .*AttributeError"),
         ("mine.py", "def expert_action", "def other", "demonstrations: .*has no expert"),
         ("mine.py", "success=True", "success=False", "demonstrations: .*8 failed"),
+        ("model/chat_template.jinja", "[assistant]", "{{ a.b.c }}", "episodes: .*template"),
     ],
 )
 def test_code_or_a_template_that_fails_only_in_an_episode_is_found(folder, file, old, new, found):

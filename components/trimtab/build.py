@@ -196,7 +196,9 @@ class Builder:
         if source is None:
             return self.base_policy().chat_tokenizer
         tokenizer, stop_ids = load_tokenizer(source, revision)
-        return ChatTokenizer(tokenizer, self.settings.prompt, stop_ids)
+        chat_tokenizer = ChatTokenizer(tokenizer, self.settings.prompt, stop_ids)
+        chat_tokenizer.check()
+        return chat_tokenizer
 
     def initial_policy(self) -> Policy:
         """Loads the model that SFT starts from: `model.warm_start`, or else the base model."""
