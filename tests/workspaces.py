@@ -46,6 +46,7 @@ SMALL = {
         "loss": {"clip_low": 0.03, "clip_high": 0.04},
     },
     "registry": {"name": NAME},
+    "tracking": {"max_traces": 8},
     "checkpoints": {"time_share": 0.5},
 }
 

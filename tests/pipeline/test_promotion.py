@@ -1,7 +1,10 @@
 """The gate, pruning and restoring, in a workspace with the embedded services."""
 
+import base64
+import gzip
 import json
 import os
+import re
 import shutil
 from contextlib import chdir
 
@@ -16,7 +19,6 @@ from trimtab.registry.pruning import prune_folders, prune_versions
 from trimtab.registry.versions import register
 from trimtab.settings import load_settings
 from trimtab.stages.context import Context
-from trimtab.tracking.relocation import repoint_artifacts
 from trimtab.tracking.settings import RetentionSettings
 from trimtab.tracking.store import open_store
 from trimtab.utils.hashing import digest_path
@@ -175,10 +177,14 @@ def test_a_switch_keeps_episode_text_out_of_mlflow_and_the_reports(copy, trimtab
         files = (file for place in places for file in place.rglob("*") if file.is_file())
         said = (b"</action>", b"&lt;/action&gt;")
         others = [file for file in files if "checkpoints" not in file.parts]
-        return {file.name for file in others if any(each in file.read_bytes() for each in said)}
+        return {file.name for file in others if any(each in contents(file) for each in said)}
 
-    assert {"index.html", "demonstrations.txt"} <= quoting()
-    repoint_artifacts(copy / ".trimtab/mlflow.db")  # Or the original's files would be fetched.
+    def contents(file):
+        chunks = re.findall(rb'class="chunk">(.*?)<', raw := file.read_bytes())
+        return b"".join([raw, *(gzip.decompress(base64.b64decode(each)) for each in chunks)])
+
+    assert {"index.html", "episodes.jsonl", "demonstrations.txt", "mlflow.db"} <= quoting()
+    (copy / ".trimtab/mlflow.db").unlink()  # The setting does not clean earlier runs.
     for name in ("artifacts", "downloads"):
         shutil.rmtree(copy / ".trimtab" / name)
     edit(copy, "registry", name="private")

@@ -37,6 +37,17 @@ def trained(first_run):
     return first_run / "original/with a space"
 
 
+def test_every_test_episode_is_stored_and_some_are_traces(trained):
+    evaluation = read(trained / "reports/evaluation.json")
+    for model in ("base", "sft", "rl"):
+        failed = call_here(trained, "episodes", "--model", model, "--failed", "--json").stdout
+        assert len(failed.splitlines()) == round(128 * (1 - evaluation[model]["success"]))
+    client = mlflow_of(trained)
+    (run,) = runs_of(client, "rl")
+    traces = client.search_traces(locations=[run.info.experiment_id], run_id=run.info.run_id)
+    assert len(traces) == SMALL["tracking"]["max_traces"]
+
+
 def test_the_model_learned(trained):
     evaluation = read(trained / "reports/evaluation.json")
     base, sft, rl = (evaluation[name] for name in ("base", "sft", "rl"))

@@ -20,10 +20,12 @@ from workspaces import (
     NAME,
     STAGES,
     call,
+    call_here,
     edit,
     make_workspace,
     mlflow_of,
     outputs,
+    refusal_here,
     runs_of,
 )
 
@@ -45,6 +47,7 @@ SETTINGS = {
     },
     "rl": {"engine": "torch", "iterations": 4, "groups": 2, "filter": {"name": "none"}},
     "promotion": {"automatic": False},
+    "tracking": {},
     "checkpoints": {"time_share": 1},
 }
 LAKE = "from trimtab.envs.frozenlake import FrozenLake\n\nclass Lake(FrozenLake):\n    pass\n"
@@ -111,6 +114,16 @@ def test_a_killed_run_resumes_from_its_checkpoint(killed, released, command):
         unbroken = released / "finished/models/rl" / file
         assert (killed / "models/rl" / file).read_bytes() == unbroken.read_bytes()
     assert [run.info.status for run in runs_of(mlflow_of(killed), "rl")] == ["FINISHED"]
+
+
+def test_episodes_are_stored_by_evaluating_again_and_nothing_is_trained(finished):
+    models = outputs(finished)["models/rl/model.safetensors"]
+    command = refusal_here(finished, "episodes").split("`")[1]
+    call(finished, *command.split())
+    assert len(call_here(finished, "episodes", "--json").stdout.splitlines()) == 4
+    assert "No group of iteration 1" in refusal_here(finished, "episodes", "--iteration", "1")
+    assert call(finished, "dvc", "repro").output.count("didn't change, skipping") == len(STAGES)
+    assert outputs(finished)["models/rl/model.safetensors"] == models
 
 
 def test_the_first_rerun_after_the_upgrade_names_its_cause(finished):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from helpers import is_gone
+from trimtab.tracking.group_samples import read_sample
 from workspaces import (
     SMALL,
     call,
@@ -77,6 +78,9 @@ def test_a_killed_rank_ends_the_job_and_the_rerun_resumes_and_learns(folder):
     assert records[:4] == before[:4]
     assert [each["iteration"] for each in records] == list(range(1, len(records) + 1))
     assert len(runs_of(mlflow_of(folder), "rl")) == 1
+    samples = folder / ".trimtab/groups"
+    assert all(read_sample(samples, record)[0].advantage is not None for record in records)
+    assert len(list(samples.iterdir())) == len(records)
     run_stages(folder, "evaluate")
     assert read(folder / "reports/evaluation.json")["rl_vs_sft"]["low"] > 0
 

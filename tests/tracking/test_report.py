@@ -1,37 +1,74 @@
+"""What the page says. `test_report_in_browser.py` opens it."""
+
 from dataclasses import replace
 from html.parser import HTMLParser
 
-from helpers import make_group
-from trimtab.evaluation.results import Results
-from trimtab.tracking.charts import curve
-from trimtab.tracking.report import render_report
+import pytest
 
-RECORDS = [
-    {"iteration": 1, "success": 0.2, "validation_success": 0.1, "entropy": 0.0},
-    {"iteration": 2, "success": 0.4, "validation_success": 0.5, "entropy": 0.0},
-]
-RECORDS[1]["events"] = [{"kind": "rollback", "text": "Restored <b>."}]
+from helpers import make_episode
+from reports import RECORDS, page_of
+from trimtab.episodes import Group, Task
+from trimtab.tracking.causes import Cause
+from trimtab.tracking.charts import curve
+from trimtab.tracking.failures import group_failures, most_telling
+from trimtab.tracking.report import verdict
+from trimtab.tracking.stored_episodes import to_stored
 
 
 def test_the_warm_starts_validation_is_plotted_before_the_first_iteration():
-    assert curve(RECORDS, "validation_success") == [(0, 0.1), (2, 0.5)]
+    assert curve(RECORDS[:2], "validation_success") == [(0, 0.1), (2, 0.5)]
     only = [RECORDS[0] | {"last_validation_success": 0.3}]
     assert curve(only, "validation_success") == [(0, 0.1), (1, 0.3)]
 
 
 def test_model_text_stays_text():
-    results = Results([make_group([1])])
-    (episode,) = results.episodes
-    hostile = [replace(episode, turns=(replace(episode.turns[0], reply="</pre><script>x"),))]
-    evaluation = dict.fromkeys(("base", "sft", "rl"), results.summary()) | {
-        "rl_vs_sft": results.gain_over(results),
-        "observations": {"distinct": 1, "also_in_training": 0},
-    }
+    hostile = "</script></code><img src=x>"
+    episode = replace(make_episode([0]), error=hostile)
+    groups = [Group(Task(hostile, {"type": hostile}), (episode,))]
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag = lambda tag, _: tags.append(tag)
     parser.handle_data = texts.append
-    parser.feed(render_report("<img>", evaluation, RECORDS, hostile, hostile))
-    assert not {"script", "img", "b"} & set(tags)
-    assert "</pre><script>x" in "".join(texts)
-    assert "Restored <b>." in "".join(texts)
-    assert tags.count("polyline") == 3
+    parser.feed(page_of(groups, groups, title=hostile))
+    assert not {"img", "i"} & set(tags)
+    assert texts.count(hostile) == 3
+    assert "Restored <i>." in "".join(texts)
+
+
+@pytest.mark.parametrize(
+    ("after", "low", "high", "expected"),
+    [
+        (0.7, 0.1, 0.3, "RL raised success from 50% to 70%."),
+        (0.3, -0.3, -0.1, "RL lowered success from 50% to 30%."),
+        (0.55, -0.1, 0.2, "RL made no clear difference: success went from 50% to 55%."),
+        (0.5, -0.1, 0.1, "RL left success at 50%."),
+    ],
+)
+def test_the_verdict_follows_the_paired_interval(after, low, high, expected):
+    evaluation = {"sft": {"success": 0.5}, "rl": {"success": after}}
+    assert verdict(evaluation | {"rl_vs_sft": {"low": low, "high": high}}) == expected
+
+
+def episodes_with(**wins_and_tasks):
+    groups = [
+        Group(Task(f"{name}{index}", {"type": name}), (make_episode([index < wins]),))
+        for name, (wins, tasks) in wins_and_tasks.items()
+        for index in range(tasks)
+    ]
+    return list(to_stored(groups, True))
+
+
+def test_a_task_type_is_named_only_if_it_stands_out():
+    def named(**types):
+        groups = group_failures(episodes_with(**types))
+        return [group.title for group in groups if group.kind == "task_type"]
+
+    assert named(a=(80, 100), b=(0, 5), c=(0, 2)) == ["It never wins tasks of type “b”"]
+    assert named(a=(80, 100), b=(10, 50)) == ["It rarely wins tasks of type “b”"]
+    assert named(a=(12, 20), b=(8, 20)) == named(a=(0, 20), b=(0, 20)) == []
+
+
+def test_many_weak_types_do_not_hide_a_smaller_cause():
+    episodes = episodes_with(good=(50, 50), **dict.fromkeys("abcdef", (0, 9)))
+    episodes[-1].causes = [Cause(kind="reply_limit")]
+    chosen = most_telling(group_failures(episodes), 3)
+    assert [group.kind for group in chosen] == ["task_type", "task_type", "reply_limit"]

@@ -1,13 +1,18 @@
 """Evaluates the base, SFT and RL models on the test tasks, each reloaded from disk."""
 
+from pathlib import PurePath
+
 from trimtab.datasets.storage import read_episodes
 from trimtab.errors import TransientError
 from trimtab.evaluation.contamination import count_contamination, observation_hashes
 from trimtab.models.card import ModelCard
 from trimtab.stages.context import Context
+from trimtab.tracking.group_samples import read_spread_samples
 from trimtab.tracking.report import render_report
-from trimtab.tracking.stored_episodes import to_stored, write_stored
+from trimtab.tracking.stored_episodes import StoredEpisode, to_stored, write_stored
 from trimtab.utils.files import read_json, read_jsonl, write_json, write_text
+
+_SHOWN_ITERATIONS = 20
 
 
 def run(context: Context) -> None:
@@ -34,19 +39,23 @@ def run(context: Context) -> None:
     ]
     write_stored(workspace.test_episodes, episodes)
     records = read_jsonl(workspace.reports / "rl.jsonl")
-    title = f"{settings.model.name} on {settings.env.name}"
-    shown = rl.episodes if settings.tracking.episode_text else []
-    page = render_report(title, measured, records, sft.episodes, shown)
-    write_text(workspace.reports / "index.html", page)
+    # RL may have stored its groups before `episode_text` was turned off.
+    episodes += [
+        each if settings.tracking.episode_text else each.without_text()
+        for each in read_spread_samples(workspace.group_samples, records, _SHOWN_ITERATIONS)
+    ]
+    title = f"{settings.model.name} on {PurePath(settings.env.name).name}"
+    write_text(workspace.reports / "index.html", render_report(title, measured, records, episodes))
     if context.in_pipeline:
-        _log_to_mlflow(context)
+        _log_to_mlflow(context, episodes)
 
 
-def _log_to_mlflow(context: Context) -> None:
-    """Attaches the evaluation to the run that trained the RL model."""
+def _log_to_mlflow(context: Context, episodes: list[StoredEpisode]) -> None:
+    """Attaches the evaluation and the episodes to the run that trained the RL model."""
     # `trimtab.train` must not import MLflow.
     from trimtab.tracking.runs import attach_evaluation, find_producing_run
     from trimtab.tracking.store import open_store
+    from trimtab.tracking.traces import log_traces
 
     workspace, name = context.workspace, context.settings.registry.name
     try:
@@ -54,5 +63,7 @@ def _log_to_mlflow(context: Context) -> None:
             card = ModelCard.read(workspace.model("rl"))
             run_id = find_producing_run(store, name, card.stage, card.key)
             attach_evaluation(store, run_id, workspace.reports)
+            if limit := context.settings.tracking.max_traces:
+                context.callback.on_message(log_traces(store, run_id, episodes, limit))
     except TransientError:
         context.callback.on_message("MLflow is out of reach. It gets the results with the model.")

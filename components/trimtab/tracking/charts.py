@@ -79,6 +79,12 @@ class Chart:
         right, heights = max(x for x, _ in all_points) or 1, [0, *(y for _, y in all_points)]
         return right, min(heights), 1.0 if self.is_share else max(heights) or 1.0
 
+    def label(self, y: float) -> str:
+        """Formats a value in few characters."""
+        if self.is_share:
+            return f"{y:.0%}"
+        return f"{y:.0f}" if abs(y) >= 10 else f"{y:.2g}" if abs(y) >= 0.01 or not y else f"{y:.0e}"
+
     def x(self, value: float) -> float:
         return round(40 + 250 * value / self.bounds[0], 1)
 

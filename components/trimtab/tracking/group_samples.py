@@ -5,7 +5,8 @@ after its iteration's record instead. A reader starts from `rl.jsonl`, and so ne
 of another run, or of an iteration that a crash undid.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,14 @@ def read_sample(folder: Path, record: Mapping[str, Any]) -> list[StoredEpisode]:
     """Returns the stored episodes of the iteration with this line of `rl.jsonl`, if any."""
     path = _path(folder, record)
     return read_stored(path) if path.exists() else []
+
+
+def read_spread_samples(
+    folder: Path, records: Sequence[Mapping[str, Any]], count: int
+) -> Iterator[StoredEpisode]:
+    """Yields the stored episodes of up to `count` evenly spaced iterations, the last among them."""
+    for record in records[:: -max(math.ceil(len(records) / count), 1)][::-1]:
+        yield from read_sample(folder, record)
 
 
 def remove_other_samples(folder: Path, records: Sequence[Mapping[str, Any]]) -> None:

@@ -1,59 +1,166 @@
-"""Renders the page of a finished run."""
+"""Renders `reports/index.html`, one file that needs no network.
 
+The summary is plain HTML. The episodes are embedded in compressed chunks, which the page's script
+unpacks only when one is opened or searched, so that their number does not slow the page down.
+"""
+
+import base64
+import gzip
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from trimtab.episodes import Episode
+from trimtab.tracking.causes import text_of
 from trimtab.tracking.charts import Chart, curve, render
+from trimtab.tracking.failures import group_failures, most_telling, success_by_task, title_of
+from trimtab.tracking.stored_episodes import MODELS, StoredEpisode, by_interest
+from trimtab.training.reward_hacking import hacking_warnings
 from trimtab.training.state import events_of
-from trimtab.transcripts import outcome, transcript
 
 _CHARTS = {
     "validation_success": "Validation success",
-    "success": "Training success, before filtering",
+    "success": "Training success",
+    "reward": "Training reward",
     "valid_format": "Valid replies",
+    "reply_tokens": "Tokens in a reply",
+    "top_action_share": "Most common action",
     "flat_share": "Flat groups",
-    "reward_std": "Reward deviation within groups",
+    "reward_std": "Reward deviation in groups",
     "entropy": "Token entropy",
     "grad_norm": "Gradient norm",
     "kl_old": "KL to the collecting policy",
     "kl_reference": "KL to the warm start",
 }
-_SHARES = ("validation_success", "success", "valid_format", "flat_share")
-_EPISODES = 6
+_SHARES = ("validation_success", "success", "valid_format", "top_action_share", "flat_share")
+_FIRST_SCREEN_GROUPS = 5
+_PREVIEW_CHARACTERS = 160
+_EPISODES_PER_CHUNK = 100
+_MAX_TRANSCRIPT_BYTES = 40 << 20
+
+
+class CauseRow(NamedTuple):
+    """A cause's title, and the number of each model's failed episodes that have it."""
+
+    title: str
+    counts: Counter[str | None]
 
 
 def render_report(
     title: str,
     evaluation: Mapping[str, Any],
     records: Sequence[Mapping[str, Any]],
-    before: Sequence[Episode],
-    after: Sequence[Episode],
+    episodes: Sequence[StoredEpisode],
 ) -> str:
     """Renders the page of a finished run.
 
     Args:
-        title: The page's heading.
+        title: Names the model and the environment.
         evaluation: The contents of `evaluation.json`.
         records: The contents of `rl.jsonl`.
-        before: The warm start's episodes on the test tasks.
-        after: The RL model's episodes on the same tasks.
+        episodes: The test episodes of the three models, and any training episodes to show.
     """
-    earlier = {episode.task_id: episode for episode in before}
-    pairs = [(earlier[each.task_id], each) for each in after if each.task_id in earlier]
-    events = events_of(records)
-    marks = [(iteration, event.kind) for iteration, event in events]
+    episodes = by_interest(episodes)
+    by_model = {model: [each for each in episodes if each.model == model] for model in MODELS}
+    events, warnings = events_of(records), hacking_warnings(records)
+    groups, causes = group_failures(by_model["rl"]), _count_causes(episodes)
+    return render(
+        "tracking/report.html",
+        title=title,
+        verdict=verdict(evaluation),
+        evaluation=evaluation,
+        tested=len(by_model["rl"]),
+        failed=sum(not episode.success for episode in by_model["rl"]),
+        main_groups=most_telling(groups, _FIRST_SCREEN_GROUPS),
+        groups=groups,
+        causes=causes,
+        stop_reasons=_count_stop_reasons(episodes),
+        events=events,
+        warnings=warnings,
+        charts=_charts(records, [(at, event.kind) for at, event in events]),
+        data={
+            "episodes": list(map(_list_entry, episodes)),
+            "causes": {key: row.title for key, row in causes.items()},
+            **_changed_tasks(by_model["sft"], by_model["rl"]),
+            "chunkSize": _EPISODES_PER_CHUNK,
+        },
+        chunks=_compress(episodes),
+    )
+
+
+def verdict(evaluation: Mapping[str, Any]) -> str:
+    """Says in a sentence what RL did to the success on the test tasks."""
+    gain, before, after = evaluation["rl_vs_sft"], evaluation["sft"], evaluation["rl"]
+    if before["success"] == after["success"]:
+        return f"RL left success at {after['success']:.0%}."
+    change = f"from {before['success']:.0%} to {after['success']:.0%}"
+    if gain["low"] > 0:
+        return f"RL raised success {change}."
+    if gain["high"] < 0:
+        return f"RL lowered success {change}."
+    return f"RL made no clear difference: success went {change}."
+
+
+def _charts(records: Sequence[Mapping[str, Any]], marks: list[tuple[float, str]]) -> list[Chart]:
     charts = (
         Chart(label, curve(records, name), is_share=name in _SHARES, marks=marks)
         for name, label in _CHARTS.items()
     )
-    return render(
-        "tracking/report.html",
-        events=events,
-        title=title,
-        evaluation=evaluation,
-        charts=[chart for chart in charts if chart.line],
-        pairs=pairs[:_EPISODES],
-        outcome=outcome,
-        transcript=transcript,
-    )
+    return [chart for chart in charts if chart.line]
+
+
+def _count_causes(episodes: Sequence[StoredEpisode]) -> dict[str, CauseRow]:
+    rows: dict[str, CauseRow] = {}
+    for episode in episodes:
+        for cause in episode.causes:
+            row = rows.setdefault(str(cause), CauseRow(title_of(cause), Counter()))
+            row.counts[episode.model] += not episode.success
+    return dict(sorted(rows.items(), key=lambda pair: -pair[1].counts["rl"]))
+
+
+def _count_stop_reasons(episodes: Sequence[StoredEpisode]) -> dict[str, Counter[str]]:
+    counts: dict[str, Counter[str]] = {}
+    for episode in episodes:
+        if episode.model and not episode.success:
+            counts.setdefault(episode.stop_reason, Counter())[episode.model] += 1
+    return counts
+
+
+def _changed_tasks(
+    before: Sequence[StoredEpisode], after: Sequence[StoredEpisode]
+) -> dict[str, list[tuple[str, float, float]]]:
+    """Lists the tasks that RL fixed and broke, with their two success rates."""
+    old, new = success_by_task(before), success_by_task(after)
+    pairs = [(task, old[task], new[task]) for task in new if task in old]
+    pairs.sort(key=lambda pair: -abs(pair[2] - pair[1]))
+    return {
+        "fixed": [pair for pair in pairs if pair[2] > pair[1]],
+        "broke": [pair for pair in pairs if pair[2] < pair[1]],
+    }
+
+
+def _list_entry(episode: StoredEpisode) -> dict[str, Any]:
+    first = episode.turns[0].messages if episode.turns else []
+    return {
+        "task": episode.task_id,
+        "type": episode.task_type,
+        "model": episode.model or "training",
+        "iteration": episode.iteration,
+        "result": episode.result,
+        "stop": episode.stop_reason,
+        "reward": episode.reward,
+        "advantage": episode.advantage,
+        "turns": len(episode.turns),
+        "causes": list(map(str, episode.causes)),
+        "preview": text_of(first[-1])[:_PREVIEW_CHARACTERS] if first else "",
+    }
+
+
+def _compress(episodes: Sequence[StoredEpisode]) -> list[str]:
+    chunks: list[str] = []
+    for start in range(0, len(episodes), _EPISODES_PER_CHUNK):
+        lines = (episode.to_json() for episode in episodes[start : start + _EPISODES_PER_CHUNK])
+        packed = gzip.compress(f"[{','.join(lines)}]".encode(), compresslevel=6, mtime=0)
+        chunks.append(base64.b64encode(packed).decode())
+        if sum(map(len, chunks)) > _MAX_TRANSCRIPT_BYTES:
+            return chunks[:-1]
+    return chunks

@@ -19,6 +19,8 @@ class TrackingSettings(Section):
     """False keeps observations, replies and logged conversations out of MLflow and `reports/`."""
     groups_per_iteration: NonNegativeInt = 2
     """How many of each RL iteration's groups are stored, for `trimtab episodes --iteration`."""
+    max_traces: NonNegativeInt = 2000
+    """The most episodes of an evaluation and its training that are logged as MLflow traces."""
 
 
 class RetentionSettings(Section):

@@ -6,6 +6,7 @@ Unlike the Parquet file of demonstrations, it holds no token ids, and cannot be 
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,10 @@ class StoredEpisode(BaseModel):
         return self.stop_reason != "error"
 
     @property
+    def result(self) -> str:
+        return "error" if not self.is_scored else "won" if self.success else "lost"
+
+    @property
     def advantage(self) -> float | None:
         """The mean advantage of the turns that were trained on, if any were."""
         known = [turn.advantage for turn in self.turns if turn.advantage is not None]
@@ -96,9 +101,9 @@ class StoredEpisode(BaseModel):
         return StoredEpisode.model_validate(self.model_dump(exclude=_TEXT_FIELDS))
 
     def to_json(self) -> str:
-        versioned = {"format_version": FORMAT_VERSION, **self.model_dump()}
-        # A lone surrogate, which an error message may hold, becomes its JSON escape.
-        return json.dumps(versioned, ensure_ascii=False).encode(errors="backslashreplace").decode()
+        return json.dumps(
+            {"format_version": FORMAT_VERSION, **self.model_dump()}, ensure_ascii=False
+        )
 
 
 def to_stored(
@@ -114,7 +119,7 @@ def to_stored(
     """
     for position, group in enumerate(groups):
         task_type = group.task.data.get("type")
-        for episode in (*group.episodes, *group.errors):
+        for episode in map(_with_printable_error, (*group.episodes, *group.errors)):
             calls = [calls_of(episode, index) for index in range(len(episode.turns))]
             stored = StoredEpisode(
                 task_id=group.task.id,
@@ -132,6 +137,12 @@ def to_stored(
                 turns=list(_stored_turns(episode, calls)),
             )
             yield stored if with_text else stored.without_text()
+
+
+def _with_printable_error(episode: Episode) -> Episode:
+    """An error may name a file with a lone surrogate, which UTF-8 cannot hold."""
+    error = episode.error and episode.error.encode(errors="backslashreplace").decode()
+    return replace(episode, error=error)
 
 
 def _stored_turns(episode: Episode, calls: list[list[Call]]) -> Iterator[StoredTurn]:
@@ -161,6 +172,11 @@ def _stored_turn(turn: Turn, shared: int, calls: list[Call]) -> StoredTurn:
         prompt_tokens=len(turn.tokens.prompt) if turn.tokens else None,
         reply_tokens=len(turn.tokens.reply) if turn.tokens else None,
     )
+
+
+def by_interest(episodes: Iterable[StoredEpisode]) -> list[StoredEpisode]:
+    """Sorts episodes for a place that may not hold all: RL's, SFT's, training, the base model's."""
+    return sorted(episodes, key=lambda episode: ("rl", "sft", None, "base").index(episode.model))
 
 
 def write_stored(path: Path, episodes: Iterable[StoredEpisode]) -> None:

@@ -108,7 +108,7 @@ def _table(episodes: Sequence[StoredEpisode]) -> Iterator[str]:
             "group": "" if episode.model else str(episode.group),
             "task": episode.task_id,
             "type": episode.task_type or "",
-            "result": _result(episode),
+            "result": episode.result,
             "reward": f"{episode.reward:.3g}",
             "advantage": "" if episode.advantage is None else f"{episode.advantage:+.2f}",
             "turns": str(len(episode.turns)),
@@ -125,10 +125,6 @@ def _table(episodes: Sequence[StoredEpisode]) -> Iterator[str]:
         yield "  ".join(row[name].ljust(width) for name, width in widths.items()).rstrip()
 
 
-def _result(episode: StoredEpisode) -> str:
-    return "error" if not episode.is_scored else "won" if episode.success else "lost"
-
-
 def _summary(chosen: Sequence[StoredEpisode], total: int) -> str:
     failures = [episode for episode in chosen if not episode.success]
     counts = Counter(str(cause) for episode in failures for cause in episode.causes)
@@ -139,7 +135,7 @@ def _summary(chosen: Sequence[StoredEpisode], total: int) -> str:
 def _in_full(episode: StoredEpisode) -> Iterator[str]:
     source = episode.model or f"iteration {episode.iteration}, group {episode.group}"
     yield (
-        f"=== Task {episode.task_id} ({source}): {_result(episode)}, reward {episode.reward:.3g}, "
+        f"=== Task {episode.task_id} ({source}): {episode.result}, reward {episode.reward:.3g}, "
         f"stop reason {episode.stop_reason}"
     )
     if episode.causes:

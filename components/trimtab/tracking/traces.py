@@ -1,0 +1,171 @@
+"""Logs episodes as MLflow traces, with a span for each model call and each tool call.
+
+The spans are written straight to the store in batches. MLflow's tracing API would write them one
+by one, through a global exporter that the user's own code may have configured.
+"""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+from mlflow.entities import (
+    AssessmentSource,
+    Feedback,
+    Span,
+    SpanType,
+    TraceInfo,
+    TraceLocation,
+    TraceState,
+)
+from mlflow.tracing.client import TracingClient
+from mlflow.tracing.constant import SpanAttributeKey, TraceMetadataKey, TraceTagKey
+
+from trimtab.tracking.causes import text_of
+from trimtab.tracking.store import Store
+from trimtab.tracking.stored_episodes import StoredEpisode, StoredTurn, by_interest
+from trimtab.utils.hashing import digest
+
+_TRACES_PER_WRITE = 100
+_PREVIEW_CHARACTERS = 200
+_NS_PER_MS = 1_000_000
+
+
+def log_traces(store: Store, run_id: str, episodes: Sequence[StoredEpisode], limit: int) -> str:
+    """Logs episodes as traces of a run, and returns a message that says how many.
+
+    Logging the same episodes again adds nothing.
+
+    Args:
+        store: The connection to MLflow. Only a local database gets traces.
+        run_id: The run that trained the model.
+        episodes: Test and training episodes.
+        limit: The setting `tracking.max_traces`.
+    """
+    if not store.client.tracking_uri.startswith("sqlite:"):
+        return "Traces go only to a local MLflow database, so none were logged."
+    _write(store, run_id, by_interest(episodes)[:limit])
+    if len(episodes) > limit:
+        return f"Logged {limit} of {len(episodes)} episodes as MLflow traces (tracking.max_traces)."
+    return f"Logged {len(episodes)} episodes as MLflow traces."
+
+
+def _write(store: Store, run_id: str, episodes: Sequence[StoredEpisode]) -> None:
+    client, now = TracingClient(store.client.tracking_uri), int(time.time() * 1000)
+    experiment = store.client.get_run(run_id).info.experiment_id
+    for start in range(0, len(episodes), _TRACES_PER_WRITE):
+        batch = {
+            f"tr-{digest([run_id, index])}{digest(episode.to_json())}": episode
+            for index, episode in enumerate(episodes[start : start + _TRACES_PER_WRITE], start)
+        }
+        logged = {info.trace_id for info in client.store.batch_get_trace_infos(list(batch))}
+        spans: list[Span] = []
+        for trace_id, episode in batch.items():
+            if trace_id not in logged:
+                client.start_trace(_trace_info(trace_id, episode, experiment, run_id, now))
+            spans += _spans(trace_id, episode, now)
+        client.log_spans(experiment, spans)
+
+
+def _name(episode: StoredEpisode) -> str:
+    return episode.model or f"iteration {episode.iteration}"
+
+
+def _ends(episode: StoredEpisode) -> tuple[str, str]:
+    """Returns the task as the model first saw it, and the last reply."""
+    if not (episode.turns and episode.turns[0].messages):
+        return episode.task_id, episode.result
+    return text_of(episode.turns[0].messages[-1]), episode.turns[-1].reply or ""
+
+
+def _trace_info(
+    trace_id: str, episode: StoredEpisode, experiment: str, run_id: str, time_ms: int
+) -> TraceInfo:
+    values = {"success": episode.success, "reward": episode.reward, "score": episode.score}
+    values |= {f"reward/{name}".replace(".", "_"): each for name, each in episode.rewards.items()}
+    if episode.advantage is not None:
+        values["advantage"] = episode.advantage
+    tags = {
+        TraceTagKey.TRACE_NAME: _name(episode),
+        "model": episode.model,
+        "iteration": episode.iteration,
+        "task_id": episode.task_id,
+        "task_type": episode.task_type,
+        "stop_reason": episode.stop_reason,
+        "causes": ", ".join(map(str, episode.causes)) or None,
+    }
+    source, (request, response) = AssessmentSource("CODE", "trimtab"), _ends(episode)
+    return TraceInfo(
+        trace_id=trace_id,
+        trace_location=TraceLocation.from_experiment_id(experiment),
+        request_time=time_ms,
+        execution_duration=0,
+        state=TraceState.ERROR if episode.error else TraceState.OK,
+        request_preview=request[:_PREVIEW_CHARACTERS],
+        response_preview=response[:_PREVIEW_CHARACTERS],
+        trace_metadata={TraceMetadataKey.SOURCE_RUN: run_id},
+        tags={name: str(value) for name, value in tags.items() if value is not None},
+        assessments=[
+            Feedback(name, value, source=source, trace_id=trace_id)
+            for name, value in values.items()
+        ],
+    )
+
+
+def _spans(trace_id: str, episode: StoredEpisode, time_ms: int) -> Iterator[Span]:
+    numbers = count(1)
+
+    def span(name: str, kind: str, inputs: Any, outputs: Any, failed: bool, **more: Any) -> Span:
+        number = next(numbers)
+        attributes = more | {
+            SpanAttributeKey.REQUEST_ID: trace_id,
+            SpanAttributeKey.SPAN_TYPE: kind,
+            SpanAttributeKey.INPUTS: inputs,
+            SpanAttributeKey.OUTPUTS: outputs,
+        }
+        # Episodes are not timed, so a span's time only gives its order.
+        at = time_ms * _NS_PER_MS + 1000 * number
+        return Span.from_dict(
+            {
+                "trace_id": trace_id,
+                "span_id": f"{number:016x}",
+                "parent_span_id": f"{1:016x}" if number > 1 else None,
+                "name": name,
+                "start_time_unix_nano": at,
+                "end_time_unix_nano": at,
+                "status": {"code": "ERROR" if failed else "OK"},
+                "attributes": {
+                    key: json.dumps(value, ensure_ascii=False)
+                    for key, value in attributes.items()
+                    if value is not None
+                },
+            }
+        )
+
+    yield span(
+        _name(episode), SpanType.AGENT, *_ends(episode), bool(episode.error), error=episode.error
+    )
+    outcomes = [*(turn.observation for turn in episode.turns[1:]), None]
+    for turn, prompt, outcome in zip(episode.turns, episode.prompts(), outcomes, strict=False):
+        reply = {"choices": [{"message": {"role": "assistant", "content": turn.reply}}]}
+        asked, answered = ({"messages": prompt}, reply) if prompt else (None, None)
+        yield span(
+            "model", SpanType.CHAT_MODEL, asked, answered, not turn.valid, **_attributes(turn)
+        )
+        for call in turn.calls:
+            yield span(call.name or "tool", SpanType.TOOL, call.arguments, call.result, call.failed)
+        if turn.actions and not turn.calls:
+            yield span("step", SpanType.TOOL, {"actions": turn.actions}, outcome, False)
+
+
+def _attributes(turn: StoredTurn) -> dict[str, Any]:
+    attributes = turn.model_dump(include={"rewards", "advantage", "stop_reason"})
+    attributes["invalid_reason"] = turn.invalid_reason or None
+    if turn.prompt_tokens is not None and turn.reply_tokens is not None:
+        attributes[SpanAttributeKey.CHAT_USAGE] = {
+            "input_tokens": turn.prompt_tokens,
+            "output_tokens": turn.reply_tokens,
+            "total_tokens": turn.prompt_tokens + turn.reply_tokens,
+        }
+    return attributes

@@ -1,0 +1,70 @@
+"""MLflow's own API reads the traces back."""
+
+import socket
+
+import pytest
+
+from helpers import DESK, DESK_TASK, rollouts_for, scripted
+from trimtab.chat.settings import PromptSettings
+from trimtab.chat.tool_calls import write_calls
+from trimtab.episodes import Group, ToolCall
+from trimtab.tracking.runs import create_finished_run
+from trimtab.tracking.stored_episodes import to_stored
+from trimtab.tracking.traces import log_traces
+
+
+@pytest.fixture(scope="module")
+def groups():
+    calls = [ToolCall("look_up", {"order": "B2"}), ToolCall("look_up", {"order": "A1"})]
+    settle = ToolCall("settle", {"order": "A1", "refund": True})
+    actor = scripted("Grüße.", write_calls("", calls), write_calls("", [settle]))
+    rollouts = rollouts_for(DESK, PromptSettings(format="tools"))
+    return [Group(DESK_TASK, (rollouts.rollout_one(actor, DESK_TASK, 0),))]
+
+
+@pytest.fixture
+def log(connect, monkeypatch):
+    """Logs episodes to one run, and returns the message and all the run's traces."""
+    store = connect()
+    run_id = create_finished_run(store, "agent", "rl", {})
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("It went online."))
+
+    def log(episodes, limit=9, **search):
+        said = log_traces(store, run_id, list(episodes), limit)
+        experiment = [store.experiment_id("agent")]
+        return said, store.client.search_traces(locations=experiment, run_id=run_id, **search)
+
+    return log
+
+
+def test_an_episode_has_a_span_for_each_call_and_its_rewards_as_assessments(log, groups):
+    _, (trace,) = log(to_stored(groups, True, "rl"), filter_string="tag.model = 'rl'")
+    root, *spans = trace.data.spans
+    assert [span.name for span in spans] == [
+        *("model", "step", "model", "look_up", "look_up", "model", "settle")
+    ]
+    assert {span.parent_id for span in spans} == {root.span_id}
+    failed, worked = trace.search_spans(span_type="TOOL", name="look_up")
+    assert (failed.inputs, failed.status.status_code) == ({"order": "B2"}, "ERROR")
+    assert ("kettle" in worked.outputs, worked.status.status_code) == (True, "OK")
+    assert spans[0].outputs["choices"][0]["message"]["content"] == "Grüße."
+    assert spans[-2].inputs["messages"] == list(groups[0].episodes[0].turns[-1].messages)
+    assessed = {each.name: each.value for each in trace.info.assessments}
+    assert assessed.items() >= {"success": True, "reward": 2, "reward/checked": 1}.items()
+    assert trace.info.tags["task_id"] == DESK_TASK.id
+
+
+def test_traces_are_bounded_and_never_logged_twice(log, groups):
+    episodes = [each for model in ("base", "rl", "rl") for each in to_stored(groups, True, model)]
+    log(episodes, 2)
+    said, traces = log(episodes, 2)
+    assert said == "Logged 2 of 3 episodes as MLflow traces (tracking.max_traces)."
+    found = [(each.info.tags["model"], len(each.data.spans)) for each in traces]
+    assert found == [("rl", 8)] * 2
+    assert len(traces[0].info.assessments) == 5
+
+
+def test_without_text_a_trace_has_only_names_and_numbers(log, groups):
+    _, (trace,) = log(to_stored(groups, False, "rl"))
+    assert len(trace.search_spans(name="look_up")) == 2
+    assert not any(each in str(trace.to_dict()) for each in ("kettle", "Refund", '"B2', "Grüße"))
