@@ -70,7 +70,9 @@ def test_a_file_reads_as_people_type_it(load, rate, ending, encoding):
         (BASE + "tasks: {test_share: 0.95}", "leave no task for training"),
         (BASE + "rl:\n  groups: 2\n  groups: 3", 'line 6: found duplicate key "groups"'),
         (BASE + "env: {name: frozenlake}", 'line 4: found duplicate key "env"'),
-        (BASE + "rl:\n\tgroups: 2", "line 5"),
+        (BASE + "rl:\n\tgroups: 2", "Line 5 is indented with a tab."),
+        ("seed:\xa00\n" + BASE, "Line 1 has a no-break space."),
+        (f"```yaml\n{BASE}```", "Line 1 is a Markdown code fence."),
         (
             BASE.replace("sokoban", "sokobon"),
             "unknown environment 'sokobon'. Did you mean 'sokoban'?",

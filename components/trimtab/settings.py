@@ -1,6 +1,7 @@
 """`params.yaml`, composed of the sections that each part declares beside its own code."""
 
 import io
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -247,9 +248,22 @@ def parse_yaml(text: str, where: str, kind: str = "safe") -> Any:
         if isinstance(error, DuplicateKeyError):
             problem = f"{problem.partition(' with value')[0]}. A key may be given only once"
         line = f", line {mark.line + 1}" if mark else ""
-        raise SettingsError(f"{where}{line}: {problem}.") from error
+        raise SettingsError(f"{where}{line}: {problem}.{_typing_hint(text)}") from error
     except (ValueError, TypeError, RecursionError) as error:
         raise SettingsError(f"{where} is not valid YAML: {error}.") from error
+
+
+def _typing_hint(text: str) -> str:
+    """Names the first character that breaks YAML and is easy to miss, as pasted text often has."""
+    for pattern, hint in (
+        (r"^```", "is a Markdown code fence. Delete it"),
+        (r"^ *\t *\S", "is indented with a tab. Use spaces"),
+        (r"^ *(?:[\w.-]+:|-)?\xa0", "has a no-break space. Type a plain space in its place"),
+    ):
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            return f" Line {line} {hint}."
+    return ""
 
 
 def dump_yaml(document: Any) -> str:

@@ -192,6 +192,25 @@ def test_ids_and_outcomes_are_read_as_given(tmp_path):
     assert "its score is '-Infinity'" in rejection.details
 
 
+def test_a_typed_score_is_read_and_a_missing_one_is_reported(tmp_path):
+    scores = {"a": "\u22121.5", "b": "\uff10\uff0e\uff15", "c": float("nan")}
+    records = [chat(text) | {"success": True, "score": score} for text, score in scores.items()]
+    episodes, (note,) = with_notes(tmp_path, *records)
+    assert [episode.score for episode in episodes] == [-1.5, 0.5, 1]
+    assert note.startswith("1 of the episodes say whether they succeeded")
+
+
+@pytest.mark.parametrize("name", ["", " ", "rooms\0", "rooms\nmore", "\x1b[32mrooms"])
+def test_a_call_with_a_damaged_name_is_refused(name):
+    with pytest.raises(RecordError, match=r"bad_tool_call.*cannot be a tool's name"):
+        read_conversation(with_calls([name], {"from": "observation", "value": "1"}))
+
+
+def test_a_comment_is_named_as_the_cause(tmp_path):
+    (rejection,) = imported(tmp_path / "logs.jsonl", b"// Exported today.")
+    assert "JSON has no comments" in rejection.details
+
+
 def test_an_api_call_trains_only_on_its_own_response(tmp_path):
     example = ("Example?", "Like this.")
     episodes, notes = with_notes(

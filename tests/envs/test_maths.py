@@ -137,6 +137,17 @@ def test_short_answers_that_are_no_placeholders_are_kept():
         read_problem({"problem": "What is owed?", "answer": "(2500)"})
 
 
+@pytest.mark.parametrize("answer", ["1.234,5", "-1\xa0234,5", "1.000.000"])
+def test_an_answer_with_european_separators_is_refused(answer):
+    with pytest.raises(DataError, match=r"Write a number as 1234\.5"):
+        read_problem({"problem": "How many?", "answer": answer})
+
+
+def test_a_problem_has_one_id_however_its_accents_are_encoded():
+    composed, decomposed = ({"problem": f"Zo{e}?", "answer": "1"} for e in ("\xeb", "e\u0308"))
+    assert read_problem(composed).id == read_problem(decomposed).id
+
+
 def test_an_answer_is_never_run(tmp_path):
     assert not is_correct(f"open({str(tmp_path / 'made')!r}, 'w')", "1")
     assert not (tmp_path / "made").exists()

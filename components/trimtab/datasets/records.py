@@ -62,6 +62,8 @@ def parse_json(text: str) -> Any:
     except UnicodeError:
         raise RecordError(NOT_UTF8) from None
     except ValueError as error:
+        if text.lstrip().startswith(("#", "//", "/*")):
+            raise RecordError("not_json: JSON has no comments, so delete this one") from None
         raise RecordError(f"not_json: {getattr(error, 'msg', error)}") from None
     return value
 

@@ -29,7 +29,8 @@ _MODEL_FIXES = (
 )
 _TASK_FIXES = (
     "A title above a CSV's header became the header, Parquet's binary text and padding were "
-    "misread, a column named Type was ignored, and answers such as 'proof' were kept as tasks."
+    "misread, a column named Type was ignored, and answers such as 'proof' were kept as tasks. "
+    "A maths problem's id depended on how its accents were encoded."
 )
 _LOG_FIXES = (
     "Logged tool calls could lose their arguments or get each other's results, and marks such as "

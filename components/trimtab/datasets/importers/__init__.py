@@ -183,14 +183,17 @@ class _Notes:
 
     ignored: set[str] = field(default_factory=set)
     untrained: Counter[str] = field(default_factory=Counter)
-    has_outcome: Counter[bool] = field(default_factory=Counter)
+    outcomes: Counter[str] = field(default_factory=Counter)
+    """How many episodes have a `score`, only a `success`, or `none`."""
 
     def add(self, records: Sequence[LoggedRecord]) -> None:
         for record in records:
             if len(self.ignored) <= _MAX_NAMED_FIELDS:
                 self.ignored |= record.ignored
             self.untrained.update(reply.untrained for reply in record.replies)
-        self.has_outcome[any((each.success, each.score) != (None, None) for each in records)] += 1
+        has_score = any(record.score is not None for record in records)
+        has_success = any(record.success is not None for record in records)
+        self.outcomes["score" if has_score else "success" if has_success else "none"] += 1
 
     def sentences(self, path: Path) -> Iterator[str]:
         if self.ignored:
@@ -202,8 +205,13 @@ class _Notes:
         for reason, why in _WHY_UNTRAINED.items():
             if count := self.untrained[reason]:
                 yield f"{count} of the replies are not trained on, because {why}."
-        if len(self.has_outcome) > 1:
+        if 0 < self.outcomes["none"] < self.outcomes.total():
             yield (
-                f"{self.has_outcome[False]} of the episodes have no success, score or reward, "
-                "unlike the others. They count as successes."
+                f"{self.outcomes['none']} of the episodes have no success, score or reward, "
+                "unlike the others. They count as successes, with a score of 1."
+            )
+        if self.outcomes["success"] and self.outcomes["score"]:
+            yield (
+                f"{self.outcomes['success']} of the episodes say whether they succeeded but, "
+                "unlike others, have no score or reward. They get a score of 1."
             )

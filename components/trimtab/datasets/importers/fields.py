@@ -1,6 +1,7 @@
 """Reads the fields of a logged object in any letter case, and tracks those that were never read."""
 
 import math
+import unicodedata
 from typing import Any
 
 from trimtab.datasets.records import RecordError, parse_json
@@ -57,7 +58,7 @@ class Fields:
         if is_empty(value := self.take(*names)):
             return None
         try:
-            number = float(value)
+            number = float(_in_ascii(value) if isinstance(value, str) else value)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not math.isfinite(number):
@@ -79,6 +80,11 @@ class Fields:
         """Returns the names of the unread fields that hold a value, here and further in."""
         own = {self._prefix + name for name, value in self._unread.items() if not is_empty(value)}
         return own.union(*(child.unread() for child in self._children))
+
+
+def _in_ascii(number: str) -> str:
+    """Replaces full-width characters and the typographic minus sign."""
+    return unicodedata.normalize("NFKC", number).replace("\N{MINUS SIGN}", "-")
 
 
 def is_empty(value: Any) -> bool:

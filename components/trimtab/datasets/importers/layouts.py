@@ -132,7 +132,8 @@ def _take_messages(request: Fields) -> list[Any]:
     if not listed or not isinstance(listed, list):
         found = ", ".join(sorted(request.unread()))[:200] or "no other field"
         raise RecordError(
-            f"no_messages: it has no list under messages or conversations, but {found}"
+            "no_messages: it has no list under messages or conversations, and no text under "
+            f"prompt or input. It has {found}"
         )
     match listed:
         case [[dict(), *_] as only]:  # LangChain logs a model's input as a batch of one.

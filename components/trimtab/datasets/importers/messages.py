@@ -283,6 +283,8 @@ def _read_call(call: Fields) -> tuple[str, ToolCall]:
         raise RecordError(
             f"bad_tool_call: a call has no arguments, but {', '.join(sorted(others))}"
         )
+    if isinstance(name, str) and not (name.strip() and name.isprintable()):
+        raise RecordError(f"bad_tool_call: {name!r:.60} cannot be a tool's name")
     try:
         return call_id, as_call({"name": name, "arguments": decode_json(arguments)})
     except (ValueError, RecordError) as error:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -25,6 +26,8 @@ _PLACEHOLDER = re.compile(
 )
 _TEXT_COMMAND = re.compile(r"\\text\{(.*)\}")
 _ACCOUNTING_MINUS = re.compile(r"\((?:\d{3,}|\d+\.\d+)\)|\d[\d.,]*-")
+# math-verify would read 1.234,5 as a list of two numbers.
+_EUROPEAN_NUMBER = re.compile(r"-?[1-9]\d{0,2}(?:(?:[.\s]\d{3})+,\d+|(?:\.\d{3}){2,})")
 
 
 def read_problem(record: Mapping[str, Any]) -> Task | None:
@@ -53,9 +56,14 @@ def read_problem(record: Mapping[str, Any]) -> Task | None:
         return None
     if _ACCOUNTING_MINUS.fullmatch(answer):
         raise DataError(f"its answer is {answer}. Write a plain number, with any minus sign first")
+    if _EUROPEAN_NUMBER.fullmatch(answer):
+        raise DataError(
+            f"its answer is {answer}. Write a number as 1234.5, or a list with a space after commas"
+        )
     data = {"problem": problem, "answer": answer.translate(TYPOGRAPHY), "solution": solution}
     task_type = _first_text(fields.get("type"), fields.get("subject"))
-    return Task(digest(problem.split()), data | ({"type": task_type} if task_type else {}))
+    words = unicodedata.normalize("NFC", problem).split()  # An accent has two encodings.
+    return Task(digest(words), data | ({"type": task_type} if task_type else {}))
 
 
 def _is_placeholder(text: str) -> bool:
