@@ -47,6 +47,7 @@ SMALL = {
     },
     "registry": {"name": NAME},
     "tracking": {"max_traces": 8},
+    "promotion": {"max_tasks": 256},
     "checkpoints": {"time_share": 0.5},
 }
 

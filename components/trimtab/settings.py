@@ -28,7 +28,7 @@ from trimtab.envs.agent import AgentSettings
 from trimtab.envs.contract import EnvSettings
 from trimtab.envs.registry import find_environment, read_env_settings
 from trimtab.errors import SettingsError
-from trimtab.evaluation.settings import EvaluationSettings, PromotionSettings
+from trimtab.evaluation.settings import METRICS, EvaluationSettings, PromotionSettings
 from trimtab.inference.settings import SamplerSettings
 from trimtab.models.settings import ComputeSettings, ModelSettings
 from trimtab.rollout.settings import (
@@ -102,6 +102,16 @@ class Settings(Section):
         is_sharded = self.compute.zero_stage(processes) == 3
         return self.sampler.engine == "local" and (is_sharded or self.rl.max_staleness > 0)
 
+    def check_metric(self, name: str, where: str) -> None:
+        """Raises a ValueError that starts with `where`, unless models can be ranked by `name`."""
+        rewards = [*find_environment(self.env.name).reward_names, *self.rewards]
+        known = [*dict.fromkeys([*METRICS, *rewards])]
+        # An agent's check names its rewards as it runs.
+        if name not in known and not isinstance(self.env, AgentSettings):
+            raise ValueError(f"{where}: no metric or reward '{name}'. {suggest(name, known)}")
+        if name not in METRICS and name in self.rewards and self.rewards[name].weight < 0:
+            raise ValueError(f"{where}: '{name}' has a negative weight, so higher is not better.")
+
     @model_validator(mode="before")
     @classmethod
     def _take_an_agents_defaults(cls, given: Any) -> Any:
@@ -156,6 +166,11 @@ class Settings(Section):
                 raise ValueError(
                     f"promotion.min_rewards: no reward '{name}'. {suggest(name, known)}"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _the_gate_has_a_metric(self) -> Self:
+        self.check_metric(self.promotion.metric, "promotion.metric")
         return self
 
     @model_validator(mode="after")

@@ -11,10 +11,13 @@ from contextlib import chdir
 import pytest
 
 from servers import completion, serving
+from trimtab.build import Builder
 from trimtab.datasets.tasks import extra_held_out_tasks, split_tasks
 from trimtab.errors import DataError
+from trimtab.evaluation.sequential import Look
 from trimtab.models.card import ModelCard
 from trimtab.registry.gate import run_gate
+from trimtab.registry.gate_evaluation import GateEvaluation
 from trimtab.registry.pruning import prune_folders, prune_versions
 from trimtab.registry.versions import register
 from trimtab.settings import load_settings
@@ -107,6 +110,42 @@ def test_the_child_of_a_rolled_back_model_is_not_promoted_unattended(copy, trimt
         (reason,) = run_gate(context, store, child, unattended=True).reasons
     assert "which was rolled back" in reason
     assert "in place of version 2" in trimtab("promote", child)
+
+
+def test_the_gate_adds_tasks_and_then_episodes_and_plays_none_twice(copy, tmp_path, monkeypatch):
+    weaker, calls, evaluate = register_warm_start(copy, tmp_path), [], Builder.evaluate
+
+    def spy(build, policy, tasks, name):
+        settings = build.settings
+        calls.append(([task.id for task in tasks], settings.seed, settings.evaluate))
+        return evaluate(build, policy, tasks, name)
+
+    monkeypatch.setattr(Builder, "evaluate", spy)
+    context = Context("evaluate", Workspace(copy), load_settings(copy / "params.yaml"))
+    with open_store(copy / ".trimtab") as store:
+        gate = GateEvaluation(context, store, weaker)
+        gate.tasks = gate.tasks[:20]
+        looks = [Look(10), Look(20), Look(20, 3)]
+        cards = [gate._scorecard(weaker, looks[:count]) for count in (1, 2, 3, 3)]
+    (first, _, _), (second, seed, once), (again, other_seed, twice) = calls
+    assert first + second == again == list(cards[-1].by_task)
+    assert (once.episodes_per_task, twice.episodes_per_task) == (1, 2)
+    assert seed != other_seed
+    assert {round(3 * rate, 9) for rate in cards[-1].by_task.values()} > {0, 3}
+
+
+def test_the_gate_holds_a_score_limits_and_regression_tasks(copy, trimtab, tmp_path):
+    trimtab("promote", register_warm_start(copy, tmp_path), "--force", "--reason", "A test.")
+    edit(copy, "promotion", metric="score", max_mean_tokens=2, regression_tasks=[404])
+    assert "no task has the id 404" in trimtab("promote", "1", code=1)
+
+    context = Context("evaluate", Workspace(copy), load_settings(copy / "params.yaml"))
+    edit(copy, "promotion", regression_tasks=[task.id for task in context.tasks("train")[:4]])
+    edit(copy, "rollout", max_turns=1)
+    said = trimtab("promote", "1", code=1)
+    assert "of 4 regression tasks" in said
+    assert "above the limit of 2" in said
+    assert mlflow_of(copy).get_model_version(NAME, "1").tags["gate.metric"] == "score"
 
 
 def test_pruning_spares_what_is_or_was_in_use(copy):

@@ -1,6 +1,7 @@
 """Rivals and crashes, on a real registry. A higher number stands for a better model."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY
 
 import pytest
 
@@ -96,6 +97,7 @@ def test_rollbacks_walk_back_past_deleted_versions_and_stop_at_the_first(connect
     assert store.client.get_model_version("agent", "3").tags == {
         "gate.verdict": "rolled_back",
         "gate.reasons": "It swears.",
+        "gate.time": ANY,
     }
     with pytest.raises(TrimtabError, match="no earlier champion"):
         roll_back(store, "agent", "")

@@ -212,6 +212,14 @@ def extra_held_out_tasks(
     return _cyclic_slice(_fill_splits(env, settings, sizes, NO_CALLBACK)[split], skipped, count)
 
 
+def find_tasks(env: Environment, ids: Sequence[str], listed: Iterable[Task]) -> dict[str, Task]:
+    """Returns the tasks with these ids that are `listed`, or in the environment's finite list."""
+    known = {task.id: task for task in listed}
+    if set(ids) - known.keys() and isinstance(tasks := load_tasks(env), Sequence):
+        known |= {task.id: task for task in tasks}
+    return {id: known[id] for id in ids if id in known}
+
+
 def _cyclic_slice(tasks: list[Task], start: int, count: int) -> list[Task]:
     if len(tasks) <= count:
         return tasks

@@ -1,31 +1,15 @@
 """The promotion gate, which decides whether a challenger model replaces the champion."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from trimtab.evaluation.intervals import paired_interval
-from trimtab.evaluation.results import Results
+from trimtab.evaluation.comparison import Comparison, Scorecard
+from trimtab.evaluation.sequential import ERROR, Look, is_futile
 from trimtab.evaluation.settings import PromotionSettings
 
-
-@dataclass(frozen=True)
-class Scorecard:
-    """Holds the parts of one model's evaluation that the gate reads."""
-
-    by_task: Mapping[str, float]
-    """The success rate on each task."""
-    valid_format: float = 1.0
-    rewards: Mapping[str, float] = field(default_factory=dict)
-    types: Mapping[str, str] = field(default_factory=dict)
-    """The type of each task that has one."""
-
-    @classmethod
-    def of(cls, results: Results) -> Self:
-        summary = results.summary()
-        return cls(results.by_task, summary["valid_format"], summary["rewards"], results.types)
+_MAX_NAMED_TASKS = 10
 
 
 class Check(NamedTuple):
@@ -50,41 +34,89 @@ class GateResult:
         return [check.text for check in self.checks if check.passed == self.passed]
 
 
+def check_sequentially(
+    play: Callable[[Look], Comparison],
+    looks: Sequence[Look],
+    settings: PromotionSettings,
+    test_size: int,
+) -> GateResult:
+    """Plays look after look until the answer is clear, and returns that look's verdict.
+
+    Args:
+        play: Plays what a look adds, and compares the challenger with the champion on all so far.
+        looks: The result of `plan_looks`.
+        settings: The thresholds.
+        test_size: The setting `tasks.test`. If the gain is shown but another check is in doubt,
+            the gate plays this many tasks before it decides.
+    """
+    for number, look in enumerate(looks, 1):
+        comparison = play(look)
+        verdict = _compare(comparison, settings, look.error)
+        (gain, *others), ending = verdict.checks, None
+        if number == len(looks):
+            ending = "That is all that the budget and the held-out tasks allow."
+        elif gain.passed:
+            is_behind = any(each.estimate < 0 for each in comparison.by_type.values())
+            if look.tasks >= test_size or (verdict.passed and not is_behind):
+                ending = "That was clear enough to stop early."
+        elif is_futile(comparison.gain(), look, looks[-1], settings.min_gain):
+            ending = "The rest of the budget would hardly change that."
+        if ending:
+            break
+    if len(looks) > 1:
+        repeats = f" Each task was played {look.repeats} times." if look.repeats > 1 else ""
+        gain = gain._replace(text=f"{gain.text}{repeats} {ending}")
+    return GateResult([gain, *others], verdict.measured | {"look": number, "repeats": look.repeats})
+
+
 def check_promotion(
     challenger: Scorecard, champion: Scorecard | None, settings: PromotionSettings
 ) -> GateResult:
-    """Checks the challenger's minimum scores, and its paired gain over the champion.
+    """Checks the challenger's limits, and its paired gain over the champion, in a single look.
 
     Args:
         challenger: The new model's results.
         champion: The current model's results on the same tasks, or None if there is none yet.
         settings: The thresholds.
     """
-    success = fmean(challenger.by_task.values())
-    measured = {"success": success, "valid_format": challenger.valid_format}
-    measured["tasks"] = len(challenger.by_task)
-    checks = list(_floors(challenger, success, settings))
     if champion is None:
-        return GateResult(checks, measured)
-    new, old = challenger.by_task, champion.by_task
-    # A task on which only one model made the environment fail counts as a loss for that model.
-    gains = {task: new.get(task, 0.0) - old.get(task, 0.0) for task in {**new, **old}}
-    if (shared := len(new.keys() & old.keys())) < settings.min_tasks:
+        return _check_limits(challenger, settings)
+    return _compare(Comparison(challenger, champion), settings, ERROR)
+
+
+def check_regression_tasks(card: Scorecard, ids: Sequence[str]) -> Check:
+    """Checks that the model won most of its episodes on each task of `ids`."""
+    if not (lost := [task for task in ids if card.value(task) <= 0.5]):
+        return Check(True, f"It wins every regression task, of {len(ids)}.")
+    named = ", ".join(lost[:_MAX_NAMED_TASKS]) + (", ..." if len(lost) > _MAX_NAMED_TASKS else "")
+    return Check(False, f"It fails {len(lost)} of {len(ids)} regression tasks: {named}.")
+
+
+def _compare(comparison: Comparison, settings: PromotionSettings, error: float) -> GateResult:
+    """Returns every check of one look, with that of the gain first."""
+    new, old = comparison.new.by_task, comparison.old.by_task
+    limits = _check_limits(comparison.new, settings)
+    if (shared := len(new) + len(old) - len(comparison.gains)) < settings.min_tasks:
         few = f"Both finished only {shared} tasks; promotion.min_tasks is {settings.min_tasks}."
-        return GateResult([Check(False, few), *checks], measured)
-    gain, low, high = paired_interval(list(gains.values()))
-    is_significant = low > settings.min_gain
+        return GateResult([Check(False, few), *limits.checks], limits.measured)
+    gain = comparison.gain(error)
+    is_shown = gain.low > settings.min_gain
+    unit, metric = (100, "") if comparison.is_success else (1, f" in '{settings.metric}'")
     text = (
-        f"On {len(gains)} tasks it gains {_points(gain, low, high)}, which "
-        f"{'shows' if is_significant else 'does not show'} a gain of {100 * settings.min_gain:g}."
+        f"On {len(comparison.gains)} tasks it gains {comparison.describe(gain)}{metric}, which "
+        f"{'shows' if is_shown else 'does not show'} a gain of {unit * settings.min_gain:g}."
     )
-    measured |= {"champion_success": fmean(old.values()), "gain": gain, "low": low, "high": high}
+    if missing := comparison.missing_reward(settings.metric):
+        text = f"{missing} {text}"
+    measured = {"gain": gain.estimate, "low": gain.low, "high": gain.high}
     return GateResult(
-        [Check(is_significant, text), *checks, *_by_type(gains, challenger.types)], measured
+        [Check(is_shown, text), *limits.checks, *_check_types(comparison)],
+        limits.measured | measured | {"champion_success": fmean(old.values())},
     )
 
 
-def _floors(card: Scorecard, success: float, settings: PromotionSettings) -> Iterator[Check]:
+def _check_limits(card: Scorecard, settings: PromotionSettings) -> GateResult:
+    success, checks = fmean(card.by_task.values()), []
     floors = [
         ("Success", success, settings.min_success, ".1%"),
         ("Valid format", card.valid_format, settings.min_valid_format, ".1%"),
@@ -94,25 +126,24 @@ def _floors(card: Scorecard, success: float, settings: PromotionSettings) -> Ite
         ),
     ]
     for what, value, floor, spec in floors:
-        holds = value >= floor
-        side = "meets" if holds else "is below"
-        yield Check(holds, f"{what}, at {value:{spec}}, {side} its floor of {floor:{spec}}.")
+        side = "meets" if value >= floor else "is below"
+        text = f"{what}, at {value:{spec}}, {side} its floor of {floor:{spec}}."
+        checks.append(Check(value >= floor, text))
+    for what, value, limit in (
+        ("turns", card.turns, settings.max_mean_turns),
+        ("tokens", card.tokens, settings.max_mean_tokens),
+    ):
+        if limit is not None:
+            side = "within" if value <= limit else "above"
+            text = f"An episode takes {value:.2f} {what} on average, {side} the limit of {limit:g}."
+            checks.append(Check(value <= limit, text))
+    measured = {"success": success, "valid_format": card.valid_format, "tasks": len(card.by_task)}
+    return GateResult(checks, measured | {"turns": card.turns, "tokens": card.tokens})
 
 
-def _by_type(gains: Mapping[str, float], types: Mapping[str, str]) -> Iterator[Check]:
-    grouped = defaultdict[str, list[float]](list)
-    for task in gains.keys() & types.keys():
-        grouped[types[task]].append(gains[task])
-    # This is a Bonferroni correction: among many types, one would often regress by chance.
-    intervals = {
-        name: paired_interval(values, 0.05 / len(grouped)) for name, values in grouped.items()
-    }
-    regressed = sorted(name for name, interval in intervals.items() if interval.high < 0)
-    for name in regressed:
-        yield Check(False, f"Tasks of the type '{name}' regress: {_points(*intervals[name])}.")
-    if grouped and not regressed:
-        yield Check(True, f"None of {len(grouped)} task types regresses clearly.")
-
-
-def _points(gain: float, low: float, high: float) -> str:
-    return f"{100 * gain:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
+def _check_types(comparison: Comparison) -> Iterator[Check]:
+    regressed = {name: gain for name, gain in comparison.by_type.items() if gain.high < 0}
+    for name, gain in regressed.items():
+        yield Check(False, f"Tasks of the type '{name}' regress: {comparison.describe(gain)}.")
+    if comparison.by_type and not regressed:
+        yield Check(True, f"None of {len(comparison.by_type)} task types regresses clearly.")

@@ -26,6 +26,7 @@ from trimtab.utils.files import FORMAT_VERSION, check_version
 CHAMPION = "champion"
 VERDICT_TAG = "gate.verdict"
 REASONS_TAG = "gate.reasons"
+TIME_TAG = "gate.time"
 REFUSED = "refused"
 _LOG_RUN_TAG = "trimtab.ledger"
 _WRITER_TAG_PREFIX = "moving."
@@ -56,6 +57,19 @@ def create_model(store: Store, name: str) -> None:
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
+
+
+def tag_verdict(
+    store: Store, name: str, version: str, verdict: str, reasons: str, at: datetime
+) -> None:
+    """Tags a version. The verdict comes last, since it marks the version as judged."""
+    tags = {
+        REASONS_TAG: reasons[:MAX_REASON_LENGTH],
+        TIME_TAG: at.isoformat(timespec="microseconds"),
+        VERDICT_TAG: verdict,
+    }
+    for key, value in tags.items():
+        store.client.set_model_version_tag(name, version, key, value)
 
 
 @dataclass(frozen=True)
@@ -175,5 +189,4 @@ class PromotionLog:
         if change.champion:
             client.set_registered_model_alias(name, CHAMPION, change.champion)
         if subject := change.previous if change.kind == "rolled_back" else change.champion:
-            client.set_model_version_tag(name, subject, REASONS_TAG, change.reason)
-            client.set_model_version_tag(name, subject, VERDICT_TAG, change.kind)
+            tag_verdict(self.store, name, subject, change.kind, change.reason, change.time)

@@ -1,0 +1,133 @@
+"""Compares two models task by task, for the promotion gate and `trimtab compare`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import Self
+
+from trimtab.episodes import Episode
+from trimtab.errors import DataError
+from trimtab.evaluation.intervals import Interval, paired_interval
+from trimtab.evaluation.results import Results
+from trimtab.evaluation.settings import METRICS
+from trimtab.utils.settings import suggest
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    """Holds the parts of one model's evaluation that a comparison and the gate read."""
+
+    by_task: Mapping[str, float]
+    """The success rate on each task."""
+    valid_format: float = 1.0
+    rewards: Mapping[str, float] = field(default_factory=dict)
+    types: Mapping[str, str] = field(default_factory=dict)
+    """The type of each task that has one."""
+    metric_by_task: Mapping[str, float] | None = None
+    """Each task's mean of the compared metric, unless that is success."""
+    turns: float = 0.0
+    tokens: float = 0.0
+    """The sampled tokens. Like `turns` and `rewards`, it is a mean per episode."""
+    broken: Mapping[str, float] = field(default_factory=dict)
+    """The share of episodes in which the environment failed, for each task that has any."""
+
+    @classmethod
+    def of(cls, results: Results, metric: str = "success") -> Self:
+        """Summarises results. `metric` is `success`, `score`, `return` or a reward's name."""
+        summary = results.summary()
+        return cls(
+            results.by_task,
+            summary["valid_format"],
+            summary["rewards"],
+            results.types,
+            None if metric == "success" else _metric_by_task(results, metric),
+            summary["turns"],
+            fmean(episode.sampled_tokens for episode in results.episodes),
+            {
+                group.task.id: len(group.errors) / (len(group.errors) + len(group.episodes))
+                for group in results.groups
+                if group.errors
+            },
+        )
+
+    @property
+    def values(self) -> Mapping[str, float]:
+        """Returns each task's mean of the compared metric."""
+        return self.by_task if self.metric_by_task is None else self.metric_by_task
+
+    def value(self, task: str, worst: float = 0.0) -> float:
+        """Returns a task's mean, with `worst` for each episode that broke the environment."""
+        if task not in self.values:
+            return worst
+        share = self.broken.get(task, 0.0)
+        return (1 - share) * self.values[task] + share * worst
+
+
+def _metric_by_task(results: Results, metric: str) -> dict[str, float]:
+    def measure(episode: Episode) -> float:
+        built_in = {"score": episode.score, "return": episode.total_reward}
+        value = built_in.get(metric, episode.reward_parts.get(metric, 0.0))
+        if not math.isfinite(value):
+            raise DataError(f"The {metric} on task {episode.task_id} is {value}, not a number.")
+        return value
+
+    finished = (group for group in results.groups if group.episodes)
+    return {group.task.id: fmean(map(measure, group.episodes)) for group in finished}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Pairs two models' results by task. A task counts once, however many episodes it has."""
+
+    new: Scorecard
+    old: Scorecard
+
+    @property
+    def is_success(self) -> bool:
+        return self.new.metric_by_task is None
+
+    @cached_property
+    def gains(self) -> dict[str, float]:
+        """Returns the new model's gain on each task.
+
+        An episode that broke the environment gets the worst result: a failure, or the lowest value
+        that either model has on any task. Otherwise, breaking it would be better than losing. A
+        task that neither model ever finished is left out.
+        """
+        new, old = self.new.values, self.old.values
+        worst = 0.0 if self.is_success else min(*new.values(), *old.values())
+        return {
+            task: self.new.value(task, worst) - self.old.value(task, worst)
+            for task in {**new, **old}
+        }
+
+    def missing_reward(self, metric: str) -> str | None:
+        """Says so if `metric` is a reward that no episode got, which is likely a misspelling."""
+        if metric in METRICS or metric in (seen := {**self.new.rewards, **self.old.rewards}):
+            return None
+        return f"No episode got a reward called '{metric}'. {suggest(metric, [*METRICS, *seen])}"
+
+    def gain(self, error: float = 0.05) -> Interval:
+        """Returns the mean gain, with an interval that misses it with the chance `error`."""
+        return paired_interval(list(self.gains.values()), error, self.is_success)
+
+    @cached_property
+    def by_type(self) -> dict[str, Interval]:
+        """Returns the gain on each type of task. The intervals hold together at 95%."""
+        types, grouped = self.new.types, defaultdict[str, list[float]](list)
+        for task in sorted(types.keys() & self.gains.keys()):
+            grouped[types[task]].append(self.gains[task])
+        # This is a Bonferroni correction: among many types, one would often regress by chance.
+        return {
+            name: paired_interval(grouped[name], 0.05 / len(grouped), self.is_success)
+            for name in sorted(grouped)
+        }
+
+    def describe(self, gain: Interval) -> str:
+        """Formats a gain and its interval, in points if the metric is success."""
+        if self.is_success:
+            return "{:+.1f} points ({:+.1f} to {:+.1f})".format(*(100 * each for each in gain))
+        return "{:+.3g} ({:+.3g} to {:+.3g})".format(*gain)
