@@ -254,6 +254,7 @@ def test_show_prints_what_sft_trains_on_and_unlike_logs_of_a_task_pass_validatio
         chat("Lost?") | {"success": False},
         *(chat(f"{n}?") | {"task_id": "t"} for n in range(9)),
     ]
+    records[1]["messages"] += chat("More?", "word " * 2000)["messages"]
     (folder / "logs.jsonl").write_text(
         "\n".join(json.dumps(each | {"by": "me"}) for each in records)
     )
@@ -266,6 +267,8 @@ def test_show_prints_what_sft_trains_on_and_unlike_logs_of_a_task_pass_validatio
         call_here(folder, "stage", name).output for name in ("tasks", "collect", "validate_demos")
     ]
     assert "Ignored these fields of logs.jsonl: by." in said[1]
+    for output in (shown, said[1]):
+        assert "line 2, reply 2: It is longer than rollout.max_reply_tokens." in output
     tokens = read_episodes(folder / "data/demos/episodes.parquet")[0].turns[0].tokens
     assert (
         f"{len(tokens.prompt + tokens.reply)} tokens, of which the {len(tokens.reply)} in" in shown

@@ -1,7 +1,7 @@
 """Collects demonstrations for SFT from rollouts or logs, and counts the rejected episodes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -159,7 +159,7 @@ class LogCollector:
         """
         reply_format = self.prompts.format
         is_react = self.settings.replies == "react" and isinstance(reply_format, TagFormat)
-        demos, rejections = Demonstrations(), list[Rejection]()
+        demos, rejections, unfit = Demonstrations(), list[Rejection](), list[str]()
         for item in import_logs(
             path, TagFormat(self.prompts.settings.thinking) if is_react else None, self.callback
         ):
@@ -167,13 +167,19 @@ class LogCollector:
             if isinstance(result, Rejection):
                 rejections.append(result)
                 demos.rejected[result.reason] += 1
-            else:
+            elif not isinstance(item, Rejection):
                 demos.kept.append(result)
+                unfit += unfit_replies(*item, result)
             if len(demos.kept) == limit:
                 break
         demos.require_any(
             f" The first rejected record: {path}, {rejections[0]}" if rejections else ""
         )
+        if unfit:
+            self.callback.on_message(
+                f"{len(unfit)} of the replies in the kept episodes do not fit this run, and are "
+                f"not trained on. The first is in {path}, {unfit[0]}"
+            )
         return demos, rejections
 
     def prepare(self, line: int, episode: Episode) -> Episode | Rejection:
@@ -208,6 +214,14 @@ class LogCollector:
             if len(tokens.reply) <= limits.max_reply_tokens:
                 return replace(turn, tokens=tokens)
         return replace(turn, stop_reason=StopReason.REPLY_LIMIT)
+
+
+def unfit_replies(line: int, imported: Episode, prepared: Episode) -> Iterator[str]:
+    """Says where and why `LogCollector.prepare` took each reply out of the loss."""
+    for number, (given, turn) in enumerate(zip(imported.turns, prepared.turns, strict=True), 1):
+        if given.train and not turn.train:
+            reason = turn.invalid_reason or "It is longer than rollout.max_reply_tokens."
+            yield f"line {line}, reply {number}: {reason}"
 
 
 def training_rows(

@@ -84,12 +84,17 @@ def _collector() -> "LogCollector":
 
 
 def _show(collector: "LogCollector", line: int, episode: Episode) -> None:
+    from trimtab.datasets.demonstrations import unfit_replies
+
     prepared = collector.prepare(line, episode)
     if isinstance(prepared, Rejection):
         print(f"With this workspace's settings, collect would reject {prepared}\n")
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        print(f"{trained_text(collector.chat_tokenizer, prepared, colour)}\n")
+        print(trained_text(collector.chat_tokenizer, prepared, colour))
+        for unfit in unfit_replies(line, episode, prepared):
+            print(f"Not trained on: {unfit}")
+        print()
 
 
 def _list(reasons: Counter[str]) -> str:
