@@ -23,7 +23,12 @@ from ruamel.yaml.error import YAMLError
 from trimtab.algorithms.presets import apply_preset
 from trimtab.algorithms.settings import BY_EPISODE
 from trimtab.chat.settings import PromptSettings
-from trimtab.datasets.settings import DemoThresholds, RolloutThresholds, TaskSettings
+from trimtab.datasets.settings import (
+    ContinualSettings,
+    DemoThresholds,
+    RolloutThresholds,
+    TaskSettings,
+)
 from trimtab.envs.agent import AgentSettings
 from trimtab.envs.contract import EnvSettings
 from trimtab.envs.registry import find_environment, read_env_settings
@@ -70,6 +75,7 @@ class Settings(Section):
     validate_rollouts: RolloutThresholds = RolloutThresholds()
     rl: RLSettings = RLSettings()
     evaluate: EvaluationSettings = EvaluationSettings()
+    continual: ContinualSettings = ContinualSettings()
     registry: RegistrySettings = RegistrySettings()
     promotion: PromotionSettings = PromotionSettings()
     retention: RetentionSettings = RetentionSettings()
@@ -82,8 +88,15 @@ class Settings(Section):
     checkpoints: CheckpointSettings = CheckpointSettings()
 
     @property
+    def is_continual(self) -> bool:
+        """Whether the run teaches `model.warm_start` the tasks and logs that are new to it."""
+        return self.continual.enabled and bool(self.model.warm_start)
+
+    @property
     def cloning(self) -> CollectSettings:
         """Returns the `collect` section, turned off if `model.warm_start` skips SFT."""
+        if self.is_continual and self.collect.logs:
+            return self.collect
         return CollectSettings(source="none") if self.model.warm_start else self.collect
 
     def with_local_sampler(self) -> Self:

@@ -19,11 +19,12 @@ from dvc.repo import lock_repo
 from dvc.repo.reproduce import plan_repro
 from dvc.stage import PipelineStage, Stage
 
-from trimtab.errors import DataError, TransientError, TrimtabError
+from trimtab.errors import DataError, SettingsError, TransientError, TrimtabError
 from trimtab.settings import parse_yaml
 from trimtab.stages.context import FINGERPRINT, stage_names
 from trimtab.utils.files import read_json, read_text, write_json
 from trimtab.utils.hashing import digest, digest_path
+from trimtab.utils.settings import suggest
 from trimtab.workspace import Workspace
 from trimtab_flows import dvc_repro
 from trimtab_flows.dvc_repro import open_repo
@@ -43,6 +44,8 @@ class StageNode:
     """The stages whose outputs it reads."""
     outputs: dict[str, Path]
     """The absolute path of each output, by its path in the workspace."""
+    runs_first: bool
+    """Whether it is a user's stage that runs before `fingerprint`, which may hash its outputs."""
 
 
 def stage_graph(workspace: Workspace) -> dict[str, StageNode]:
@@ -52,14 +55,31 @@ def stage_graph(workspace: Workspace) -> dict[str, StageNode]:
     with open_repo(workspace) as repo:
         graph = repo.index.graph
         targets = [stage for stage in repo.index.stages if stage.path_in_repo == "dvc.yaml"]
+        order = plan_repro(graph, targets)
+        after_ours = {stage for stage in order if _name(stage) in (FINGERPRINT, *stage_names())}
+        for stage in order:
+            if not after_ours.isdisjoint(graph.successors(stage)):
+                after_ours.add(stage)
         return {
             _name(stage): StageNode(
                 [name for name in map(_name, graph.successors(stage)) if name != FINGERPRINT],
                 {os.path.relpath(o.fs_path, repo.root_dir): Path(o.fs_path) for o in stage.outs},
+                stage not in after_ours and bool(stage.outs or after_ours.isdisjoint(order[:at])),
             )
-            for stage in plan_repro(graph, targets)
+            for at, stage in enumerate(order)
             if _name(stage) != FINGERPRINT
         }
+
+
+def split_stages(workspace: Workspace, until: str | None = None) -> tuple[list[str], list[str]]:
+    """Returns the stages that run before `fingerprint` and those after it, up to `until`."""
+    graph = stage_graph(workspace)
+    if until is not None and until not in graph:
+        raise SettingsError(f"There is no stage '{until}'. {suggest(until, list(graph))}")
+    names = sorted(graph, key=lambda name: not graph[name].runs_first)
+    names = names[: names.index(until) + 1] if until else names
+    first = [name for name in names if graph[name].runs_first]
+    return first, names[len(first) :]
 
 
 def _name(stage: Stage) -> str:

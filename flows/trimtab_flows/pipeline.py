@@ -25,52 +25,92 @@ from trimtab.utils.files import read_json, write_json
 from trimtab.workspace import Workspace
 from trimtab_flows import dvc, tasks
 from trimtab_flows.failures import notify_failure
-from trimtab_flows.status import needs_gate
+from trimtab_flows.planning import Plan, finished_version, plan_run
+from trimtab_flows.status import describe_version, needs_gate
+
+Results = dict[str, tasks.Outputs]
 
 _POLL_SECONDS = 3
 
 
-@flow(name="trimtab")
-def pipeline(root: Path, stages: list[str], registers: bool = True) -> str | State[None] | None:
-    """Runs the stages that are out of date, and then registers, judges and prunes."""
-    return run_pipeline(Workspace(root), stages, registers)
+@dataclass(frozen=True)
+class Outcome:
+    """What a run did."""
+
+    version: str | None
+    """The registered version that holds `models/rl`, unless the run stopped before that."""
+    summary: str
+    is_up_to_date: bool
+    """Whether there was nothing to learn."""
+
+
+def run_flow(
+    workspace: Workspace, until: str | None, from_champion: bool, plan: Plan | None
+) -> Outcome:
+    """Runs `run_pipeline` as the flow of `trimtab run`."""
+
+    @flow(name="trimtab")
+    def pipeline(root: Path, until: str | None, from_champion: bool) -> Outcome | State[None]:
+        """Runs the stages that are out of date, and then registers, judges and prunes."""
+        return run_pipeline(workspace, until, from_champion, plan)
+
+    state = pipeline(workspace.root, until, from_champion, return_state=True)
+    return cast(Outcome, flow_result(state))
 
 
 def run_pipeline(
-    workspace: Workspace, stages: list[str], registers: bool
-) -> str | State[None] | None:
+    workspace: Workspace, until: str | None, from_champion: bool, plan: Plan | None = None
+) -> Outcome | State[None]:
     """Runs the pipeline's tasks in the current flow.
 
     Args:
-        workspace: A workspace whose lock the caller holds, and whose fingerprints are fresh.
-        stages: The stages to run, each after those that it depends on.
-        registers: Whether to register the model afterwards.
+        workspace: A workspace whose lock the caller holds.
+        until: The last stage to run. With None all are run, and the model is registered.
+        from_champion: Whether to teach the champion what is new.
+        plan: What there is to do, if the caller has found that out already.
 
     Returns:
-        The registered version's number if there is one, or the state of a cancelled flow run.
+        What the run did, or the state of a cancelled flow run.
     """
-    root, settings, version = workspace.root, load_settings(workspace.params), None
     with track_flow_run(workspace) as cancellation:
-        try:
-            settings, outputs = _run_with_stable_settings(workspace, stages)
-            upstream: list[object] = [outputs.get("rl"), outputs.get("evaluate")]
-            if dvc.needs_push(workspace):
-                # The push comes first, so that whatever is registered can be restored.
-                upstream.append(tasks.push(root, *outputs.values()))
-            if registers:
-                version, decision = tasks.register(root, *upstream, settings=settings), None
-                if needs_gate(workspace, settings, version):
-                    decision = tasks.gate(root, version, settings=settings)
-                tasks.prune(root, decision or version, settings=settings)
-        finally:
-            prune_folders(workspace, settings.retention)
-    return cancellation.state or version
+        first, others = dvc.split_stages(workspace, until)
+        outputs = run_stages(workspace, first)
+        plan = plan or plan_run(workspace, others, not until, from_champion)
+        return _carry_out(workspace, plan, outputs)
+    return cast(State[None], cancellation.state)
 
 
-def run_stages(workspace: Workspace, stages: list[str]) -> dict[str, tasks.Outputs]:
-    """Runs each stage's task on the results of those it depends on, and returns the results."""
-    graph = dvc.stage_graph(workspace)
-    outputs: dict[str, tasks.Outputs] = {}
+def _carry_out(workspace: Workspace, plan: Plan, earlier: Results) -> Outcome:
+    root, settings = workspace.root, load_settings(workspace.params)
+    try:
+        settings, outputs = _run_with_stable_settings(workspace, plan.stages, earlier)
+        upstream: list[object] = [outputs.get("rl"), outputs.get("evaluate")]
+        if dvc.needs_push(workspace):
+            # The push comes first, so that whatever is registered can be restored.
+            upstream.append(tasks.push(root, *outputs.values()))
+        if not plan.registers:
+            return Outcome(plan.version, plan.note, is_up_to_date=True)
+        is_known = finished_version(workspace, settings) is not None
+        version, decision = tasks.register(root, *upstream, settings=settings), None
+        if needs_gate(workspace, settings, version):
+            decision = tasks.gate(root, version, settings=settings)
+        status = describe_version(workspace, settings.registry.name, version)
+        tasks.prune(root, decision or version, settings=settings)
+    finally:
+        prune_folders(workspace, settings.retention)
+    if is_known and plan.version:
+        return Outcome(version, plan.note, is_up_to_date=True)
+    note = "" if plan.version else plan.note
+    if is_known:
+        result = f"The best weights are still those of version {version}, so nothing is registered."
+    else:
+        result = f"The result is version {version}: {status}."
+    return Outcome(version, f"{note} {result}".lstrip(), is_known and bool(note))
+
+
+def run_stages(workspace: Workspace, stages: list[str], earlier: Results | None = None) -> Results:
+    """Runs each stage's task on the results of those it depends on, and returns all results."""
+    graph, outputs = dvc.stage_graph(workspace), dict(earlier or {})
     for name in stages:
         upstream = [outputs.get(each) for each in graph[name].upstream] if name in graph else []
         if name in stage_names():
@@ -81,13 +121,13 @@ def run_stages(workspace: Workspace, stages: list[str]) -> dict[str, tasks.Outpu
 
 
 def _run_with_stable_settings(
-    workspace: Workspace, stages: list[str]
-) -> tuple[Settings, dict[str, tasks.Outputs]]:
+    workspace: Workspace, stages: list[str], earlier: Results
+) -> tuple[Settings, Results]:
     """Repeats while the settings change, so that a version holds the settings that trained it."""
     passes = []  # Prefect knows a result by its `id`, which a freed one could pass on to another.
     while True:
         settings = load_settings(workspace.params)
-        passes.append(run_stages(workspace, stages))
+        passes.append(run_stages(workspace, stages, earlier))
         if load_settings(workspace.params) == settings:
             return settings, passes[-1]
         print("params.yaml changed during the run. Redoing what that touches.", file=sys.stderr)
@@ -165,8 +205,8 @@ def close_crashed_run(workspace: Workspace) -> None:
     workspace.open_flow_run.unlink()
 
 
-def flow_result(state: State[Any]) -> str | None:
+def flow_result(state: State[Any]) -> object:
     """Returns a finished flow's result, and raises `KeyboardInterrupt` if it was cancelled."""
     if state.is_cancelled():
         raise KeyboardInterrupt
-    return cast(str | None, state.result())
+    return state.result()

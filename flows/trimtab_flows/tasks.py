@@ -325,7 +325,8 @@ def _run_stage(root: Path | str, name: str) -> State[Outputs]:
             raise SettingsError(f"dvc.yaml has no stage '{name}'. {suggest(name, list(graph))}")
         # A user's own stage may be meant to run every time, and is then never up to date.
         ancestors = _ancestors(graph, name)
-        step.require_up_to_date([each for each in stage_names() if each in ancestors], name)
+        if not graph[name].runs_first:
+            step.require_up_to_date([each for each in stage_names() if each in ancestors], name)
         # Asking first saves starting DVC's process for a stage that is up to date.
         has_run = bool(dvc.stale_stages(step.workspace, [name])) and step.reproduce(name)
         if not has_run:

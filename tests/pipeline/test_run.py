@@ -127,7 +127,7 @@ def test_dvc_shows_the_metrics_and_plots(trained):
     assert "reports/plots/validation_success.csv" in plots
 
 
-def test_git_sees_only_the_files_that_define_the_run_and_no_checkpoint_is_left(trained):
+def test_git_sees_only_the_files_that_define_the_run_and_one_checkpoint_is_left(trained):
     untracked = call(trained, "git", "ls-files", "--others", "--exclude-standard").stdout.split()
     assert set(untracked) == {".gitignore", "dvc.lock", "dvc.yaml", "params.yaml"}
     (kept,) = (trained / ".trimtab/checkpoints").iterdir()

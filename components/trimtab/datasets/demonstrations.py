@@ -151,11 +151,12 @@ class LogCollector:
     callback: Callback = NO_CALLBACK
 
     def collect(
-        self, path: Path, limit: int | None = None
+        self, path: Path, limit: int | None = None, may_be_empty: bool = False
     ) -> tuple[Demonstrations, list[Rejection]]:
         """Returns the demonstrations in the file at `path`, and the records that were rejected.
 
         With a `limit`, reading stops once that many are kept.
+        Unless `may_be_empty`, it is an error if there is no demonstration.
         """
         reply_format = self.prompts.format
         is_react = self.settings.replies == "react" and isinstance(reply_format, TagFormat)
@@ -172,9 +173,10 @@ class LogCollector:
                 unfit += unfit_replies(*item, result)
             if len(demos.kept) == limit:
                 break
-        demos.require_any(
-            f" The first rejected record: {path}, {rejections[0]}" if rejections else ""
-        )
+        if not may_be_empty:
+            demos.require_any(
+                f" The first rejected record: {path}, {rejections[0]}" if rejections else ""
+            )
         if unfit:
             self.callback.on_message(
                 f"{len(unfit)} of the replies in the kept episodes do not fit this run, and are "

@@ -32,6 +32,15 @@ class TaskSettings(Section):
         return self
 
 
+class ContinualSettings(Section):
+    """Configures how a warm start learns from new data. `--from-champion` switches it on."""
+
+    enabled: bool = False
+    """Train `model.warm_start` on the tasks and `collect.logs` that it has not been trained on."""
+    replay: float = Field(default=0.5, ge=0, lt=1)
+    """The share of earlier tasks and logs that is mixed in against forgetting."""
+
+
 class DemoThresholds(Section):
     """Configures the `validate_demos` stage, which checks the demonstrations before SFT."""
 

@@ -45,7 +45,7 @@ class ModelSettings(Section):
     """The commit or tag of a Hugging Face model."""
     scratch: Architecture = Architecture()
     warm_start: str | None = Field(default=None, min_length=1)
-    """A folder or `models:/NAME/VERSION` that RL starts from, with no collection or SFT."""
+    """A folder or `models:/NAME/VERSION` that RL starts from. Only `continual` adds SFT to it."""
 
     @field_validator("name", "warm_start", mode="before")
     @classmethod

@@ -9,7 +9,7 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ParamSchema, ParamSpec
 
 from trimtab.models.card import ModelCard
-from trimtab.registry.versions import register
+from trimtab.registry.versions import register, registered_version
 from trimtab.settings import Settings
 from trimtab.stages.context import Context
 from trimtab.tracking.provenance import git, locked_hashes
@@ -34,6 +34,8 @@ def publish(workspace: Workspace, settings: Settings) -> str:
         run_id = find_producing_run(store, name, card.stage, card.key)
         if "test.rl.success" not in store.client.get_run(run_id).data.metrics:
             attach_evaluation(store, run_id, workspace.reports)
+        if version := registered_version(store, name, folder):
+            return version
         _copy_definition(workspace.root, Path(extras, LINEAGE))
         _write_pyfunc_flavor(Path(extras))
         return register(store, name, folder, _tags(workspace, settings), Path(extras))

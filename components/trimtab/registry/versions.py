@@ -21,13 +21,19 @@ from trimtab.utils.locks import hold_lock
 
 NEWEST_ALIAS = "challenger"
 _HASH_TAG = "trimtab.model_hash"
+_WEIGHTS_TAG = "trimtab.weights_hash"
 _COMPLETE_TAG = "trimtab.complete"
 _DOWNLOAD_SECONDS = 3600
 
 
 def registered_version(store: Store, name: str, folder: Path) -> str | None:
-    """Returns the number of the version that holds this folder, if it is fully registered."""
-    version = _find(store, name, digest_path(folder))
+    """Returns the number of the fully registered version that holds this model, if any.
+
+    Its card may be another run's, as when RL exported its warm start.
+    """
+    version = _find(store, name, _HASH_TAG, digest_path(folder)) or _find(
+        store, name, _WEIGHTS_TAG, _hash_weights(folder)
+    )
     return str(version.version) if version and _COMPLETE_TAG in version.tags else None
 
 
@@ -44,7 +50,7 @@ def register(
         extras: A folder whose files are stored beside the model's.
     """
     client, content = store.client, digest_path(folder)
-    version = _find(store, name, content)
+    version = _find(store, name, _HASH_TAG, content)
     if version is None:
         card = ModelCard.read(folder)
         run_id = find_producing_run(store, name, card.stage, card.key)
@@ -54,11 +60,19 @@ def register(
             client.log_artifacts(run_id, str(part), artifact_path)
         create_model(store, name)
         source = f"{client.get_run(run_id).info.artifact_uri}/{artifact_path}"
-        version = client.create_model_version(name, source, run_id, {**tags, _HASH_TAG: content})
+        hashes = {_HASH_TAG: content, _WEIGHTS_TAG: _hash_weights(folder)}
+        version = client.create_model_version(name, source, run_id, {**tags, **hashes})
     if _COMPLETE_TAG not in version.tags:
         client.set_registered_model_alias(name, NEWEST_ALIAS, version.version)
         client.set_model_version_tag(name, version.version, _COMPLETE_TAG, "true")
     return str(version.version)
+
+
+def tag_weights(store: Store, uri: str) -> None:
+    """Lets `registered_version` know the weights of a version that an earlier release made."""
+    if _WEIGHTS_TAG not in (version := find_version(store, uri)).tags:
+        weights = _hash_weights(download(store, uri))
+        store.client.set_model_version_tag(version.name, version.version, _WEIGHTS_TAG, weights)
 
 
 def uri_of(name: str, given: str) -> str:
@@ -116,6 +130,14 @@ def download(store: Store, uri: str) -> Path:
     return folder
 
 
-def _find(store: Store, name: str, content: str) -> ModelVersion | None:
-    query = f"name = '{name}' and tags.`{_HASH_TAG}` = '{content}'"
+def _hash_weights(folder: Path) -> str:
+    """Hashes what decides a model's replies: its weights, and how it is prompted."""
+    prompt = ModelCard.read(folder).model_dump(
+        mode="json", include={"prompt", "system", "tools"}, exclude_defaults=True
+    )
+    return digest([prompt, list(map(digest_path, sorted(folder.glob("*.safetensors"))))])
+
+
+def _find(store: Store, name: str, tag: str, value: str) -> ModelVersion | None:
+    query = f"name = '{name}' and tags.`{tag}` = '{value}'"
     return next(iter(store.client.search_model_versions(query)), None)

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from diskcache import Index
 
 from trimtab.chat.grammar import Grammars
-from trimtab.datasets.demonstrations import Demonstrations, LogCollector, collect_demonstrations
+from trimtab.datasets.demonstrations import Demonstrations, collect_demonstrations
 from trimtab.datasets.importers import Rejection
 from trimtab.datasets.storage import write_episodes
 from trimtab.episodes import turns_of
@@ -14,6 +14,7 @@ from trimtab.rollout.actors import EndpointActor, ExpertActor, TeacherActor, loc
 from trimtab.rollout.groups import GroupRollouts
 from trimtab.rollout.source import Actor
 from trimtab.stages.context import Attempt, Context
+from trimtab.stages.continual import choose_logs, read_logs
 from trimtab.utils.files import write_json, write_jsonl
 
 
@@ -37,12 +38,9 @@ def _collect(context: Context) -> tuple[Demonstrations, list[Rejection]]:
     settings = context.settings.cloning
     if settings.source == "none":
         return Demonstrations(), []
-    policy, rollouts = context.build.base_policy(), context.build.episode_source()
     if settings.logs:
-        collector = LogCollector(
-            settings, rollouts.limits, rollouts.prompts, policy.chat_tokenizer, context.callback
-        )
-        return collector.collect(settings.logs.expanduser())
+        return _collect_logs(context)
+    policy, rollouts = context.build.base_policy(), context.build.episode_source()
     actor, tasks = _actor(context, policy, rollouts), context.tasks("train")
     # Caching the teacher's answers is not enough to resume: an environment may be random.
     attempt = Attempt.begin(context) if settings.teacher else None
@@ -53,6 +51,15 @@ def _collect(context: Context) -> tuple[Demonstrations, list[Rejection]]:
     if attempt:
         attempt.finish()
     return found, []
+
+
+def _collect_logs(context: Context) -> tuple[Demonstrations, list[Rejection]]:
+    found, rejections = read_logs(context)
+    if context.settings.is_continual:
+        mix, described = choose_logs(context, found.kept)
+        context.callback.on_message(f"Of {len(found.kept):,} usable logs, SFT gets {described}.")
+        found = replace(found, kept=mix.items)
+    return found, rejections
 
 
 def _actor(context: Context, policy: Policy, rollouts: GroupRollouts) -> Actor:

@@ -154,6 +154,12 @@ class Context:
     def hashed_settings(self) -> dict[str, Any]:
         """Returns `own_settings` without the newer settings that are at their default."""
         sections = {name: dump_for_hashing(self.settings, name) for name in self.own_settings}
+        if (settings := self.settings).is_continual:
+            # They reach DVC through the fingerprint, so any `dvc.yaml` follows them.
+            continual = {"from": settings.model.warm_start, "replay": settings.continual.replay}
+            if self.stage == "collect":
+                continual["min_episodes"] = settings.validate_demos.min_episodes
+            sections["continual"] = continual
         return _without_processes(sections)
 
     @cached_property
@@ -186,7 +192,7 @@ class Context:
             paths += settings.env.task_files().values()
         if self.stage == "collect" and settings.cloning.logs:
             paths.append(settings.cloning.logs)
-        if "model" in sections:
+        if "model" in sections or settings.is_continual:
             models = (Path(name).expanduser() for name in settings.model.sources.values())
             paths += filter(Path.is_dir, models)
         return paths

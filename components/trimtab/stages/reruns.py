@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from trimtab.errors import TrimtabError, redact_passwords
 from trimtab.settings import check_settings, parse_yaml
-from trimtab.stages.context import Attempt, Context, inputs_of, outputs_of, producer_of
+from trimtab.stages.context import Attempt, Context, inputs_of, outputs_of, producer_of, stage_names
 from trimtab.tracking.provenance import dvc_hash, hashes_by_path, locked_stages
 from trimtab.utils.files import FORMAT_VERSION, read_json, read_text, write_json
 from trimtab.utils.hashing import digest
@@ -117,6 +117,24 @@ def explain_unused_checkpoints(context: Context) -> Iterator[str]:
             f"Not resuming from the unfinished checkpoint {folder}",
             reasons or [_unrecorded_change(suspects, "a setting")],
         )
+
+
+def has_only_new_data(context: Context) -> bool:
+    """Returns whether every stage has finished, and only tasks or logs have changed since."""
+    settings, lock = context.settings, locked_stages(context.workspace.root)
+    paths = [*settings.env.task_files().values(), *settings.env.files(), settings.collect.logs]
+    made: dict[str, str | None] = {}
+    changed = set()
+    for stage in stage_names():
+        now = replace(context, stage=stage)
+        last = last_record(now, lock)
+        if not last or last.settings != now.tracked_settings or _changed_keys(made, last.inputs):
+            return False
+        made |= last.outputs
+        changed.update(_changed_keys(last.files, now.file_hashes))
+    # DVC deletes a stage's outputs when it starts, so an interrupted stage lacks some.
+    is_complete = all((context.workspace.root / path).exists() for path in made if made[path])
+    return is_complete and bool(changed) and changed <= set(map(str, paths))
 
 
 def _record_path(context: Context) -> Path:

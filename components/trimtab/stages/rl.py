@@ -6,7 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from trimtab.callbacks import CallbackList
+from trimtab.datasets.replay import hash_task
 from trimtab.datasets.verdicts import require_passed
+from trimtab.models.card import TrainedOn
 from trimtab.stages.context import Context
 from trimtab.tracking.charts import write_plots
 from trimtab.tracking.group_samples import GroupSamples, remove_other_samples
@@ -44,6 +46,7 @@ def _write_outputs(context: Context, state: RLState, best: Path) -> None:
     with atomic_write(workspace.model("rl")) as draft:
         shutil.copytree(best, draft)
         context.model_card(state.best.iteration).write(draft)
+        TrainedOn.read(workspace.model("sft")).plus(map(hash_task, state.task_ids)).write(draft)
     write_json(workspace.rl_observations, {"hashes": sorted(state.observations)})
     write_plots(workspace.reports / "plots", state.records)
     remove_other_samples(workspace.group_samples, state.records)

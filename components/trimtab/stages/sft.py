@@ -1,13 +1,16 @@
 """Fine-tunes on the demonstrations. With none, it exports the starting model unchanged."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 from trimtab.callbacks import CallbackList
 from trimtab.datasets.demonstrations import training_rows
+from trimtab.datasets.replay import hash_demo
 from trimtab.datasets.storage import read_episodes
 from trimtab.datasets.verdicts import require_passed
 from trimtab.models.weights import export
 from trimtab.stages.context import Context
+from trimtab.stages.continual import warm_starts_data
 from trimtab.training.engines.base import make_engine
 from trimtab.training.sft import train_sft
 
@@ -27,4 +30,10 @@ def run(context: Context) -> None:
             engine = make_engine(model, settings.sft, settings.compute)
             cleanup.callback(engine.close)
             train_sft(engine, rows, settings.sft, settings.seed, checkpoints, callback)
-        export(policy, workspace.model("sft"), finish=context.model_card().write)
+        trained_on = warm_starts_data(context).plus(demos=map(hash_demo, demos))
+
+        def describe(folder: Path) -> None:
+            context.model_card().write(folder)
+            trained_on.write(folder)
+
+        export(policy, workspace.model("sft"), finish=describe)

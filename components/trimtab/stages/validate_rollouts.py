@@ -9,6 +9,8 @@ from trimtab.utils.hashing import derive_seed
 def run(context: Context) -> None:
     settings, workspace = context.settings, context.workspace
     thresholds = settings.validate_rollouts
+    if settings.is_continual:  # Cloned logs are worth keeping even if RL can add nothing to them.
+        thresholds = thresholds.model_copy(update={"min_contrast": 0.0})
     # Errors must not stop the rollouts, so that the validation's report shows them.
     limits = settings.rollout.model_copy(update={"max_error_share": 1.0})
     # It takes the last tasks, since SFT trained on the first.

@@ -26,8 +26,9 @@ def main(source: str | None, jobs: int, **flags: Any) -> None:
     matrix.check()
     interrupt_on_signals()
     with lock_workspace(workspace):
-        stages = list(dvc.stage_graph(workspace))
-        dvc.reproduce(workspace, FINGERPRINT)
+        first, stages = dvc.split_stages(workspace)
+        for stage in (*first, FINGERPRINT):
+            dvc.reproduce(workspace, stage)
         with prefect_api(workspace):
             # Prefect reads its address when it is imported.
             from trimtab_flows.arena import run_arena

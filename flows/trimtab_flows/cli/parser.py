@@ -10,7 +10,7 @@ from trimtab.recipes import arena_names, recipe_names
 
 _MODEL = "a folder, a Hugging Face name, models:/NAME/VERSION or models:/NAME@ALIAS"
 _VERSION = "its number or alias"
-_FROM_CHAMPION = "when all is up to date, train the champion further on fresh tasks"
+_FROM_CHAMPION = "train the champion further, on the tasks and logs that are new to it"
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,16 +1,15 @@
 """`trimtab run`."""
 
-from trimtab.errors import SettingsError
 from trimtab.settings import load_settings
 from trimtab.utils.processes import interrupt_on_signals
-from trimtab.utils.settings import suggest
 from trimtab.workspace import Workspace
 from trimtab_flows import dvc
 from trimtab_flows.cli.output import show_run
 from trimtab_flows.failures import notify_on_failure
 from trimtab_flows.locking import lock_workspace
+from trimtab_flows.planning import plan_run
 from trimtab_flows.prefect_server import prefect_api
-from trimtab_flows.status import describe_version, is_up_to_date, prepare_run
+from trimtab_flows.status import describe_version
 
 
 def main(until: str | None, from_champion: bool) -> None:
@@ -29,19 +28,22 @@ def main(until: str | None, from_champion: bool) -> None:
 
 
 def _run(workspace: Workspace, until: str | None, from_champion: bool) -> str | None:
-    stages = list(dvc.stage_graph(workspace))
-    if until is not None and until not in stages:
-        raise SettingsError(f"There is no stage '{until}'. {suggest(until, stages)}")
-    stages = stages[: stages.index(until) + 1] if until else stages
-    version = None if until else prepare_run(workspace, stages, from_champion)
-    is_done = is_up_to_date(workspace, stages) if until else bool(version)
-    if is_done and not workspace.open_flow_run.exists():
-        print("Nothing to do: every stage is up to date.")
-        return version
+    first, others = dvc.split_stages(workspace, until)
+    plan = None
+    # Planning here saves starting Prefect, unless a stage of the user's has to run before it.
+    if not (first and dvc.stale_stages(workspace, first)):
+        plan = plan_run(workspace, others, not until, from_champion)
+        if not (plan.stages or dvc.needs_push(workspace) or workspace.open_flow_run.exists()):
+            why = f". {plan.note}" if from_champion else ": every stage is up to date."
+            print(f"Nothing to do{why}")
+            return plan.version
     is_gated = not until and load_settings(workspace.params).promotion.automatic
     preload = ["trimtab.registry.gate"] if is_gated else []
     with prefect_api(workspace, preload=preload):
         # Prefect reads its address when it is imported.
-        from trimtab_flows.pipeline import flow_result, pipeline
+        from trimtab_flows.pipeline import run_flow
 
-        return flow_result(pipeline(workspace.root, stages, not until, return_state=True))
+        outcome = run_flow(workspace, until, from_champion, plan)
+    if outcome.summary:
+        print(outcome.summary)
+    return outcome.version

@@ -1,0 +1,124 @@
+"""Continual learning: finds the tasks and logs that are new to the warm start.
+
+Each trained model lists what it and its ancestors were trained on. With `continual.enabled`, the
+`tasks` and `collect` stages choose their data against that list. `--from-champion` first makes the
+same choice without writing anything, to see whether a run is worth starting.
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from trimtab.algorithms.filters import is_flat
+from trimtab.datasets.demonstrations import Demonstrations, LogCollector
+from trimtab.datasets.importers import Rejection
+from trimtab.datasets.replay import Mix, hash_demo, hash_task, mix_with_earlier
+from trimtab.datasets.storage import read_episodes
+from trimtab.datasets.tasks import load_tasks, split_tasks
+from trimtab.envs.contract import temporary_env
+from trimtab.episodes import Episode, Split, Task
+from trimtab.models.card import TrainedOn
+from trimtab.registry.sources import locate_model
+from trimtab.stages.context import Context
+from trimtab.utils.hashing import derive_seed
+
+_MAX_CONTRAST_SAMPLES = 8
+
+
+def warm_starts_data(context: Context) -> TrainedOn:
+    """Returns what `model.warm_start` was trained on, as far as it records that."""
+    name = context.settings.model.warm_start
+    folder = locate_model(name, context.workspace.state) if name else None
+    return TrainedOn.read(folder) if isinstance(folder, Path) else TrainedOn()
+
+
+def choose_tasks(context: Context) -> tuple[dict[Split, list[Task]], Mix[Task]]:
+    """Returns the three task lists, and the mix that the training list consists of."""
+    settings, start = context.settings.tasks, context.settings.tasks.draw
+    with temporary_env(context.build.make_env) as env:
+        is_finite = bool(env.settings.task_files()) or isinstance(load_tasks(env), Sequence)
+        count = sys.maxsize if is_finite else (start + 1) * settings.train
+        everything = settings.model_copy(update={"train": count, "draw": 0})
+        lists = split_tasks(env, everything, context.callback)
+    mix = mix_with_earlier(
+        lists["train"],
+        lambda task: hash_task(task.id),
+        warm_starts_data(context).tasks,
+        context.settings.continual.replay,
+        settings.train,
+        start * settings.train,
+    )
+    return lists | {"train": mix.items}, mix
+
+
+def read_logs(context: Context) -> tuple[Demonstrations, list[Rejection]]:
+    """Reads `collect.logs`. In continual learning, a night without a usable log is no error."""
+    settings, source = context.settings, context.build.episode_source()
+    assert settings.collect.logs
+    tokenizer = context.build.base_policy().chat_tokenizer
+    collector = LogCollector(
+        settings.collect, source.limits, source.prompts, tokenizer, context.callback
+    )
+    return collector.collect(settings.collect.logs.expanduser(), may_be_empty=settings.is_continual)
+
+
+def choose_logs(context: Context, logs: Sequence[Episode]) -> tuple[Mix[Episode], str]:
+    """Returns the logs to clone, if there are enough new ones, and a phrase that describes them."""
+    settings, trained_on = context.settings, warm_starts_data(context).demos
+    mix = mix_with_earlier(logs, hash_demo, trained_on, settings.continual.replay)
+    if mix.new and len(mix.items) >= settings.validate_demos.min_episodes:
+        return mix, mix.describe("logs")
+    waiting = f"no logs until the {len(mix.new)} new ones grow to validate_demos.min_episodes"
+    return Mix([], []), waiting if mix.new else "no new logs"
+
+
+def look_for_new_data(context: Context, last_version: str | None) -> tuple[bool, str]:
+    """Returns whether a run has anything to learn, and a sentence on what or why not.
+
+    Args:
+        context: Has the settings of the run, which continues from its warm start.
+        last_version: The version that the workspace holds, if it began from that warm start too.
+    """
+    tasks = choose_tasks(context)[1]
+    found = tasks.describe("tasks") if tasks.new else "no new tasks"
+    logs: Mix[Episode] = Mix([], [])
+    if context.settings.cloning.logs:
+        read = read_logs(context)[0]
+        logs, described = choose_logs(context, read.kept)
+        rejected = ", ".join(f"{count} {why}" for why, count in read.rejected.most_common())
+        found += f"; {described}" + (f" (rejected: {rejected})" if rejected else "")
+    if not (tasks.new or logs.new):
+        return False, f"There are {found}."
+    if last_version and _was_tried(context, tasks, logs):
+        return False, f"The last run had the same data ({found}), and gave version {last_version}."
+    if not logs.new and (flat := _count_flat_tasks(context, tasks.new)):
+        return False, f"There are {found}. But {flat}, so RL has no signal."
+    if not warm_starts_data(context).tasks:
+        return True, f"It has no record of its training data, so there are {found}."
+    return True, f"There are {found}."
+
+
+def _was_tried(context: Context, tasks: Mix[Task], logs: Mix[Episode]) -> bool:
+    listed = {task.id for task in context.tasks("train")}
+    cloned = set(map(hash_demo, read_episodes(context.workspace.demos)))
+    return {task.id for task in tasks.new} <= listed and cloned == set(map(hash_demo, logs.items))
+
+
+def _count_flat_tasks(context: Context, tasks: list[Task]) -> str | None:
+    """Describes the warm start's rollouts if too few groups have returns that differ.
+
+    One small sample can be flat by chance, so it takes several before it says so.
+    """
+    settings, thresholds = context.settings, context.settings.validate_rollouts
+    build = context.build
+    actor = build.actor(build.initial_policy(), settings.rollout.temperature)
+    source, seed = build.episode_source(), derive_seed(settings.seed, "continual")
+    groups = []
+    for start in range(0, len(tasks), thresholds.groups)[:_MAX_CONTRAST_SAMPLES]:
+        sample = tasks[start : start + thresholds.groups]
+        groups += source.rollout(actor, sample, thresholds.group_size, seed)
+        flat = [group for group in groups if is_flat(group)]
+        if len(groups) - len(flat) >= thresholds.min_contrast * len(groups):
+            return None
+    won = sum(any(episode.success for episode in group.episodes) for group in flat)
+    return f"of {len(groups)} that it played, it always won {won} and always lost {len(flat) - won}"

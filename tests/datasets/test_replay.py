@@ -1,0 +1,40 @@
+import random
+
+from trimtab.datasets.replay import mix_with_earlier
+from trimtab.episodes import Task
+
+
+def mix_of(count, trained_on, *arguments):
+    tasks = [Task(str(number), {}) for number in range(count)]
+    mix = mix_with_earlier(tasks, lambda task: task.id, set(map(str, trained_on)), *arguments)
+    return [int(task.id) for task in mix.new], [int(task.id) for task in mix.earlier], mix.left_out
+
+
+def test_a_mix_keeps_to_its_limit_and_accounts_for_every_new_item():
+    rng = random.Random(0)
+    for _ in range(300):
+        count, limit, replay = rng.randint(1, 300), rng.randint(1, 300), rng.choice([0, 0.25, 0.9])
+        seen = set(rng.sample(range(count), rng.choice([0, count, rng.randint(0, count)])))
+        new, earlier, left_out = mix_of(count, seen, replay, limit, rng.randint(0, 999))
+        assert 0 < len({*new, *earlier}) == len(new) + len(earlier) <= limit
+        assert seen.isdisjoint(new)
+        assert seen.issuperset(earlier)
+        assert len(new) + left_out == count - len(seen)
+        assert bool(new) == (len(seen) < count)
+        assert not left_out or len(new) + len(earlier) >= limit - 1 / (1 - replay)
+
+
+def test_the_share_of_earlier_items():
+    def sizes(count, *arguments):
+        return tuple(map(len, mix_of(count, range(1000), *arguments)[:2]))
+
+    assert sizes(1300, 0.25) == (300, 100)
+    assert sizes(1300, 0) == (300, 0)
+    assert sizes(1003, 0.5) == (3, 61)
+    assert sizes(9000, 0.5, 400) == (200, 200)
+    assert sizes(1000, 0.5, 400) == (0, 400)
+
+
+def test_another_draw_changes_the_mix_only_if_new_items_were_left_out():
+    assert mix_of(300, range(200), 0.5, 400, 0) == mix_of(300, range(200), 0.5, 400, 250)
+    assert mix_of(300, range(200), 0.5, 100, 250)[0] == list(range(250, 300))
