@@ -2,12 +2,13 @@
 
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from trimtab.registry.promotion_log import PromotionLog
 from trimtab.registry.versions import registered_version, tag_weights, uri_of
 from trimtab.settings import Settings, load_settings
 from trimtab.stages.context import FINGERPRINT, Context, stage_names
-from trimtab.stages.reruns import has_only_new_data
+from trimtab.stages.reruns import changed_data
 from trimtab.tracking.store import open_store
 from trimtab.workspace import Workspace
 from trimtab_flows import dvc
@@ -48,9 +49,10 @@ def plan_run(workspace: Workspace, stages: list[str], registers: bool, from_cham
     if not registers:
         return Plan(stages if stale else [], registers)
     is_trained = stale.isdisjoint(stage_names())
-    may_continue = from_champion and (
-        is_trained or has_only_new_data(Context(FINGERPRINT, workspace, settings))
-    )
+    changed: set[Path] = set()
+    if from_champion and not is_trained:
+        changed = changed_data(Context(FINGERPRINT, workspace, settings))
+    may_continue = from_champion and (is_trained or bool(changed))
     version = finished_version(workspace, settings) if is_trained or may_continue else None
     champion = _champion(workspace, settings) if version and may_continue else None
     if not version or not (is_trained or champion):
@@ -62,6 +64,8 @@ def plan_run(workspace: Workspace, stages: list[str], registers: bool, from_cham
             print(note, file=sys.stderr)
             dvc.reproduce(workspace, FINGERPRINT)
             return Plan(stages, registers, note=note)
+        if changed.intersection(settings.env.files()):  # Such as an agent's prompt or script.
+            return Plan(stages, registers)
     elif from_champion:
         note += " There is no champion to continue from."
     if stale and is_trained:  # A stage of the user's may change what a later one of ours reads.

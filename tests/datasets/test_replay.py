@@ -1,6 +1,6 @@
 import random
 
-from trimtab.datasets.replay import mix_with_earlier
+from trimtab.datasets.replay import hash_task, mix_with_earlier
 from trimtab.episodes import Task
 
 
@@ -22,6 +22,12 @@ def test_a_mix_keeps_to_its_limit_and_accounts_for_every_new_item():
         assert len(new) + left_out == count - len(seen)
         assert bool(new) == (len(seen) < count)
         assert not left_out or len(new) + len(earlier) >= limit - 1 / (1 - replay)
+
+
+def test_a_task_is_new_if_its_fields_change_but_not_when_it_is_stored():
+    task = Task("1", {"answer": (4, 2), "prices": {2: 5, 10: 1}})
+    assert hash_task(task) == hash_task(Task("1", {"prices": {"10": 1, "2": 5}, "answer": [4, 2]}))
+    assert hash_task(task) != hash_task(Task("1", task.data | {"answer": (4, 3)}))
 
 
 def test_the_share_of_earlier_items():

@@ -9,12 +9,13 @@ import pytest
 import trimtab
 from trimtab.datasets.replay import hash_demo, hash_task
 from trimtab.datasets.storage import read_episodes
+from trimtab.datasets.tasks import read_tasks
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.models.card import TrainedOn
 from trimtab.registry.versions import register, registered_version
 from trimtab.stages.context import Context
 from trimtab.stages.continual import look_for_new_data
-from trimtab.stages.reruns import has_only_new_data
+from trimtab.stages.reruns import changed_data
 from trimtab.tracking.store import open_store
 from trimtab.workspace import Workspace
 from workspaces import read
@@ -76,8 +77,8 @@ def test_new_data_is_learned_with_the_earlier_and_only_once(first, tmp_path):
     second = trimtab.train(settings_of(tmp_path, first), output_dir=run, until="rl").model
 
     trained_on, before = TrainedOn.read(second), TrainedOn.read(first)
-    tasks, demos = read(run / "data/tasks/train.jsonl"), read_episodes(Workspace(run).demos)
-    assert {hash_task(task["id"]) for task in tasks[-3:]} == trained_on.tasks - before.tasks
+    tasks, demos = read_tasks(Workspace(run).tasks("train")), read_episodes(Workspace(run).demos)
+    assert set(map(hash_task, tasks[-3:])) == trained_on.tasks - before.tasks
     assert set(map(hash_demo, demos[-4:])) == trained_on.demos - before.demos
     weights = [path / "model.safetensors" for path in (first, run / "models/sft")]
     assert weights[0].read_bytes() != weights[1].read_bytes()
@@ -109,6 +110,15 @@ def test_nothing_to_learn_is_explained(first, tmp_path, data, sections, why):
     assert why in text
 
 
+def test_files_that_have_lost_the_earlier_data_are_pointed_out(first, tmp_path):
+    write_data(tmp_path, tasks=6, logs=20)
+    logs = tmp_path / "logs.jsonl"
+    logs.write_text("\n".join(logs.read_text().splitlines()[10:]))
+    has_work, text = look_for_new_data(context_of(tmp_path, tmp_path, first), None)
+    assert has_work
+    assert "10 new logs and 0 earlier ones. Keep the earlier ones in your files" in text
+
+
 def test_without_new_logs_the_warm_start_passes_through_and_is_not_a_new_version(first, tmp_path):
     write_data(tmp_path, tasks=9, logs=10)
     same = trimtab.train(settings_of(tmp_path, first), output_dir=tmp_path, until="sft").model
@@ -122,9 +132,10 @@ def test_without_new_logs_the_warm_start_passes_through_and_is_not_a_new_version
 
 def test_only_a_finished_run_with_unchanged_settings_has_only_new_data(first):
     folder = (run := first.parents[1]).parent
-    assert not has_only_new_data(context_of(folder, run))
+    assert not changed_data(context_of(folder, run))
     write_data(folder, tasks=7, logs=11)
-    assert has_only_new_data(context := context_of(folder, run))
-    assert not has_only_new_data(replace(context, settings=settings_of(folder, seed=1)))
+    context = context_of(folder, run)
+    assert changed_data(context) == {folder / "tasks.jsonl", folder / "logs.jsonl"}
+    assert not changed_data(replace(context, settings=settings_of(folder, seed=1)))
     (run / "reports/rl.jsonl").unlink()
-    assert not has_only_new_data(context)
+    assert not changed_data(context)

@@ -1,5 +1,6 @@
 """Mixes the data that a model has not been trained on with some that it has, against forgetting."""
 
+import json
 import random
 import sys
 from collections.abc import Callable, Sequence, Set
@@ -34,8 +35,10 @@ class Mix(Generic[Item]):
         return f"{len(self.new):,} new {noun}{more} and {len(self.earlier):,} earlier ones"
 
 
-def hash_task(task_id: str) -> str:
-    return digest(task_id)
+def hash_task(task: Task) -> str:
+    """Hashes the data too, since a task may be corrected, and an export may reuse an id."""
+    as_stored = json.loads(json.dumps(task.data, default=str))
+    return digest([task.id, as_stored])
 
 
 def hash_demo(episode: Episode) -> str:

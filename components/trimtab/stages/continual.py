@@ -42,7 +42,7 @@ def choose_tasks(context: Context) -> tuple[dict[Split, list[Task]], Mix[Task]]:
         lists = split_tasks(env, everything, context.callback)
     mix = mix_with_earlier(
         lists["train"],
-        lambda task: hash_task(task.id),
+        hash_task,
         warm_starts_data(context).tasks,
         context.settings.continual.replay,
         settings.train,
@@ -93,15 +93,19 @@ def look_for_new_data(context: Context, last_version: str | None) -> tuple[bool,
         return False, f"The last run had the same data ({found}), and gave version {last_version}."
     if not logs.new and (flat := _count_flat_tasks(context, tasks.new)):
         return False, f"There are {found}. But {flat}, so RL has no signal."
-    if not warm_starts_data(context).tasks:
+    trained_on = warm_starts_data(context)
+    if not trained_on.tasks:
         return True, f"It has no record of its training data, so there are {found}."
+    is_replaced = not tasks.earlier or (logs.new and trained_on.demos and not logs.earlier)
+    if is_replaced and context.settings.continual.replay:
+        return True, f"There are {found}. Keep the earlier ones in your files, against forgetting."
     return True, f"There are {found}."
 
 
 def _was_tried(context: Context, tasks: Mix[Task], logs: Mix[Episode]) -> bool:
-    listed = {task.id for task in context.tasks("train")}
+    listed = set(map(hash_task, context.tasks("train")))
     cloned = set(map(hash_demo, read_episodes(context.workspace.demos)))
-    return {task.id for task in tasks.new} <= listed and cloned == set(map(hash_demo, logs.items))
+    return set(map(hash_task, tasks.new)) <= listed and cloned == set(map(hash_demo, logs.items))
 
 
 def _count_flat_tasks(context: Context, tasks: list[Task]) -> str | None:

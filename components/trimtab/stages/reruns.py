@@ -119,22 +119,25 @@ def explain_unused_checkpoints(context: Context) -> Iterator[str]:
         )
 
 
-def has_only_new_data(context: Context) -> bool:
-    """Returns whether every stage has finished, and only tasks or logs have changed since."""
+def changed_data(context: Context) -> set[Path]:
+    """Returns the files of tasks, logs or environment data that have changed since the last run.
+
+    It is empty if that run is unfinished, or if its settings or code have changed too.
+    """
     settings, lock = context.settings, locked_stages(context.workspace.root)
     paths = [*settings.env.task_files().values(), *settings.env.files(), settings.collect.logs]
     made: dict[str, str | None] = {}
-    changed = set()
+    changed: set[Path] = set()
     for stage in stage_names():
         now = replace(context, stage=stage)
         last = last_record(now, lock)
         if not last or last.settings != now.tracked_settings or _changed_keys(made, last.inputs):
-            return False
+            return set()
         made |= last.outputs
-        changed.update(_changed_keys(last.files, now.file_hashes))
+        changed.update(map(Path, _changed_keys(last.files, now.file_hashes)))
     # DVC deletes a stage's outputs when it starts, so an interrupted stage lacks some.
     is_complete = all((context.workspace.root / path).exists() for path in made if made[path])
-    return is_complete and bool(changed) and changed <= set(map(str, paths))
+    return changed if is_complete and changed <= set(paths) else set()
 
 
 def _record_path(context: Context) -> Path:

@@ -43,10 +43,11 @@ def run(context: Context) -> None:
 
 def _write_outputs(context: Context, state: RLState, best: Path) -> None:
     workspace, success = context.workspace, state.best.mean("success")
+    played = [task for task in context.tasks("train") if task.id in state.task_ids]
     with atomic_write(workspace.model("rl")) as draft:
         shutil.copytree(best, draft)
         context.model_card(state.best.iteration).write(draft)
-        TrainedOn.read(workspace.model("sft")).plus(map(hash_task, state.task_ids)).write(draft)
+        TrainedOn.read(workspace.model("sft")).plus(map(hash_task, played)).write(draft)
     write_json(workspace.rl_observations, {"hashes": sorted(state.observations)})
     write_plots(workspace.reports / "plots", state.records)
     remove_other_samples(workspace.group_samples, state.records)
