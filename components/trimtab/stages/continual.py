@@ -55,7 +55,7 @@ def read_logs(context: Context) -> tuple[Demonstrations, list[Rejection]]:
     """Reads `collect.logs`. In continual learning, a night without a usable log is no error."""
     settings, source = context.settings, context.build.episode_source()
     assert settings.collect.logs
-    tokenizer = context.build.base_policy().chat_tokenizer
+    tokenizer = context.build.initial_chat_tokenizer()
     collector = LogCollector(
         settings.collect, source.limits, source.prompts, tokenizer, context.callback
     )
