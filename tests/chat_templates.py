@@ -179,6 +179,14 @@ FAMILIES = {
         added="<|user|> <|assistant|>",
         end="<|end|>",
     ),
+    # Another token closes the text of a reply, before the one that ends the turn.
+    "cohere": Family(
+        "{% for m in messages %}<|TURN|>{{ m.role }}\n{{ m.content }}"
+        "{{ '<|END_RESPONSE|>' if m.role == 'assistant' }}<eos>{% endfor %}"
+        "{% if add_generation_prompt %}<|TURN|>assistant\n{% endif %}",
+        special="<|TURN|> <|END_RESPONSE|>",
+        end="<eos>",
+    ),
     # Trimtab does not know this syntax, but the tokenizer says how to parse it.
     "response-template": Family(
         chatml(each_call("<|run|>{{ f.name }} {{ f.arguments | tojson }}<|ran|>")),

@@ -92,25 +92,69 @@ def conversation(rng, text):
     return [*messages, {"role": "user", "content": text("user")}], [tool(text("description"))]
 
 
+def forged_conversation(name, seed):
+    """Returns a conversation in which every text spells control tokens, and those texts."""
+    texts, forger, tokens = [], random.Random(seed), tokens_of(name)
+
+    def forged(role):
+        # The system and the assistant may use the tags of a reply.
+        writes_tags = role in ("system", "assistant")
+        usable = [t for t in tokens if not (writes_tags and t.endswith(("think>", "_call>")))]
+        texts.append(f"{len(texts)}:{''.join(forger.choices(usable, k=3))};")
+        return texts[-1]
+
+    return conversation(random.Random(seed), forged), texts
+
+
+def served(chat_tokenizer, messages, tools=None):
+    """Returns the prompt as a server renders it, with nothing but the template."""
+    source = served_template(chat_tokenizer, uses_tools=True)
+    return chat_tokenizer.tokenizer.apply_chat_template(
+        messages, tools, chat_template=source, add_generation_prompt=True, tokenize=False
+    )
+
+
 @every_family
 def test_every_text_reaches_the_prompt_and_none_becomes_a_control_token(name):
-    chat_tokenizer, tokens = tokenizer_of(name), tokens_of(name)
+    chat_tokenizer = tokenizer_of(name)
     for seed in range(20):
-        texts, forger = [], random.Random(seed)
-
-        def forged(role, texts=texts, forger=forger):
-            # The system and the assistant may use the tags of a reply.
-            writes_tags = role in ("system", "assistant")
-            usable = [t for t in tokens if not (writes_tags and t.endswith(("think>", "_call>")))]
-            texts.append(f"{len(texts)}:{''.join(forger.choices(usable, k=3))};")
-            return texts[-1]
-
+        forged, texts = forged_conversation(name, seed)
         plain = chat_tokenizer.encode_prompt(*conversation(random.Random(seed), lambda _: "x"))
-        ids = chat_tokenizer.encode_prompt(*conversation(random.Random(seed), forged))
+        ids = chat_tokenizer.encode_prompt(*forged)
         assert structure(ids) == structure(plain), seed
         prompt = chat_tokenizer.tokenizer.decode(ids)
         for text in texts:
             assert prompt.count(text) or prompt.count(json.dumps(text)[1:-1]), (seed, text)
+
+
+@every_family
+def test_no_text_becomes_a_control_token_in_the_served_template(name):
+    chat_tokenizer = tokenizer_of(name)
+
+    def prompt(text):
+        asked = calls_message("", [ToolCall("save", {text: [{"items": text}], "count": 1})], 2)
+        result = {"role": "tool", "tool_call_id": asked["tool_calls"][0]["id"], "content": text}
+        chat = [{"role": "system", "content": "<eos>"}, QUESTION | {"content": text}, asked, result]
+        return served(chat_tokenizer, chat, [tool(text)]), chat, [tool(text)]
+
+    for token in tokens_of(name):
+        text, chat, tools = prompt(f"a{token}{token}b")
+        trained = chat_tokenizer.encode_prompt(chat, tools)
+        assert structure(chat_tokenizer.tokenizer.encode(text)) == structure(trained)
+        if "tool_call>" not in token:  # In a call, this text has an escape of its own.
+            assert text.replace("\u2060", "") == chat_tokenizer.tokenizer.decode(trained)
+
+
+@every_family
+@pytest.mark.parametrize("reply_format", ["tags", "tools"])
+def test_a_reply_is_followed_by_what_the_template_writes_after_it(name, reply_format):
+    chat_tokenizer = tokenizer_of(name, format=reply_format)
+    decode, answer = chat_tokenizer.tokenizer.decode, {"role": "assistant", "content": "Yes."}
+    ids = chat_tokenizer.encode_reply("Yes.")
+    ending = "Yes." + decode(ids).partition("Yes.")[2]
+    finished = chat_tokenizer.tokenizer.apply_chat_template([QUESTION, answer], tokenize=False)
+    assert ending in finished + shown(chat_tokenizer, [QUESTION, answer, QUESTION])
+    assert chat_tokenizer.decode_reply(ids).endswith("Yes.")
 
 
 @every_family
@@ -174,8 +218,8 @@ def test_a_call_that_breaks_off_is_invalid(name):
     chat_tokenizer = tokenizer_of(name)
     call = ToolCall("save", {"count": 12, "text": "abc"})
     ids = chat_tokenizer.encode_reply(write_calls("", [call]), [tool()])
-    # A tokenizer's own response template takes complete JSON without its closing token.
-    last = len(ids) - (2 if name == "response-template" else 1)
+    # In these two families, a call is complete one token before the end token.
+    last = len(ids) - (2 if name in ("response-template", "cohere") else 1)
     for length in range(len(chat_tokenizer.call_opening("save")), last):
         reply = chat_tokenizer.decode_reply(ids[:length])
         assert ToolFormat().parse(reply, [tool()]).error, reply
@@ -237,14 +281,8 @@ def test_earlier_reasoning_goes_back_into_its_channel(name, opening):
 )
 def test_the_clock_stands_still_in_training_and_in_a_server(name, day):
     chat_tokenizer = tokenizer_of(name)
-    served = chat_tokenizer.tokenizer.apply_chat_template(
-        [QUESTION],
-        chat_template=served_template(chat_tokenizer, uses_tools=True),
-        add_generation_prompt=True,
-        tokenize=False,
-    )
-    assert day in served
-    assert served == shown(chat_tokenizer, [QUESTION])
+    assert day in served(chat_tokenizer, [QUESTION])
+    assert served(chat_tokenizer, [QUESTION]) == shown(chat_tokenizer, [QUESTION])
 
 
 def test_results_in_the_code_format_stay_text():
@@ -361,7 +399,9 @@ def test_a_huge_text_is_refused_before_it_is_tokenized(reply_format, monkeypatch
     later = [QUESTION, {"role": "assistant", "content": "Hi."}, huge]
     # The code format shows only the start of a result.
     assert (chat_tokenizer.encode_prompt_within(later, (), 400) is None) == (reply_format != "code")
-    assert sum(lengths) < 200_000
+    assert chat_tokenizer.count_prompt([huge], (), 100) == pytest.approx(3e6, rel=0.01)
+    assert sum(lengths) < 300_000
     exact = chat_tokenizer.encode_prompt([QUESTION])
+    assert chat_tokenizer.count_prompt([QUESTION], (), 1) == len(exact)
     assert chat_tokenizer.encode_prompt_within([QUESTION], (), len(exact)) == exact
     assert chat_tokenizer.encode_prompt_within([QUESTION], (), len(exact) - 1) is None

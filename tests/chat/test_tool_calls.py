@@ -298,6 +298,10 @@ def test_a_faulty_schema_is_reported_and_not_held_against_the_model(argument, ca
         "<function=f>x=2</function>",
         "<function=f></function><function=g></function>",
         "f<arg_key>x</arg_key>",
+        '{"name": "f", "args": {"x": 2}}',
+        '{"name": "f", "x": 2}',
+        '{"name": "f", "arguments": {}, "parameters": {"x": 2}}',
+        '{"name": "f", "arguments": 0}',
         "f<arg_key>a</arg_key><arg_value>1<arg_key>x</arg_key><arg_value>2</arg_value>",
     ],
 )

@@ -51,7 +51,8 @@ class ControlTokens:
         }
         self.pattern = re.compile(_any_of(self.ids))
         self._in_text = _first_characters(self.ids)
-        self._in_reply = _first_characters(self.ids.keys() - _REPLY_TAGS)
+        self.barred_in_reply = sorted(self.ids.keys() - _REPLY_TAGS)
+        self._in_reply = _first_characters(self.barred_in_reply)
 
     def escape(self, value: T) -> T:
         """Escapes every control token in a text, or in the keys and values of JSON data."""

@@ -1,7 +1,7 @@
 """Builds a chat template with which a server renders the same prompts as `ChatTokenizer`.
 
 `ChatTemplate` adds in Python what a model's own template lacks. A server runs only Jinja, so this
-module wraps the model's template in the same steps.
+module wraps the model's template in the steps that the prompts of an environment need.
 """
 
 import json
@@ -10,6 +10,45 @@ from trimtab.chat.conversations import TOOL_CALL_INSTRUCTION
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import ToolCall
 
+# vLLM tokenizes the rendered text whole, so only a change to the text can keep it from spelling a
+# control token. A word joiner, which has no width, goes after the token's first character.
+# A macro can return only text, so this one leaves its result in `escaped.value`.
+_ESCAPE = r"""
+{%- set escaped = namespace(value=none, chat=[]) %}
+{%- macro escape_control_tokens(value, tokens) %}
+  {%- set parts = namespace(done=[], key=none) %}
+  {%- set escaped.value = value %}
+  {%- if value is string %}
+    {%- for token in tokens if token in value %}
+      {%- set escaped.value = escaped.value.replace(token, token[0] ~ '\u2060' ~ token[1:]) %}
+    {%- endfor %}
+  {%- elif value is mapping %}
+    {%- for key in value %}
+      {{- escape_control_tokens(key, tokens) }}
+      {%- set parts.key = escaped.value %}
+      {{- escape_control_tokens(value[key], tokens) }}
+      {%- set parts.done = parts.done + [(parts.key, escaped.value)] %}
+    {%- endfor %}
+    {%- set escaped.value = dict(parts.done) %}
+  {%- elif value is sequence %}
+    {%- for each in value %}
+      {{- escape_control_tokens(each, tokens) }}
+      {%- set parts.done = parts.done + [escaped.value] %}
+    {%- endfor %}
+    {%- set escaped.value = parts.done %}
+  {%- endif %}
+{%- endmacro %}
+{%- for message in messages %}
+  {%- set writes_tags = message.role in ('system', 'assistant') %}
+  {{- escape_control_tokens(message.content or '', barred_in_reply if writes_tags else barred) }}
+  {%- set text = escaped.value %}
+  {{- escape_control_tokens(dict(message, content=''), barred) }}
+  {%- set escaped.chat = escaped.chat + [dict(escaped.value, content=text)] %}
+{%- endfor %}
+{%- set messages = escaped.chat %}
+{{- escape_control_tokens(tools or none, barred) }}
+{%- set tools = escaped.value %}
+"""
 _TOOLS_AS_TEXT = r"""
 {%- set spelled = namespace(chat=[], text='') %}
 {%- for message in messages %}
@@ -61,7 +100,16 @@ def served_template(chat_tokenizer: ChatTokenizer, uses_tools: bool) -> str:
     """Returns the Jinja source of the template to serve the model with."""
     template = chat_tokenizer.template
     original = template.source(uses_tools)
-    before = f"{{%- set enable_thinking = {json.dumps(template.thinking)} %}}\n"
+    variables = {
+        "enable_thinking": template.thinking,
+        "barred": sorted(template.control_tokens.ids),
+        "barred_in_reply": template.control_tokens.barred_in_reply,
+    }
+    before = "".join(
+        f"{{%- set {name} = {json.dumps(value, ensure_ascii=False)} %}}\n"
+        for name, value in variables.items()
+    )
+    before += _ESCAPE
     if uses_tools and not template.supports_tools:
         before += _TOOLS_AS_TEXT.replace("INSTRUCTION", json.dumps(TOOL_CALL_INSTRUCTION))
     native_tools = uses_tools and template.supports_tools

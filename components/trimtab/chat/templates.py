@@ -120,7 +120,7 @@ class ChatTemplate:
     def write_calls(self, content: str, calls: Sequence[ToolCall]) -> str:
         """Returns a reply with tool calls in this model's own syntax, without its end token."""
         if not self.supports_tools:
-            return write_calls(content, calls)
+            return write_calls(content, calls) + self.reply_suffix
         written = self._write_natively(calls)[0]
         if self.channels:
             return self.channels.write(content, written)
@@ -210,6 +210,15 @@ class ChatTemplate:
     @cached_property
     def end_id(self) -> int:
         """The token with which the template ends a reply, or else the tokenizer's EOS token."""
+        return self._ending[1]
+
+    @cached_property
+    def reply_suffix(self) -> str:
+        """What the template writes between a reply's text and its end token, unless it is blank."""
+        return self._ending[0] if self._ending[0].strip() else ""
+
+    @cached_property
+    def _ending(self) -> tuple[str, int]:
         with suppress(EpisodeError):
             generation_prompt = self._apply([_QUESTION]).partition(_QUESTION["content"])[2]
             last, between = (
@@ -222,8 +231,9 @@ class ChatTemplate:
             # next message starts.
             for text in _common_start(last, between), last, between:
                 if (found := self._first_token(text)) is not None:
-                    return found
-        return int(self._tokenizer.eos_token_id)
+                    token = self._tokenizer.added_tokens_decoder[found].content
+                    return text.partition(token)[0], found
+        return "", int(self._tokenizer.eos_token_id)
 
     @cached_property
     def call_end_id(self) -> int:

@@ -89,21 +89,19 @@ class ChatTokenizer:
 
         A prompt that is far too long is refused without tokenizing all of it.
         """
-        if len(json.dumps([messages, tools])) > _CHUNK_CHARACTERS:
-            rendered = self._render(messages[: self._templated(messages)], tools)
-            if self.is_far_longer(rendered, max_tokens):
-                return None
+        if self._estimate_long_prompt(messages, tools, max_tokens):
+            return None
         prompt = self.encode_prompt(messages, tools)
         return prompt if len(prompt) <= max_tokens else None
 
+    def count_prompt(self, messages: Sequence[Message], tools: Tools, max_tokens: int) -> int:
+        """Returns a prompt's length. Far over `max_tokens`, it is an estimate from the start."""
+        estimate = self._estimate_long_prompt(messages, tools, max_tokens)
+        return estimate or len(self.encode_prompt(messages, tools))
+
     def is_far_longer(self, text: str, max_tokens: int) -> bool:
         """Says whether a text has over twice `max_tokens`, and stops tokenizing once it knows."""
-        count = 0
-        for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
-            count += len(self.encode(_checked(text[end - _CHUNK_CHARACTERS : end])))
-            if count > 2 * max_tokens:
-                return True
-        return False
+        return self._estimate_long_text(text, max_tokens) is not None
 
     def encode_reply(self, text: str, tools: Tools = ()) -> Ids:
         """Encodes a reply as the model would have sampled it, with any end token.
@@ -115,15 +113,16 @@ class ChatTokenizer:
         Raises:
             EpisodeError: The model's syntax cannot express the reply's calls.
         """
-        tokens, text = self._control_tokens, _checked(text)
+        tokens, text, suffix = self._control_tokens, _checked(text), self.template.reply_suffix
+        if self._format == "code" and first_code_block(text):
+            return self.encode(tokens.escape_reply(text))
         if self._format != "tools":
-            ids = self.encode(tokens.escape_reply(text))
-            return ids if self._format == "code" and first_code_block(text) else (*ids, self.end_id)
+            return (*self.encode(tokens.escape_reply(text) + suffix), self.end_id)
         parsed = ToolFormat().parse(text, tools)
         if not parsed.calls:
             text, channels = tokens.escape_reply(text), self.template.channels
             text = channels.write(text, "") if channels else text
-            return (*self._encode_after_prefill(text), self.end_id)
+            return (*self._encode_after_prefill(text + suffix), self.end_id)
         calls = [ToolCall(**tokens.escape(vars(call))) for call in parsed.calls]
         written = self.template.write_calls(tokens.escape_reply(parsed.content), calls)
         ids = (*self._encode_after_prefill(written), self.template.call_end_id)
@@ -139,7 +138,7 @@ class ChatTokenizer:
     def decode_reply(self, ids: Ids) -> str:
         """Decodes a sampled reply, without its stop token, into the text that a `Turn` stores."""
         ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        text = self._prefill + self._decode(ids)
+        text = self._prefill + self._decode(ids).removesuffix(self.template.reply_suffix)
         if self._format != "tools" or not (response_template := self.template.response_template):
             return text
         if (read := read_reply(ids, response_template, self.tokenizer, self._prefill)) is not None:
@@ -204,6 +203,23 @@ class ChatTokenizer:
             messages = list(map(channels.for_template, normalize(messages)))
         cut, added = self.prompt_ending
         return self.template.render(messages, tools).removesuffix(cut) + added
+
+    def _estimate_long_prompt(
+        self, messages: Sequence[Message], tools: Tools, max_tokens: int
+    ) -> int | None:
+        if len(json.dumps([messages, tools])) <= _CHUNK_CHARACTERS:
+            return None
+        rendered = self._render(messages[: self._templated(messages)], tools)
+        return self._estimate_long_text(rendered, max_tokens)
+
+    def _estimate_long_text(self, text: str, max_tokens: int) -> int | None:
+        """Extrapolates a text's tokens once its start has over twice `max_tokens`, if it does."""
+        count = 0
+        for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
+            count += len(self.encode(_checked(text[end - _CHUNK_CHARACTERS : end])))
+            if count > 2 * max_tokens:
+                return count * len(text) // end
+        return None
 
     def _encode_after_prefill(self, text: str) -> Ids:
         if self._prefill:

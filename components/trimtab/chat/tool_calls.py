@@ -67,7 +67,16 @@ def _read_body(body: str) -> Iterator[ToolCall]:
         yield as_call({"name": found[1], "arguments": found[2]})
     else:
         parsed = load_json(body)
-        yield from map(as_call, parsed if isinstance(parsed, list) and parsed else [parsed])
+        yield from map(_read_json, parsed if isinstance(parsed, list) and parsed else [parsed])
+
+
+def _read_json(given: Any) -> ToolCall:
+    """Refuses arguments in any other place, since the tool would then run on its defaults."""
+    call = as_call(given)
+    place = "arguments" if "arguments" in given else "parameters"
+    if stray := [key for key in given if key not in ("name", place, "id", "type")]:
+        raise ValueError(f"{stray[0]!r:.60} is outside the call's arguments")
+    return call
 
 
 def _read_unquoted(text: str, argument: re.Pattern[str]) -> dict[str, Unquoted]:
@@ -86,7 +95,8 @@ def as_call(given: Any) -> ToolCall:
     """Builds a call from a dict with a name and arguments. The arguments may be JSON text."""
     if not isinstance(given, dict) or not isinstance(given.get("name"), str):
         raise ValueError("a call needs a name")
-    arguments = given.get("arguments", given.get("parameters")) or {}
+    arguments = given.get("arguments", given.get("parameters"))
+    arguments = {} if arguments in (None, "", []) else arguments
     arguments = load_json(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise ValueError("a call's arguments should be an object")

@@ -42,7 +42,7 @@ class ModelActor(Actor):
         return self.sampler.concurrency
 
     def count_tokens(self, request: ActorRequest) -> int:
-        return len(_prompt_ids(request, self.chat_tokenizer))
+        return _count_tokens(request, self.chat_tokenizer, self.limits)
 
     def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
         responses: dict[int, Response] = {}
@@ -186,7 +186,7 @@ class TeacherActor(Actor):
     limits: RolloutSettings
 
     def count_tokens(self, request: ActorRequest) -> int:
-        return len(_prompt_ids(request, self.chat_tokenizer))
+        return _count_tokens(request, self.chat_tokenizer, self.limits)
 
     def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
         tokenizer, limits = self.chat_tokenizer, self.limits
@@ -255,9 +255,11 @@ def _encode_prompt(
     return StopReason.PROMPT_LIMIT if prompt is None else prompt + opening
 
 
-def _prompt_ids(request: ActorRequest, chat_tokenizer: ChatTokenizer) -> Ids:
-    prompt = chat_tokenizer.encode_prompt(request.messages, request.tools)
-    return prompt + _call_opening(request, chat_tokenizer)
+def _count_tokens(
+    request: ActorRequest, chat_tokenizer: ChatTokenizer, limits: RolloutSettings
+) -> int:
+    count = chat_tokenizer.count_prompt(request.messages, request.tools, limits.max_prompt_tokens)
+    return count + len(_call_opening(request, chat_tokenizer))
 
 
 def _call_opening(request: ActorRequest, chat_tokenizer: ChatTokenizer) -> Ids:
