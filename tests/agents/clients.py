@@ -22,6 +22,8 @@ FUNCTION = {"name": "lookup", "description": "Finds a code.", "parameters": SCHE
 
 def lookup(word: str) -> str:
     """Finds a code."""
+    if word == "broken":
+        raise ConnectionError("the code book is down")
     return f"code of {word}"
 
 

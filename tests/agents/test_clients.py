@@ -8,11 +8,14 @@ import torch
 
 from agent_helpers import TOOLS, agent_builder
 from trimtab.chat.tool_calls import write_calls
-from trimtab.episodes import Row, StopReason, Task, ToolCall, episodes_of, turns_of
+from trimtab.episodes import Group, Row, StopReason, Task, ToolCall, episodes_of, turns_of
 from trimtab.models import scratch
 from trimtab.models.policy import Policy
 from trimtab.models.settings import Architecture, ComputeSettings
 from trimtab.rollout.source import ActorWrapper, FunctionActor, Reply
+from trimtab.tracking.failures import group_failures
+from trimtab.tracking.stored_episodes import to_stored
+from trimtab.tracking.transcripts import new_messages
 from trimtab.training.batch import build_training_batch
 
 CODE = Path(__file__).with_name("clients.py")
@@ -72,6 +75,28 @@ def test_every_client_gives_the_same_conversation(build, client, stream):
     ]
     assert all(turn.valid and turn.train for turn in episode.turns)
     assert episode.turns[0].tools[0]["function"]["description"] == "Finds a code."
+
+
+@each_client
+def test_a_broken_tool_is_named_whether_or_not_the_client_catches_its_error(build, client):
+    def call_twice(requests):
+        replies = [CALL, CALL.replace("ice", "broken"), "no"]
+        return [Reply(replies[len(request.messages) // 2 - 1]) for request in requests]
+
+    task = task_for(client, False)
+    episode = build.episode_source().rollout_one(FunctionActor(call_twice), task, 0)
+    (stored,) = to_stored([Group(task, (episode,))], True, "rl")
+
+    (failure,) = group_failures([stored])
+    is_caught = client == "openai_agents"
+    assert failure.key == ("tool_error:lookup" if is_caught else "agent_error:lookup")
+    assert "“lookup”" in failure.title
+    assert "1 of its 2 calls" in failure.evidence
+    assert ("An error occurred" if is_caught else "the code book is down") in failure.example
+    assert stored.is_scored
+    assert stored.turns[0].calls[0].result == "code of ice"
+    shown = [message["content"] for messages in new_messages(stored) for message in messages]
+    assert shown == ["Find the code.", "Ice?"]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """What the page says. `test_report_in_browser.py` opens it."""
 
+import json
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -40,12 +42,24 @@ def test_model_text_stays_text():
         (0.7, 0.1, 0.3, "RL raised success from 50% to 70%."),
         (0.3, -0.3, -0.1, "RL lowered success from 50% to 30%."),
         (0.55, -0.1, 0.2, "RL made no clear difference: success went from 50% to 55%."),
-        (0.5, -0.1, 0.1, "RL left success at 50%."),
+        (0.5, -0.1, 0.1, "RL made no difference: success stayed at 50%."),
     ],
 )
 def test_the_verdict_follows_the_paired_interval(after, low, high, expected):
     evaluation = {"sft": {"success": 0.5}, "rl": {"success": after}}
     assert verdict(evaluation | {"rl_vs_sft": {"low": low, "high": high}}) == expected
+
+
+@pytest.mark.parametrize(
+    ("start", "shown"), [("Answer this ticket, briefly and politely:\n", "…"), ("Hi ", "Hi ")]
+)
+def test_the_list_leaves_out_a_long_start_that_all_tasks_share(start, shown):
+    groups, episode = [], make_episode([0])
+    for name in ("Refund", "Return"):
+        turn = replace(episode.turns[0], messages=({"role": "user", "content": start + name},))
+        groups.append(Group(Task(name, {}), (replace(episode, turns=(turn,)),)))
+    data = json.loads(re.search('id="data">(.*)</script>', page_of(groups, groups))[1])
+    assert {each["preview"] for each in data["episodes"]} == {f"{shown}Refund", f"{shown}Return"}
 
 
 def episodes_with(**wins_and_tasks):

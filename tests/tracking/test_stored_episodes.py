@@ -13,6 +13,7 @@ from trimtab.episodes import Episode, Group, StopReason, Task, ToolCall, Turn
 from trimtab.errors import DataError
 from trimtab.tracking.causes import is_error
 from trimtab.tracking.stored_episodes import read_stored, to_stored, write_stored
+from trimtab.tracking.transcripts import new_messages
 from workspaces import call_here, refusal_here
 
 LOOK, MISS = (write_calls("", [ToolCall("look_up", {"order": order})]) for order in ("A1", "B2"))
@@ -103,6 +104,40 @@ def test_an_agents_results_are_found_by_id_and_past_its_other_requests():
     assert [call.result for call in stored.turns[0].calls] == ["Fine.", "Error: 503"]
     assert list(map(str, stored.causes)) == ["tool_error:b"]
     assert list(map(tuple, stored.prompts())) == requests
+    assert list(map(tuple, new_messages(stored))) == [*requests[:2], ()]
+
+
+def agents_episode(*requests, tools=()):
+    """Each request is a prompt's roles and texts, followed by the reply."""
+    turns = []
+    for *said, reply in requests:
+        messages = tuple({"role": role, "content": text} for role, text in said)
+        turns.append(Turn(messages, said[-1][1], "", reply, (reply,), {}, True, tools=tools))
+    return store(Episode("task", tuple(turns), StopReason.DONE, False, 0))
+
+
+def test_another_request_is_not_taken_for_a_result():
+    ticket = "user", "Error: my app does not start"
+    routed = agents_episode([("system", "Route."), ticket, "tech"], [ticket, "Restart it."])
+    assert list(map(str, routed.causes)) == ["wrong_result"]
+    tools, go = ({"function": {"name": "look_up"}},), ("user", "Go.")
+    for following, result in (([ticket], None), ([go, ("assistant", LOOK), ticket], ticket[1])):
+        stored = agents_episode([go, LOOK], [*following, "Done."], tools=tools)
+        assert stored.turns[0].calls[0].result == result
+
+
+def test_a_transcript_keeps_examples_summaries_and_a_question_that_is_asked_again():
+    system, more = ("system", "Help."), ("user", "More.")
+    stored = agents_episode(
+        [system, more, "<think>Hm.</think> One."],
+        [system, ("user", "2+2"), ("assistant", "4"), ("user", "3+3"), "6"],
+        [system, ("user", "A summary."), more, ("assistant", "One."), more, "Two."],
+    )
+    assert [[each["content"] for each in messages] for messages in new_messages(stored)] == [
+        ["Help.", "More."],
+        ["2+2", "4", "3+3"],
+        ["A summary.", "More."],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +151,7 @@ def test_an_agents_results_are_found_by_id_and_past_its_other_requests():
         "Traceback (most recent call last):",
         '{"error": {"code": 503}}',
         '{"status": "error"}',
+        "No such order.\n\nFix the errors and try again.",
     ],
 )
 def test_errors_are_recognised(text):
@@ -197,7 +233,8 @@ def test_the_command_lists_and_shows(folder):
     assert "2 failed: tool_error:look_up 1, wrong_result 1." in listed.stderr
     shown = call_here(folder, "episodes", "--task", DESK_TASK.id, "--failed").stdout
     assert shown.count("B2") == 1
-    assert '[tool] {"error": "no such order"}' in shown
+    assert '[look_up returned] {"error": "no such order"}' in shown
+    assert shown.count("no such order") == 1
     assert "[reply] \\x1b[2J[bold]" in call_here(folder, "episodes", "--show").stdout
 
 

@@ -3,12 +3,15 @@
 import socket
 
 import pytest
+from mlflow.tracing.client import TracingClient
 
+import services
 from helpers import DESK, DESK_TASK, rollouts_for, scripted
 from trimtab.chat.settings import PromptSettings
 from trimtab.chat.tool_calls import write_calls
 from trimtab.episodes import Group, ToolCall
 from trimtab.tracking.runs import create_finished_run
+from trimtab.tracking.store import open_store
 from trimtab.tracking.stored_episodes import to_stored
 from trimtab.tracking.traces import log_traces
 
@@ -29,8 +32,8 @@ def log(connect, monkeypatch):
     run_id = create_finished_run(store, "agent", "rl", {})
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("It went online."))
 
-    def log(episodes, limit=9, **search):
-        said = log_traces(store, run_id, list(episodes), limit)
+    def log(episodes, limit=9, has_steps=True, **search):
+        said = log_traces(store, run_id, list(episodes), limit, has_steps)
         experiment = [store.experiment_id("agent")]
         return said, store.client.search_traces(locations=experiment, run_id=run_id, **search)
 
@@ -62,6 +65,35 @@ def test_traces_are_bounded_and_never_logged_twice(log, groups):
     found = [(each.info.tags["model"], len(each.data.spans)) for each in traces]
     assert found == [("rl", 8)] * 2
     assert len(traces[0].info.assessments) == 5
+
+
+def test_an_agents_plain_reply_is_no_step(log, groups):
+    _, (trace,) = log(to_stored(groups, True, "rl"), has_steps=False)
+    assert {span.name for span in trace.data.spans} == {"rl", "model", "look_up", "settle"}
+
+
+def test_a_store_that_takes_no_spans_is_reported(log, groups, monkeypatch):
+    def refuse(*_):
+        raise NotImplementedError("Version 3.1 is too old.")
+
+    monkeypatch.setattr(TracingClient, "log_spans", refuse)
+    said, _ = log(to_stored(groups, True, "rl"), include_spans=False)
+    assert said.startswith("MLflow did not take the traces: Version 3.1 is too old.")
+
+
+@pytest.mark.slow
+def test_a_server_gets_the_same_traces_once(connect, groups, tmp_path, monkeypatch):
+    episodes = list(to_stored(groups, True, "rl"))
+    with services.mlflow(tmp_path, connect().client.tracking_uri, tmp_path / "files") as url:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
+        with open_store(tmp_path) as store:
+            run_id = create_finished_run(store, "agent", "rl", {})
+            for _ in range(2):
+                assert log_traces(store, run_id, episodes, 9).startswith("Logged 1 ")
+            (trace,) = store.client.search_traces(locations=[store.experiment_id("agent")])
+    assert (len(trace.data.spans), len(trace.info.assessments)) == (8, 5)
+    assert trace.search_spans(name="look_up")[0].inputs == {"order": "B2"}
+    assert trace.search_spans(name="model")[0].inputs["messages"] == episodes[0].turns[0].messages
 
 
 def test_without_text_a_trace_has_only_names_and_numbers(log, groups):

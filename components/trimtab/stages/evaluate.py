@@ -3,6 +3,7 @@
 from pathlib import PurePath
 
 from trimtab.datasets.storage import read_episodes
+from trimtab.envs.agent import AgentSettings
 from trimtab.errors import TransientError
 from trimtab.evaluation.contamination import count_contamination, observation_hashes
 from trimtab.models.card import ModelCard
@@ -64,6 +65,7 @@ def _log_to_mlflow(context: Context, episodes: list[StoredEpisode]) -> None:
             run_id = find_producing_run(store, name, card.stage, card.key)
             attach_evaluation(store, run_id, workspace.reports)
             if limit := context.settings.tracking.max_traces:
-                context.callback.on_message(log_traces(store, run_id, episodes, limit))
+                has_steps = not isinstance(context.settings.env, AgentSettings)
+                context.callback.on_message(log_traces(store, run_id, episodes, limit, has_steps))
     except TransientError:
         context.callback.on_message("MLflow is out of reach. It gets the results with the model.")

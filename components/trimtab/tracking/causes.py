@@ -29,6 +29,7 @@ CauseKind = Literal[
 
 REPEATS = 3
 _EXAMPLE_CHARACTERS = 200
+_PYDANTIC_AI_RETRY = "Fix the errors and try again."
 _ERROR_TEXT = re.compile(
     r"\s*(<(tool_use_)?error>|traceback \(most recent|([\w.]+(?-i:(?=E)))?(error|exception) ?[:(\[]"
     r"|an error occurred|error (code|executing|calling|invoking|running|when|while|in)\b)",
@@ -41,7 +42,7 @@ class Cause(BaseModel):
 
     kind: CauseKind
     tool: str | None = None
-    """The tool that failed."""
+    """The tool that failed, or that the agent called just before it crashed."""
     example: str | None = None
     """The error message, why the reply was invalid, or the reply or action at fault."""
 
@@ -75,7 +76,7 @@ def is_error(result: str) -> bool:
             fields = json.loads(result)
             is_flagged = any(map(fields.get, ("error", "errors", "is_error", "isError")))
             return is_flagged or fields.get("status") == "error"
-    return bool(_ERROR_TEXT.match(result))
+    return bool(_ERROR_TEXT.match(result)) or result.endswith(_PYDANTIC_AI_RETRY)
 
 
 def calls_of(episode: Episode, index: int) -> list[Call]:
@@ -86,7 +87,7 @@ def calls_of(episode: Episode, index: int) -> list[Call]:
     offered = {tool.get("function", tool).get("name") for tool in turn.tools}
     # An agent may make other requests between a call and the one that holds its result.
     results = next(filter(None, (_results_in(each.messages, calls) for each in later)), [])
-    if not results and later and len(calls) == 1 and not _has_tool_messages(later[0]):
+    if not results and later and len(calls) == 1 and _is_answered_as_text(turn, later[0]):
         results = [later[0].observation]
     # A turn gets its actions once they have run, so this one's only call raised.
     has_raised = episode.stop_reason is StopReason.ERROR and not later and not turn.actions
@@ -103,8 +104,10 @@ def calls_of(episode: Episode, index: int) -> list[Call]:
     ]
 
 
-def _has_tool_messages(turn: Turn) -> bool:
-    return any(message.get("role") == "tool" for message in turn.messages)
+def _is_answered_as_text(turn: Turn, following: Turn) -> bool:
+    """Says whether the next prompt adds only the reply and a user's message to this one."""
+    added = [message.get("role") for message in following.messages[len(turn.messages) :]]
+    return added == ["assistant", "user"] and following.messages[:-2] == turn.messages
 
 
 def _results_in(messages: Sequence[Message], calls: Sequence[ToolCall]) -> list[str | None]:
@@ -136,13 +139,22 @@ def find_causes(episode: Episode, calls: Sequence[Sequence[Call]]) -> list[Cause
     causes, stop = list(found.values()), episode.stop_reason
     has_tool_raised = bool(calls) and any(call.failed for call in calls[-1])
     if episode.error and not has_tool_raised:
-        kind: CauseKind = "env_error" if stop is StopReason.ERROR else "agent_error"
-        causes.insert(0, Cause(kind=kind, example=_start(episode.error)))
+        causes.insert(0, _cause_of_error(episode, calls[-1] if calls else ()))
     # Most faults end in the turn limit, so it is a cause only if there is no other.
     is_cut = stop in (StopReason.PROMPT_LIMIT, StopReason.VOID, StopReason.DIVERGED)
     if not episode.success and (is_cut or (stop is StopReason.TURN_LIMIT and not causes)):
         causes.append(Cause(kind=stop.value))  # type: ignore[arg-type]
     return causes if causes or episode.success else [Cause(kind="wrong_result")]
+
+
+def _cause_of_error(episode: Episode, last_calls: Sequence[Call]) -> Cause:
+    example = _start(episode.error or "")
+    if episode.stop_reason is StopReason.ERROR:
+        return Cause(kind="env_error", example=example)
+    # In most frameworks, a tool that raises ends the agent.
+    tools = {call.name for call in last_calls}
+    is_clear = len(tools) == 1 and episode.turns[-1].valid
+    return Cause(kind="agent_error", tool=tools.pop() if is_clear else None, example=example)
 
 
 def _causes_in_turns(episode: Episode, calls: Sequence[Sequence[Call]]) -> Iterator[Cause]:
@@ -158,7 +170,7 @@ def _causes_in_turns(episode: Episode, calls: Sequence[Sequence[Call]]) -> Itera
         elif failed:
             for call in failed:
                 yield Cause(kind="tool_error", tool=call.name, example=_start(call.result or ""))
-        elif outcome and not own_calls and is_error(outcome):
+        elif outcome and outcome != turn.observation and not own_calls and is_error(outcome):
             yield Cause(kind="tool_error", example=_start(outcome))
         elif turn.actions:
             # The last turn's outcome is not recorded, so it is taken to repeat the one before.

@@ -14,10 +14,13 @@ _MIN_TASKS_OF_TYPE = 3
 # Each cause's title, and what to do about it.
 _DESCRIPTIONS: dict[CauseKind, tuple[str, str]] = {
     "tool_error": ("An action returns an error", "Check the tool, and what the model passes it."),
-    "env_error": ("The environment raises", "Fix the environment or the reward function."),
+    "env_error": ("An error ends the episode", "It is not scored. Fix what the message names."),
     "agent_error": ("The agent crashes", "Run the agent by itself on one of these tasks."),
-    "reply_limit": ("Replies are cut off", "Raise rollout.max_reply_tokens."),
-    "invalid_format": ("Replies are invalid", "Check the instructions, or clone more episodes."),
+    "reply_limit": (
+        "Replies are cut off",
+        "Raise rollout.max_reply_tokens, or your agent's limit.",
+    ),
+    "invalid_format": ("Replies are invalid", "Check the instructions, or add demonstrations."),
     "repeated_action": (
         "It repeats an action",
         f"It got the same result {REPEATS} times. Check that the prompt shows its history.",
@@ -46,6 +49,8 @@ class FailureGroup:
 
 
 def title_of(cause: Cause) -> str:
+    if cause.tool and cause.kind == "agent_error":
+        return f"The agent crashes after calling “{cause.tool}”"
     if cause.tool:
         return f"The tool “{cause.tool}” fails"
     return _DESCRIPTIONS[cause.kind][0]
@@ -96,6 +101,9 @@ def _evidence(cause: Cause, episodes: Sequence[StoredEpisode]) -> str:
     turns = [turn for episode in episodes for turn in episode.turns]
     if cause.tool:
         calls = [call for turn in turns for call in turn.calls if call.name == cause.tool]
+        if cause.kind == "agent_error":
+            crashes = sum(str(cause) in map(str, episode.causes) for episode in episodes)
+            return f"A crash followed {crashes:,} of its {len(calls):,} calls."
         return f"{sum(call.failed for call in calls):,} of its {len(calls):,} calls gave an error."
     cut = sum(turn.stop_reason == "reply_limit" for turn in turns)
     if cause.kind == "reply_limit":

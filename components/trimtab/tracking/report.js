@@ -51,19 +51,13 @@ async function episodeOf(entry) {
   return (await (unpacked[number] ??= unpack(number)))[entry.index % data.chunkSize];
 }
 
-function textOf(message) {
-  const parts = Array.isArray(message.content) ? message.content : [{ text: message.content ?? "" }];
-  const calls = (message.tool_calls ?? []).map((call) => JSON.stringify(call.function));
-  return [...parts.map((part) => part.text ?? `[${part.type}]`), ...calls].filter(Boolean).join("\n");
-}
-
 function message(label, text, className = "", open = true) {
   const shown = element("details", `message ${className}`, element("summary", "", label), element("pre", "", text));
   return Object.assign(shown, { open });
 }
 
-function showTurn(turn, index, turns) {
-  const reward = Object.entries(turn.rewards).map(([name, value]) => `${name} ${short(value)}`);
+function showTurn(turn, index) {
+  const reward = Object.entries(turn.rewards).map(([name, value]) => `${name} reward ${short(value)}`);
   const facts = [
     `Turn ${index + 1}`,
     turn.reply_tokens !== null && counted(turn.reply_tokens, "token"),
@@ -71,16 +65,12 @@ function showTurn(turn, index, turns) {
     turn.advantage !== null && `advantage ${signed(turn.advantage)}`,
   ];
   const fault = turn.stop_reason === "reply_limit" ? "Cut off" : !turn.valid && `Invalid. ${turn.invalid_reason}`;
-  // A prompt repeats the previous reply and its calls' results, which that turn has shown.
-  const shownResults = turns[index - 1]?.calls.map((call) => call.result) ?? [];
-  const isRepeat = (each) =>
-    (turn.shared_messages && each.role === "assistant") || (each.role === "tool" && shownResults.includes(textOf(each)));
   const calls = turn.calls.filter((call) => call.result !== null || call.failed);
   return element(
     "div",
     "turn",
     element("p", "muted", `${facts.filter(Boolean).join(" · ")} `, fault && element("span", "tag lost", fault)),
-    ...turn.messages.filter((each) => !isRepeat(each)).map((each) => message(each.role, textOf(each), "", each.role !== "system")),
+    ...turn.messages.map(([role, text]) => message(role, text, "", role !== "system")),
     turn.reply !== null && message("reply", turn.reply, "reply"),
     ...calls.map((call) => message(`${call.name || "tool"} ${call.failed ? "failed" : "returned"}`, call.result ?? "", call.failed ? "failed" : "")),
   );
@@ -159,7 +149,8 @@ function episodeRow(entry) {
 }
 
 function searchTextOf(entry, episode) {
-  const said = (episode?.turns ?? []).flatMap((turn) => [...turn.messages.map(textOf), turn.reply]);
+  const textsOf = (turn) => [...turn.messages.map(([, text]) => text), turn.reply, ...turn.calls.map((call) => call.result)];
+  const said = (episode?.turns ?? []).flatMap(textsOf);
   return [entry.task, entry.type, episode?.error, ...said].join("\n").toLowerCase();
 }
 

@@ -6,14 +6,16 @@ unpacks only when one is opened or searched, so that their number does not slow 
 
 import base64
 import gzip
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from trimtab.tracking.causes import text_of
 from trimtab.tracking.charts import Chart, curve, render
 from trimtab.tracking.failures import group_failures, most_telling, success_by_task, title_of
 from trimtab.tracking.stored_episodes import MODELS, StoredEpisode, by_interest
+from trimtab.tracking.transcripts import new_messages, text_with_calls
 from trimtab.training.reward_hacking import hacking_warnings
 from trimtab.training.state import events_of
 
@@ -25,15 +27,16 @@ _CHARTS = {
     "reply_tokens": "Tokens in a reply",
     "top_action_share": "Most common action",
     "flat_share": "Flat groups",
-    "reward_std": "Reward deviation in groups",
+    "reward_std": "Reward deviation",
     "entropy": "Token entropy",
     "grad_norm": "Gradient norm",
-    "kl_old": "KL to the collecting policy",
+    "kl_old": "KL to the old policy",
     "kl_reference": "KL to the warm start",
 }
 _SHARES = ("validation_success", "success", "valid_format", "top_action_share", "flat_share")
 _FIRST_SCREEN_GROUPS = 5
 _PREVIEW_CHARACTERS = 160
+_MAX_SHARED_CHARACTERS = 30
 _EPISODES_PER_CHUNK = 100
 _MAX_TRANSCRIPT_BYTES = 40 << 20
 
@@ -78,7 +81,7 @@ def render_report(
         warnings=warnings,
         charts=_charts(records, [(at, event.kind) for at, event in events]),
         data={
-            "episodes": list(map(_list_entry, episodes)),
+            "episodes": list(map(_list_entry, episodes, _previews(episodes))),
             "causes": {key: row.title for key, row in causes.items()},
             **_changed_tasks(by_model["sft"], by_model["rl"]),
             "chunkSize": _EPISODES_PER_CHUNK,
@@ -91,7 +94,7 @@ def verdict(evaluation: Mapping[str, Any]) -> str:
     """Says in a sentence what RL did to the success on the test tasks."""
     gain, before, after = evaluation["rl_vs_sft"], evaluation["sft"], evaluation["rl"]
     if before["success"] == after["success"]:
-        return f"RL left success at {after['success']:.0%}."
+        return f"RL made no difference: success stayed at {after['success']:.0%}."
     change = f"from {before['success']:.0%} to {after['success']:.0%}"
     if gain["low"] > 0:
         return f"RL raised success {change}."
@@ -138,8 +141,17 @@ def _changed_tasks(
     }
 
 
-def _list_entry(episode: StoredEpisode) -> dict[str, Any]:
-    first = episode.turns[0].messages if episode.turns else []
+def _previews(episodes: Sequence[StoredEpisode]) -> list[str]:
+    """Returns the start of each episode's opening, without a long start that they all share."""
+    openings = [episode.opening for episode in episodes]
+    shared = commonprefix(list(filter(None, openings)))  # noqa: RUF071
+    start = max(shared.rfind(" "), shared.rfind("\n")) + 1
+    if start <= _MAX_SHARED_CHARACTERS or len(set(openings) - {""}) == 1:
+        return [opening[:_PREVIEW_CHARACTERS] for opening in openings]
+    return [opening and f"…{opening[start : start + _PREVIEW_CHARACTERS]}" for opening in openings]
+
+
+def _list_entry(episode: StoredEpisode, preview: str) -> dict[str, Any]:
     return {
         "task": episode.task_id,
         "type": episode.task_type,
@@ -151,15 +163,25 @@ def _list_entry(episode: StoredEpisode) -> dict[str, Any]:
         "advantage": episode.advantage,
         "turns": len(episode.turns),
         "causes": list(map(str, episode.causes)),
-        "preview": text_of(first[-1])[:_PREVIEW_CHARACTERS] if first else "",
+        "preview": preview,
     }
+
+
+def _transcript(episode: StoredEpisode) -> dict[str, Any]:
+    turns = [
+        turn.model_dump(mode="json", exclude={"messages", "observation", "actions"})
+        | {"messages": [(each["role"], text_with_calls(each)) for each in messages]}
+        for turn, messages in zip(episode.turns, new_messages(episode), strict=True)
+    ]
+    return {"turns": turns, "error": episode.error}
 
 
 def _compress(episodes: Sequence[StoredEpisode]) -> list[str]:
     chunks: list[str] = []
     for start in range(0, len(episodes), _EPISODES_PER_CHUNK):
-        lines = (episode.to_json() for episode in episodes[start : start + _EPISODES_PER_CHUNK])
-        packed = gzip.compress(f"[{','.join(lines)}]".encode(), compresslevel=6, mtime=0)
+        transcripts = list(map(_transcript, episodes[start : start + _EPISODES_PER_CHUNK]))
+        text = json.dumps(transcripts, ensure_ascii=False)
+        packed = gzip.compress(text.encode(), compresslevel=6, mtime=0)
         chunks.append(base64.b64encode(packed).decode())
         if sum(map(len, chunks)) > _MAX_TRANSCRIPT_BYTES:
             return chunks[:-1]

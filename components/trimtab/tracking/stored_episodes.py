@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from trimtab.episodes import Episode, Group, Message, Turn, mean
 from trimtab.errors import DataError
-from trimtab.tracking.causes import Call, Cause, calls_of, find_causes
+from trimtab.tracking.causes import Call, Cause, calls_of, find_causes, text_of
 from trimtab.utils.files import FORMAT_VERSION, atomic_write, read_jsonl
 
 MODELS = ("base", "sft", "rl")
@@ -83,6 +83,11 @@ class StoredEpisode(BaseModel):
     @property
     def result(self) -> str:
         return "error" if not self.is_scored else "won" if self.success else "lost"
+
+    @property
+    def opening(self) -> str:
+        """The last message of the first prompt, which usually states the task."""
+        return text_of(self.turns[0].messages[-1]) if self.turns and self.turns[0].messages else ""
 
     @property
     def advantage(self) -> float | None:

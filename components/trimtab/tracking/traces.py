@@ -19,10 +19,11 @@ from mlflow.entities import (
     TraceLocation,
     TraceState,
 )
+from mlflow.exceptions import MlflowException
 from mlflow.tracing.client import TracingClient
 from mlflow.tracing.constant import SpanAttributeKey, TraceMetadataKey, TraceTagKey
 
-from trimtab.tracking.causes import text_of
+from trimtab.errors import redact_passwords
 from trimtab.tracking.store import Store
 from trimtab.tracking.stored_episodes import StoredEpisode, StoredTurn, by_interest
 from trimtab.utils.hashing import digest
@@ -32,26 +33,34 @@ _PREVIEW_CHARACTERS = 200
 _NS_PER_MS = 1_000_000
 
 
-def log_traces(store: Store, run_id: str, episodes: Sequence[StoredEpisode], limit: int) -> str:
+def log_traces(
+    store: Store, run_id: str, episodes: Sequence[StoredEpisode], limit: int, has_steps: bool = True
+) -> str:
     """Logs episodes as traces of a run, and returns a message that says how many.
 
     Logging the same episodes again adds nothing.
 
     Args:
-        store: The connection to MLflow. Only a local database gets traces.
+        store: The connection to MLflow.
         run_id: The run that trained the model.
         episodes: Test and training episodes.
         limit: The setting `tracking.max_traces`.
+        has_steps: Whether a reply without a tool call went to an environment's `step`.
     """
-    if not store.client.tracking_uri.startswith("sqlite:"):
-        return "Traces go only to a local MLflow database, so none were logged."
-    _write(store, run_id, by_interest(episodes)[:limit])
+    try:
+        _write(store, run_id, by_interest(episodes)[:limit], has_steps)
+    except (MlflowException, NotImplementedError) as error:
+        # An older server has no API for spans, and that must not cost the user an evaluation.
+        return (
+            f"MLflow did not take the traces: {redact_passwords(str(error)):.300} `trimtab "
+            "episodes` has the same episodes, and tracking.max_traces: 0 turns traces off."
+        )
     if len(episodes) > limit:
         return f"Logged {limit} of {len(episodes)} episodes as MLflow traces (tracking.max_traces)."
     return f"Logged {len(episodes)} episodes as MLflow traces."
 
 
-def _write(store: Store, run_id: str, episodes: Sequence[StoredEpisode]) -> None:
+def _write(store: Store, run_id: str, episodes: Sequence[StoredEpisode], has_steps: bool) -> None:
     client, now = TracingClient(store.client.tracking_uri), int(time.time() * 1000)
     experiment = store.client.get_run(run_id).info.experiment_id
     for start in range(0, len(episodes), _TRACES_PER_WRITE):
@@ -64,7 +73,7 @@ def _write(store: Store, run_id: str, episodes: Sequence[StoredEpisode]) -> None
         for trace_id, episode in batch.items():
             if trace_id not in logged:
                 client.start_trace(_trace_info(trace_id, episode, experiment, run_id, now))
-            spans += _spans(trace_id, episode, now)
+            spans += _spans(trace_id, episode, now, has_steps)
         client.log_spans(experiment, spans)
 
 
@@ -74,9 +83,9 @@ def _name(episode: StoredEpisode) -> str:
 
 def _ends(episode: StoredEpisode) -> tuple[str, str]:
     """Returns the task as the model first saw it, and the last reply."""
-    if not (episode.turns and episode.turns[0].messages):
+    if not episode.opening:
         return episode.task_id, episode.result
-    return text_of(episode.turns[0].messages[-1]), episode.turns[-1].reply or ""
+    return episode.opening, episode.turns[-1].reply or ""
 
 
 def _trace_info(
@@ -113,7 +122,7 @@ def _trace_info(
     )
 
 
-def _spans(trace_id: str, episode: StoredEpisode, time_ms: int) -> Iterator[Span]:
+def _spans(trace_id: str, episode: StoredEpisode, time_ms: int, has_steps: bool) -> Iterator[Span]:
     numbers = count(1)
 
     def span(name: str, kind: str, inputs: Any, outputs: Any, failed: bool, **more: Any) -> Span:
@@ -155,7 +164,7 @@ def _spans(trace_id: str, episode: StoredEpisode, time_ms: int) -> Iterator[Span
         )
         for call in turn.calls:
             yield span(call.name or "tool", SpanType.TOOL, call.arguments, call.result, call.failed)
-        if turn.actions and not turn.calls:
+        if has_steps and turn.actions and not turn.calls:
             yield span("step", SpanType.TOOL, {"actions": turn.actions}, outcome, False)
 
 

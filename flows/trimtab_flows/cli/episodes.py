@@ -1,6 +1,5 @@
 """`trimtab episodes`."""
 
-import json
 import os
 import re
 import sys
@@ -10,9 +9,10 @@ from pathlib import Path
 from typing import get_args
 
 from trimtab.errors import DataError, SettingsError
-from trimtab.tracking.causes import CauseKind, text_of
+from trimtab.tracking.causes import CauseKind
 from trimtab.tracking.group_samples import read_sample
 from trimtab.tracking.stored_episodes import MODELS, StoredEpisode, StoredTurn, read_stored
+from trimtab.tracking.transcripts import new_messages, text_with_calls
 from trimtab.utils.files import read_jsonl
 from trimtab.utils.settings import suggest
 from trimtab.workspace import Workspace
@@ -140,15 +140,15 @@ def _in_full(episode: StoredEpisode) -> Iterator[str]:
     )
     if episode.causes:
         yield f"Causes: {', '.join(map(str, episode.causes))}"
-    for number, turn in enumerate(episode.turns, start=1):
+    turns = zip(episode.turns, new_messages(episode), strict=True)
+    for number, (turn, messages) in enumerate(turns, start=1):
         yield f"\n--- Turn {number}: {', '.join(_notes(turn))}"
-        for message in turn.messages:
-            # A later prompt repeats the previous reply, which has been printed already.
-            if not (turn.shared_messages and message["role"] == "assistant"):
-                calls = [json.dumps(call["function"]) for call in message.get("tool_calls") or ()]
-                yield " ".join([f"[{message['role']}]", text_of(message), *calls])
+        yield from (f"[{message['role']}] {text_with_calls(message)}" for message in messages)
         if turn.reply is not None:
             yield f"[reply] {turn.reply}"
+        for call in turn.calls:
+            if call.result is not None:
+                yield f"[{call.name or 'tool'} returned] {call.result}"
     if episode.error:
         yield f"[error] {episode.error}"
     yield ""
