@@ -49,6 +49,7 @@ def test_an_episode_has_a_span_for_each_call_and_its_rewards_as_assessments(log,
     assert {span.parent_id for span in spans} == {root.span_id}
     failed, worked = trace.search_spans(span_type="TOOL", name="look_up")
     assert (failed.inputs, failed.status.status_code) == ({"order": "B2"}, "ERROR")
+    assert [each.attributes["exception.message"] for each in failed.events] == [failed.outputs]
     assert ("kettle" in worked.outputs, worked.status.status_code) == (True, "OK")
     assert spans[0].outputs["choices"][0]["message"]["content"] == "Grüße."
     assert spans[-2].inputs["messages"] == list(groups[0].episodes[0].turns[-1].messages)

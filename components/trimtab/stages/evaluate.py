@@ -65,6 +65,7 @@ def _log_to_mlflow(context: Context, episodes: list[StoredEpisode]) -> None:
             run_id = find_producing_run(store, name, card.stage, card.key)
             attach_evaluation(store, run_id, workspace.reports)
             if limit := context.settings.tracking.max_traces:
+                context.callback.on_message("The report is ready. Logging its episodes to MLflow.")
                 has_steps = not isinstance(context.settings.env, AgentSettings)
                 context.callback.on_message(log_traces(store, run_id, episodes, limit, has_steps))
     except TransientError:

@@ -125,7 +125,9 @@ def _trace_info(
 def _spans(trace_id: str, episode: StoredEpisode, time_ms: int, has_steps: bool) -> Iterator[Span]:
     numbers = count(1)
 
-    def span(name: str, kind: str, inputs: Any, outputs: Any, failed: bool, **more: Any) -> Span:
+    def span(
+        name: str, kind: str, inputs: Any, outputs: Any, fault: str | None, **more: Any
+    ) -> Span:
         number = next(numbers)
         attributes = more | {
             SpanAttributeKey.REQUEST_ID: trace_id,
@@ -143,7 +145,8 @@ def _spans(trace_id: str, episode: StoredEpisode, time_ms: int, has_steps: bool)
                 "name": name,
                 "start_time_unix_nano": at,
                 "end_time_unix_nano": at,
-                "status": {"code": "ERROR" if failed else "OK"},
+                "status": {"code": "ERROR" if fault else "OK"},
+                "events": [_exception_event(fault, at)] if fault else [],
                 "attributes": {
                     key: json.dumps(value, ensure_ascii=False)
                     for key, value in attributes.items()
@@ -152,25 +155,28 @@ def _spans(trace_id: str, episode: StoredEpisode, time_ms: int, has_steps: bool)
             }
         )
 
-    yield span(
-        _name(episode), SpanType.AGENT, *_ends(episode), bool(episode.error), error=episode.error
-    )
+    yield span(_name(episode), SpanType.AGENT, *_ends(episode), episode.error)
     outcomes = [*(turn.observation for turn in episode.turns[1:]), None]
     for turn, prompt, outcome in zip(episode.turns, episode.prompts(), outcomes, strict=False):
         reply = {"choices": [{"message": {"role": "assistant", "content": turn.reply}}]}
         asked, answered = ({"messages": prompt}, reply) if prompt else (None, None)
-        yield span(
-            "model", SpanType.CHAT_MODEL, asked, answered, not turn.valid, **_attributes(turn)
-        )
+        fault = None if turn.valid else turn.invalid_reason or "The reply is invalid."
+        yield span("model", SpanType.CHAT_MODEL, asked, answered, fault, **_attributes(turn))
         for call in turn.calls:
-            yield span(call.name or "tool", SpanType.TOOL, call.arguments, call.result, call.failed)
+            fault = (call.result or "The tool failed.") if call.failed else None
+            yield span(call.name or "tool", SpanType.TOOL, call.arguments, call.result, fault)
         if has_steps and turn.actions and not turn.calls:
-            yield span("step", SpanType.TOOL, {"actions": turn.actions}, outcome, False)
+            yield span("step", SpanType.TOOL, {"actions": turn.actions}, outcome, None)
+
+
+def _exception_event(message: str, time_ns: int) -> dict[str, Any]:
+    """MLflow's viewer marks a span as failed only if it has such an event."""
+    attributes = {"exception.type": "Error", "exception.message": message}
+    return {"name": "exception", "time_unix_nano": time_ns, "attributes": attributes}
 
 
 def _attributes(turn: StoredTurn) -> dict[str, Any]:
     attributes = turn.model_dump(include={"rewards", "advantage", "stop_reason"})
-    attributes["invalid_reason"] = turn.invalid_reason or None
     if turn.prompt_tokens is not None and turn.reply_tokens is not None:
         attributes[SpanAttributeKey.CHAT_USAGE] = {
             "input_tokens": turn.prompt_tokens,
