@@ -98,13 +98,13 @@ def cases() -> dict[str, tuple[Draw, dict[str, object]]]:
     rng, score = np.random.Generator, {"metric": "score", "min_gain": 0}
     lognormal, pareto = partial(rng.lognormal, sigma=2), partial(rng.pareto, a=1.5)
     rows: dict[str, tuple[Draw, dict[str, object]]] = {}
-    for name, gain, changes in (
-        ("equal", 0.0, {}),
-        ("equal, min_gain 0", 0.0, {"min_gain": 0}),
-        ("+5 points", 0.05, {}),
-        ("+10 points", 0.10, {}),
+    for name, gain, changes, shares in (
+        ("equal", 0.0, {}, [0.25]),
+        ("+5 points", 0.05, {}, [0.25, 0.5]),
+        ("+10 points", 0.10, {}, [0.25]),
+        ("equal, min_gain 0", 0.0, {"min_gain": 0}, [0.1, 0.5]),
     ):
-        for share in (0.1, 0.25, 0.5):
+        for share in shares:
             rows[f"{name}, {share:.0%} disagree"] = wins(gain, share), changes
     for name, gain, changes in (("equal, min_gain 0", 0.0, {"min_gain": 0}), ("+5", 0.05, {})):
         few = changes | {"supply": 256}
@@ -124,7 +124,7 @@ def cases() -> dict[str, tuple[Draw, dict[str, object]]]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=10_000, help="for each figure")
+    parser.add_argument("--trials", type=int, default=2000, help="for each figure")
     trials = parser.parse_args().trials
     print("| challenger | sequential: passes | tasks | fixed: passes | tasks |")
     for name, (draw, changes) in cases().items():

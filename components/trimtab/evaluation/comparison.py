@@ -58,12 +58,12 @@ class Scorecard:
         """Returns each task's mean of the compared metric."""
         return self.by_task if self.metric_by_task is None else self.metric_by_task
 
-    def value(self, task: str, worst: float = 0.0) -> float:
-        """Returns a task's mean, with `worst` for each episode that broke the environment."""
-        if task not in self.values:
-            return worst
-        share = self.broken.get(task, 0.0)
-        return (1 - share) * self.values[task] + share * worst
+    def counting_errors_as(self, worst: float) -> dict[str, float]:
+        """Returns `values`, with `worst` for each episode that broke the environment."""
+        values = dict(self.values)
+        for task in self.broken.keys() & values.keys():
+            values[task] += self.broken[task] * (worst - values[task])
+        return values
 
 
 def _metric_by_task(results: Results, metric: str) -> dict[str, float]:
@@ -89,20 +89,21 @@ class Comparison:
     def is_success(self) -> bool:
         return self.new.metric_by_task is None
 
+    @property
+    def worst(self) -> float:
+        """Returns a failure, or the lowest value of the metric that either model has on a task."""
+        return 0.0 if self.is_success else min(*self.new.values.values(), *self.old.values.values())
+
     @cached_property
     def gains(self) -> dict[str, float]:
         """Returns the new model's gain on each task.
 
-        An episode that broke the environment gets the worst result: a failure, or the lowest value
-        that either model has on any task. Otherwise, breaking it would be better than losing. A
-        task that neither model ever finished is left out.
+        An episode that broke the environment counts as `worst`, or else breaking it would be better
+        than losing. A task that neither model ever finished is left out.
         """
-        new, old = self.new.values, self.old.values
-        worst = 0.0 if self.is_success else min(*new.values(), *old.values())
-        return {
-            task: self.new.value(task, worst) - self.old.value(task, worst)
-            for task in {**new, **old}
-        }
+        worst = self.worst
+        new, old = self.new.counting_errors_as(worst), self.old.counting_errors_as(worst)
+        return {task: new.get(task, worst) - old.get(task, worst) for task in {**new, **old}}
 
     def missing_reward(self, metric: str) -> str | None:
         """Says so if `metric` is a reward that no episode got, which is likely a misspelling."""

@@ -86,7 +86,8 @@ def check_promotion(
 
 def check_regression_tasks(card: Scorecard, ids: Sequence[str]) -> Check:
     """Checks that the model won most of its episodes on each task of `ids`."""
-    if not (lost := [task for task in ids if card.value(task) <= 0.5]):
+    rates = card.counting_errors_as(0.0)
+    if not (lost := [task for task in ids if rates.get(task, 0.0) <= 0.5]):
         return Check(True, f"It wins every regression task, of {len(ids)}.")
     named = ", ".join(lost[:_MAX_NAMED_TASKS]) + (", ..." if len(lost) > _MAX_NAMED_TASKS else "")
     return Check(False, f"It fails {len(lost)} of {len(ids)} regression tasks: {named}.")
