@@ -45,7 +45,8 @@ class ProgressCallback(Callback):
         timing = ""
         if done > done_before:
             left = (now - began) / (done - done_before) * (total - done)
-            timing = f"{_clock(left)} left" if done < total else f"in {_clock(now - began)}"
+            shown = format_duration(left if done < total else now - began)
+            timing = f"{shown} left" if done < total else f"in {shown}"
         status = ", ".join(filter(None, [timing, note]))
         if self._console.is_terminal:
             self._bars.start()
@@ -55,5 +56,6 @@ class ProgressCallback(Callback):
             self.on_message(f"{label} {done}/{total} {status}")
 
 
-def _clock(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
+    """Formats a duration as MM:SS, with hours and days if it has any."""
     return str(timedelta(seconds=round(seconds))).removeprefix("0:")

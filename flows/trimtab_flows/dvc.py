@@ -6,8 +6,8 @@ import subprocess
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dvc.exceptions import CheckoutError
-from dvc.repo import lock_repo
+from dvc.repo import Repo, lock_repo
 from dvc.repo.reproduce import plan_repro
 from dvc.stage import PipelineStage, Stage
 
@@ -48,14 +48,22 @@ class StageNode:
     """Whether it is a user's stage that runs before `fingerprint`, which may hash its outputs."""
 
 
-def stage_graph(workspace: Workspace) -> dict[str, StageNode]:
-    """Returns the stages of the workspace's `dvc.yaml` by name, each after those it depends on."""
+@contextmanager
+def open_stages(
+    workspace: Workspace, holds_lock: bool = True
+) -> Iterator[tuple[Repo, dict[Stage, str]]]:
+    """Yields the repository, and the name of each stage of `dvc.yaml` after those it depends on."""
     # DVC would expand aliases without a limit.
     parse_yaml(read_text(workspace.root / "dvc.yaml"), "dvc.yaml")
-    with open_repo(workspace) as repo:
-        graph = repo.index.graph
+    with open_repo(workspace, holds_lock) as repo:
         targets = [stage for stage in repo.index.stages if stage.path_in_repo == "dvc.yaml"]
-        order = plan_repro(graph, targets)
+        yield repo, {stage: _name(stage) for stage in plan_repro(repo.index.graph, targets)}
+
+
+def stage_graph(workspace: Workspace) -> dict[str, StageNode]:
+    """Returns the stages of the workspace's `dvc.yaml` by name, each after those it depends on."""
+    with open_stages(workspace) as (repo, names):
+        graph, order = repo.index.graph, list(names)
         after_ours = {stage for stage in order if _name(stage) in (FINGERPRINT, *stage_names())}
         for stage in order:
             if not after_ours.isdisjoint(graph.successors(stage)):

@@ -26,10 +26,14 @@ from trimtab_flows.interrupts import OWNER_PID, Interrupts
 
 
 @contextmanager
-def open_repo(workspace: Workspace) -> Iterator[Repo]:
-    """Opens the workspace's DVC repository, and turns DVC's errors into a `TrimtabError`."""
+def open_repo(workspace: Workspace, holds_lock: bool = True) -> Iterator[Repo]:
+    """Opens the workspace's DVC repository, and turns DVC's errors into a `TrimtabError`.
+
+    A caller without the workspace's lock must leave DVC's own alone, since a run may be writing it.
+    """
     logging.getLogger("dvc").setLevel(logging.ERROR)
-    _remove_dead_locks(workspace.root / ".dvc/tmp/rwlock")
+    if holds_lock:
+        _remove_dead_locks(workspace.root / ".dvc/tmp/rwlock")
     try:
         with Repo(str(workspace.root)) as repo:
             yield repo

@@ -19,7 +19,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,6 +35,7 @@ from prefect.states import Completed
 from trimtab.callbacks import Callback, CallbackList
 from trimtab.errors import DataError, SettingsError, TransientError
 from trimtab.progress import ProgressCallback
+from trimtab.progress_file import ProgressFile
 from trimtab.registry.lineage import publish
 from trimtab.registry.promotion import Decision
 from trimtab.registry.pruning import prune_folders, prune_versions
@@ -294,10 +295,13 @@ class _Step:
 def _step(root: Path | str, heading: str | None = None) -> Iterator[_Step]:
     workspace = _find_workspace(Path(root).expanduser())
     is_standalone = not holds_lock(workspace)
-    with lock_workspace(workspace), ProgressCallback() as terminal:
+    with lock_workspace(workspace), ProgressCallback() as terminal, ExitStack() as stack:
+        callbacks: list[Callback] = [terminal, _PrefectLog()]
         if heading:
             terminal.on_message(f"==> {heading}")
-        yield _Step(workspace, terminal, CallbackList(terminal, _PrefectLog()), is_standalone)
+            if heading not in stage_names():  # Trimtab's stages record their own progress.
+                callbacks.append(stack.enter_context(ProgressFile(workspace.state, heading)))
+        yield _Step(workspace, terminal, CallbackList(*callbacks), is_standalone)
 
 
 def _find_workspace(root: Path) -> Workspace:

@@ -89,21 +89,22 @@ class Comparison:
     def is_success(self) -> bool:
         return self.new.metric_by_task is None
 
-    @property
-    def worst(self) -> float:
-        """Returns a failure, or the lowest value of the metric that either model has on a task."""
-        return 0.0 if self.is_success else min(*self.new.values.values(), *self.old.values.values())
+    @cached_property
+    def pairs(self) -> dict[str, tuple[float, float]]:
+        """Returns the old and the new model's result on each task that either finished.
+
+        An episode that broke the environment gets the worst result: a failure, or the lowest value
+        that either model has on any task. Otherwise, breaking it would be better than losing.
+        """
+        cards = self.old, self.new
+        worst = 0.0 if self.is_success else min(min(card.values.values()) for card in cards)
+        old, new = (card.counting_errors_as(worst) for card in cards)
+        return {task: (old.get(task, worst), new.get(task, worst)) for task in {**new, **old}}
 
     @cached_property
     def gains(self) -> dict[str, float]:
-        """Returns the new model's gain on each task.
-
-        An episode that broke the environment counts as `worst`, or else breaking it would be better
-        than losing. A task that neither model ever finished is left out.
-        """
-        worst = self.worst
-        new, old = self.new.counting_errors_as(worst), self.old.counting_errors_as(worst)
-        return {task: new.get(task, worst) - old.get(task, worst) for task in {**new, **old}}
+        """Returns the new model's gain on each task."""
+        return {task: new - old for task, (old, new) in self.pairs.items()}
 
     def missing_reward(self, metric: str) -> str | None:
         """Says so if `metric` is a reward that no episode got, which is likely a misspelling."""

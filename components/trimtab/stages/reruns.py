@@ -23,6 +23,7 @@ from trimtab.tracking.provenance import dvc_hash, hashes_by_path, locked_stages
 from trimtab.utils.files import FORMAT_VERSION, read_json, read_text, write_json
 from trimtab.utils.hashing import digest
 
+INTERRUPTED = "its last run was interrupted or failed"
 _MAX_REASONS = 8
 _MAX_VALUE_LENGTH = 60
 _SECRET_WORDS = "key|token|secret|passw|pwd|credential|auth|cookie|header|dsn"
@@ -88,18 +89,25 @@ def explain_rerun(
     context: Context, last: StageRecord | None, now: StageRecord, was_interrupted: bool
 ) -> str | None:
     """Says why the stage runs again. Returns None for its first run."""
-    reasons = []
-    if last:
-        reasons = _changes(last.model_dump(), now.model_dump())
-        if last.fingerprint != now.fingerprint and not _own_changes(last, now):
-            reasons.append(
-                _unrecorded_change([path for path in now.files if path not in last.files])
-            )
+    reasons = _record_changes(last, now) if last else []
     if was_interrupted:
-        reasons.append("its last run was interrupted or failed")
+        reasons.append(INTERRUPTED)
     if last and not reasons:
         reasons = _dvc_reasons(context) if context.in_pipeline else _output_changes(context, last)
     return _sentence(f"Rerunning {context.stage}", reasons) if reasons else None
+
+
+def pending_changes(context: Context, lock: Mapping[str, Any]) -> list[str]:
+    """Names the settings and user's files that have changed since the stage last finished."""
+    if (last := last_record(context, lock)) is None:
+        return []
+    now = StageRecord(
+        fingerprint=digest(context.fingerprint),
+        settings=context.tracked_settings,
+        files=context.file_hashes,
+        inputs=last.inputs,
+    )
+    return [] if last.is_same_work(now) else _record_changes(last, now)
 
 
 def explain_unused_checkpoints(context: Context) -> Iterator[str]:
@@ -217,6 +225,13 @@ def _overlay(base: Any, top: Any) -> Any:
 
 
 # Naming the cause
+
+
+def _record_changes(last: StageRecord, now: StageRecord) -> list[str]:
+    reasons = _changes(last.model_dump(), now.model_dump())
+    if last.fingerprint != now.fingerprint and not _own_changes(last, now):
+        reasons.append(_unrecorded_change([path for path in now.files if path not in last.files]))
+    return reasons
 
 
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

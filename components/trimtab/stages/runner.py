@@ -5,8 +5,9 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from trimtab.callbacks import NO_CALLBACK, Callback
+from trimtab.callbacks import NO_CALLBACK, Callback, CallbackList
 from trimtab.errors import DataError, SettingsError
+from trimtab.progress_file import ProgressFile
 from trimtab.settings import load_settings
 from trimtab.stages.context import (
     FINGERPRINT,
@@ -46,12 +47,16 @@ def run_stage(
     """
     if name not in (FINGERPRINT, *stage_names()):
         raise SettingsError(f"There is no stage '{name}'. {suggest(name, stage_names())}")
+    progress = ProgressFile(workspace.state, name)
+    callback = CallbackList(callback, progress)
     context = Context(name, workspace, load_settings(workspace.params), callback, ranks)
     with ExitStack() as locks, context.build:
         ranks.run_on_rank0(lambda: _lock_workspace(context, locks))
         if name == FINGERPRINT:
             import_quickly("trimtab.stages.fingerprint").run(context)
         else:
+            if ranks.is_main_process:
+                locks.enter_context(progress)
             last, now = ranks.run_on_rank0(lambda: (last_record(context), StageRecord.of(context)))
             _run(context, last, now)
 
@@ -62,6 +67,8 @@ def run_if_stale(context: Context) -> bool:
     Outputs are up to date if they were made from the present settings, user's files and inputs,
     and have not been edited or deleted since. They may have been made by the pipeline.
     """
+    progress = ProgressFile(context.workspace.state, context.stage)
+    context = replace(context, callback=CallbackList(context.callback, progress))
     with ExitStack() as locks, context.build:
         # A pipeline run holds this lock between its stages too.
         locks.enter_context(hold_lock(context.workspace.state / "run.lock", "This workspace"))
@@ -69,12 +76,18 @@ def run_if_stale(context: Context) -> bool:
         last, now = last_record(context), StageRecord.of(context)
         is_stale = not (last and last.is_same_work(now) and last == last.with_outputs(context))
         if is_stale:
+            locks.enter_context(progress)
             _run(context, last, now)
         output = context.workspace.root / outputs_of(context.stage)[0]
         how_to_redo = f"delete {output} and call trimtab.train again"
         if notice := take_upgrade_notice(context.workspace, context.stage, how_to_redo):
             context.callback.on_message(notice)
         return is_stale
+
+
+def was_interrupted(context: Context) -> bool:
+    """Returns whether the stage's last run began and did not finish."""
+    return _running_marker(context).exists()
 
 
 def protect_users_files(context: Context, stages: list[str]) -> None:
@@ -131,8 +144,8 @@ def _start(context: Context, last: StageRecord | None, now: StageRecord) -> int:
     """Explains the run and frees old checkpoints. Returns the stage version of its outputs."""
     _remove_checkpoints_of_inputs(context)
     version, attempt = VERSIONS[context.stage].number, Attempt.find(context)
-    was_interrupted = _running_marker(context).exists() or bool(attempt and not attempt.finished)
-    if why := explain_rerun(context, last, now, was_interrupted):
+    is_unfinished = was_interrupted(context) or bool(attempt and not attempt.finished)
+    if why := explain_rerun(context, last, now, is_unfinished):
         context.callback.on_message(why)
     if attempt and attempt.retired:  # The user is redoing the stage, as with `dvc repro --force`.
         remove(attempt.folder)

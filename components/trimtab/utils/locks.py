@@ -4,7 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trimtab.errors import BusyError
@@ -37,6 +37,16 @@ def hold_lock(path: Path, what: str, timeout: float = 2.0) -> Iterator[None]:
         file.write(str(os.getpid()))
         file.flush()
         yield
+
+
+def lock_holder(path: Path) -> str | None:
+    """Returns the id of the process that holds a lock, or None if it is free."""
+    with suppress(FileNotFoundError), path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # `hold_lock` waits out this moment.
+        except BlockingIOError:
+            return file.read()
+    return None
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """`trimtab evaluate`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from trimtab.errors import DataError, SettingsError
@@ -11,18 +13,25 @@ from trimtab.workspace import Workspace
 from trimtab_flows.cli.output import show_results
 
 
-def main(model: str, as_json: bool, endpoint: str | None, options: list[str]) -> None:
+@contextmanager
+def evaluation_context() -> Iterator[Context]:
+    """Yields what a command needs to evaluate models on the current workspace's test tasks."""
     workspace = Workspace.current()
-    settings = load_settings(workspace.params)
+    # A run may be using the vLLM servers, and a model may have another architecture.
+    settings = load_settings(workspace.params).with_local_sampler()
     if not workspace.tasks("test").exists():
         raise DataError("There are no test tasks yet. Make them: `trimtab run --until tasks`.")
-    if options and not endpoint:
-        raise SettingsError("--option is for a model at an --endpoint.")
-    fields = dict(map(_read_option, options))
-
     with ProgressCallback() as callback:
-        # A run may be using the vLLM servers, and MODEL may have another architecture.
-        context = Context("evaluate", workspace, settings.with_local_sampler(), callback)
+        context = Context("evaluate", workspace, settings, callback)
+        with context.build:
+            yield context
+
+
+def main(model: str, as_json: bool, endpoint: str | None, options: list[str]) -> None:
+    with evaluation_context() as context:
+        if options and not endpoint:
+            raise SettingsError("--option is for a model at an --endpoint.")
+        fields = dict(map(_read_option, options))
         build, tasks = context.build, context.tasks("test")
         if endpoint:
             results = build.evaluate_endpoint(endpoint, model, fields, tasks)

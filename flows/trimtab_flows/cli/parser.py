@@ -43,6 +43,8 @@ def build_parser() -> argparse.ArgumentParser:
     how.add_argument("--until", metavar="STAGE", help="stop after this stage, registering nothing")
     how.add_argument("--from-champion", action="store_true", help=_FROM_CHAMPION)
 
+    command("status", "show the running job, what is out of date, the champion and its verdict")
+
     _add_operations(command)
 
     doctor = command("doctor", "check settings, code, prompts, memory and services before a run")
@@ -69,6 +71,8 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE",
         help="a field of each request to the endpoint (repeatable)",
     )
+
+    _add_compare(command("compare", "compare two models on the test tasks, task by task"))
 
     _add_episodes(command("episodes", "list or show the stored episodes"))
 
@@ -154,6 +158,17 @@ def _add_operations(command: Callable[[str, str], argparse.ArgumentParser]) -> N
             f"--{name}-port", type=int, default=port, metavar="N", help=f"by default, {port}"
         )
     ui.add_argument("--no-browser", action="store_false", dest="browser", help="only print them")
+
+
+def _add_compare(compare: argparse.ArgumentParser) -> None:
+    compare.add_argument("a", metavar="A", help=f"a version's number, @ALIAS, {_MODEL}")
+    compare.add_argument("b", metavar="B", help="likewise. The gain is that of B over A")
+    compare.add_argument(
+        "--metric",
+        metavar="NAME",
+        help="success, score, return or a reward: by default, promotion.metric",
+    )
+    compare.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
 
 
 def _add_episodes(episodes: argparse.ArgumentParser) -> None:
