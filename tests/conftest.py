@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 import trimtab  # noqa: F401  Turns telemetry off before any other library is imported.
-from trimtab.callbacks import Callback
+from helpers import Messages
 
 pytest_plugins = ["warm_starts"]
 
@@ -62,14 +62,6 @@ def pytest_xdist_auto_num_workers():
 def _own_folders(tmp_path_factory):
     os.environ["TRIMTAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
-
-
-class Messages(Callback):
-    def __init__(self):
-        self.texts = []
-
-    def on_message(self, text):
-        self.texts.append(text)
 
 
 @pytest.fixture

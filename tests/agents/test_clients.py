@@ -6,12 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from agent_helpers import TOOLS, agent_builder
+from agent_helpers import agent_builder, small_policy
 from trimtab.chat.tool_calls import write_calls
 from trimtab.episodes import Group, Row, StopReason, Task, ToolCall, episodes_of, turns_of
-from trimtab.models import scratch
-from trimtab.models.policy import Policy
-from trimtab.models.settings import Architecture, ComputeSettings
 from trimtab.rollout.source import ActorWrapper, FunctionActor, Reply
 from trimtab.tracking.failures import group_failures
 from trimtab.tracking.stored_episodes import to_stored
@@ -105,16 +102,13 @@ def policy(build):
     source, actor = build.episode_source(), FunctionActor(call_then_answer)
     words = "Find the code Tools name lookup description Finds parameters type object properties"
     words += " word string required title additional To use tool reply call arguments response"
-    tokenizer = scratch.build_tokenizer(words, [CALL, "yes", "no"])
-    model = scratch.build_model(Architecture(layers=1, width=32, heads=2), tokenizer, 0)
-    policy = Policy.of(model, tokenizer, TOOLS, ComputeSettings(device="cpu"))
-    rows = []
+    policy, rows = small_policy(words, [CALL, "yes", "no"]), []
     for client in CLIENTS:
         first, second = source.rollout_one(actor, task_for(client, False), 0).turns
         for turn, reply in ((first, CALL), (second, "yes"), (second, "no")):
             tokens = policy.chat_tokenizer.row(replace(turn, reply=reply))
             rows.append(tokens)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    optimizer = torch.optim.Adam(policy.model.parameters(), 1e-2)
     for _ in range(60):
         logp, _, mask = policy.logprob_model.forward(rows, 1.0)
         (-logp[mask].mean()).backward()
