@@ -46,7 +46,7 @@ class DryRun:
 
         scripted = ScriptedActor(source.prompts.format, choose)
         actor = TeacherActor(scripted, self.chat_tokenizer, limits)
-        episodes = require_no_errors(source.rollout(actor, self._tasks, 1, settings.seed))
+        episodes = require_no_errors(source.rollout(actor, self.tasks, 1, settings.seed))
         if not any(episode.turns for episode in episodes):
             reasons = {episode.stop_reason for episode in episodes}
             hint = " Raise rollout.max_prompt_tokens." * (StopReason.PROMPT_LIMIT in reasons)
@@ -71,10 +71,11 @@ class DryRun:
             return collector.collect(settings.logs.expanduser(), self.count)[0]
         expert = ExpertActor(self.chat_tokenizer, source.prompts.format, source.limits)
         once = settings.model_copy(update={"attempts": 1})
-        return collect_demonstrations(source, expert, self._tasks, once, self.build.settings.seed)
+        return collect_demonstrations(source, expert, self.tasks, once, self.build.settings.seed)
 
     @cached_property
-    def _tasks(self) -> list[Task]:
+    def tasks(self) -> list[Task]:
+        """The first training tasks."""
         sizes = {"train": self.count, "validation": 1, "test": 1}
         with temporary_env(self.build.make_env) as env:
             return split_tasks(env, self.build.settings.tasks.model_copy(update=sizes))["train"]

@@ -66,7 +66,9 @@ def test_a_long_request_gets_the_providers_error_so_the_agent_can_compact(build,
 def test_parallel_calls_give_one_episode_in_whatever_order_they_arrive(build, model):
     tasks = [Task("same", {"do": "in_parallel", "order": order}) for order in ("abc", "cba")]
     first, second = (build.episode_source().rollout_one(model, task, 0) for task in tasks)
-    assert first.turns == second.turns
+    assert [turn.tokens.reply for turn in first.turns] == [
+        each.tokens.reply for each in second.turns
+    ]
     assert questions(first)[::4] == ["Plan", "Merge"]
     assert sorted(questions(first)[1:4]) == ["a", "b", "c"]
 

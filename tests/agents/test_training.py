@@ -1,6 +1,7 @@
 """An unchanged agent goes through the stages, and then runs against `trimtab serve`."""
 
 import itertools
+import json
 import random
 import runpy
 import shutil
@@ -14,7 +15,6 @@ from servers import completion, free_port, serving
 from services import VLLM, VLLM_FLAGS, needs_vllm
 from trimtab.datasets.storage import read_episodes
 from trimtab.episodes import turns_of
-from trimtab.utils.files import write_jsonl
 from workspaces import (
     STAGES,
     call,
@@ -38,6 +38,10 @@ FUNCTION = {"run": "function.py:run"}
 COMMAND = {"command": f"{sys.executable} -S program.py"}
 
 
+def write_jsonl(path, records):
+    path.write_text("".join(f"{json.dumps(each)}\n" for each in records))
+
+
 def parcels(folder, agent, **sections):
     """Makes a workspace whose logs show the replies' form, and guess their content."""
     shutil.copytree(CODE, folder)
@@ -58,7 +62,7 @@ def parcels(folder, agent, **sections):
         "workers": {"episodes": 16},
         "tasks": {"validation_share": 0.15, "test_share": 0.25},
         "collect": {"source": "logs", "logs": "logs.jsonl"},
-        "validate_rollouts": {"tasks": 8},
+        "validate_rollouts": {"groups": 8},
         "sft": {"learning_rate": 3e-3, "epochs": 2, "batch_rows": 32, "engine": "torch"},
         "rl": rl | {"engine": "torch"},
     }
@@ -158,7 +162,7 @@ def test_check_env_measures_an_agent_and_names_a_limit_that_is_too_low(tmp_path)
     shown = call_here(folder, "check-env", "--tasks=2", "--show=1").output
     assert "median 2 and at most 2 an episode" in shown
     assert "RL needs some, so the warm start must bring them" in shown
-    assert "Van for fish?" in shown
+    assert shown.count("Van for") >= 2, "it shows an episode of the model and one of the logs"
     edit(folder, "rollout", max_prompt_tokens=2)
     assert "ended on a longer prompt" in refusal_here(folder, "check-env", "--tasks=2")
 

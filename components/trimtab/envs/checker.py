@@ -89,17 +89,20 @@ class Checker:
     count: int
     """The number of tasks to roll out."""
 
-    def run(self) -> Iterator[Check]:
-        """Yields each check's result. If the check of the tasks fails, no other check runs."""
-        checks = {
-            "tasks": self._check_tasks,
-            "split": self._check_split,
+    def run(self, steps: bool = True) -> Iterator[Check]:
+        """Yields each check's result. If the check of the tasks fails, no other check runs.
+
+        Args:
+            steps: Whether to step through the environment, or to check only its tasks.
+        """
+        of_tasks = {"tasks": self._check_tasks, "split": self._check_split}
+        of_steps = {
             "random_play": self._check_random_actions,
             "nonsense": self._check_nonsense,
             "determinism": self._check_determinism,
             "expert": self._check_expert,
         }
-        for name, check in checks.items():
+        for name, check in (of_tasks | of_steps if steps else of_tasks).items():
             try:
                 yield Check(name, True, check())
             except TrimtabError as error:

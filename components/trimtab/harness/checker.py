@@ -1,8 +1,7 @@
 """Measures an agent's first episodes against the settings, for `trimtab check-env`."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from statistics import median_low
+from statistics import median_low, mode
 
 from trimtab.envs.checker import Check
 from trimtab.episodes import Episode, Group, StopReason, episodes_of, turns_of
@@ -56,16 +55,12 @@ def _check_replies(
     turns = turns_of(episodes)
     lengths = [len(turn.tokens.reply) for turn in turns if turn.tokens]
     note = f"{_spread(lengths, 'tokens')} (rollout.max_reply_tokens: {limits.max_reply_tokens})"
-    cut = [turn for turn in turns if turn.stop_reason is StopReason.REPLY_LIMIT and turn.tokens]
-    if at_limit := sum(
-        len(each.tokens.reply) == limits.max_reply_tokens for each in cut if each.tokens
-    ):
+    cut = [turn.tokens for turn in turns if turn.stop_reason is StopReason.REPLY_LIMIT]
+    # The others were cut at the agent's own `max_tokens`.
+    if at_limit := sum(len(each.reply) == limits.max_reply_tokens for each in cut if each):
         note += f". {at_limit} of {len(turns)} were cut there, so raise it"
-    if reasons := Counter(
-        turn.invalid_reason.partition(":")[0] for turn in turns if not turn.valid
-    ):
-        ((reason, _),) = reasons.most_common(1)
-        note += f". {reasons.total()} of {len(turns)} were invalid, most because: {reason}"
+    if invalid := [turn.invalid_reason.partition(":")[0] for turn in turns if not turn.valid]:
+        note += f". {len(invalid)} of {len(turns)} were invalid. The usual cause: {mode(invalid)}"
     return Check("replies", at_limit <= max_cut * len(turns) or not is_strict, note)
 
 

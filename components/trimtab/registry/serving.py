@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NoReturn
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig
 
 from trimtab.chat.served_template import served_template, tool_parser
 from trimtab.chat.settings import PromptSettings
@@ -24,6 +24,7 @@ from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.process import server_command, server_environment
 from trimtab.inference.vllm.sampler import FixedVllmSampler
 from trimtab.models.card import ModelCard
+from trimtab.models.loading import load_tokenizer
 from trimtab.models.policy import Policy
 from trimtab.models.rope import short_context
 from trimtab.models.settings import ComputeSettings
@@ -125,7 +126,8 @@ class Service:
             with self._serving_locally(folder, card):
                 yield None
             return
-        chat_tokenizer = _load_chat_tokenizer(folder, card.prompt)
+        tokenizer, stop_ids = load_tokenizer(folder)
+        chat_tokenizer = ChatTokenizer(tokenizer, card.prompt, stop_ids)
         if cause := self._why_vllm_alone():
             self.log(f"Because of {cause}, vLLM answers by itself, with its own APIs.")
             with self._vllm(self.vllm, folder, chat_tokenizer, self.host, self.port) as process:
@@ -222,15 +224,6 @@ def _rope_flags(folder: Path) -> list[str]:
     except (OSError, ValueError) as error:
         raise TrimtabError(f"Cannot read the configuration in {folder}: {error}") from error
     return [f"--max-model-len={short}"] if short else []
-
-
-def _load_chat_tokenizer(folder: Path, prompt: PromptSettings) -> ChatTokenizer:
-    try:
-        stops = GenerationConfig.from_pretrained(folder).eos_token_id
-        stop_ids = [stops] if isinstance(stops, int) else stops or []
-        return ChatTokenizer(AutoTokenizer.from_pretrained(folder), prompt, stop_ids)
-    except (OSError, ValueError) as error:
-        raise TrimtabError(f"Cannot load the tokenizer in {folder}: {error}") from error
 
 
 def _prompt_flags(

@@ -1,11 +1,14 @@
 """`trimtab check-env`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from rich.console import Console
 
 from trimtab.build import Builder
-from trimtab.envs.checker import Checker
+from trimtab.envs.agent import AgentSettings
+from trimtab.envs.checker import Check, Checker
+from trimtab.episodes import episodes_of
 from trimtab.errors import DataError, SettingsError
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.settings import Settings, check_settings, load_settings, parse_yaml
@@ -17,41 +20,76 @@ from trimtab.workspace import Workspace
 _SPARE_EPISODES = 8
 
 
-def main(name: str | None, tasks: int, show: int | None) -> None:
+def main(name: str | None, tasks: int, show: int | None, model: str | None) -> None:
     for flag, count in (("--tasks", tasks), ("--show", show)):
         if count is not None and count < 1:
             raise SettingsError(f"{flag} should be at least 1.")
     workspace = Workspace(Path.cwd()) if name else Workspace.current()
     settings = _settings_for(name, workspace)
-    make_env = Context("tasks", workspace, settings).build.make_env
+    is_agent = isinstance(settings.env, AgentSettings)
+    if model and not is_agent:
+        raise SettingsError("--model is for an agent. An environment is checked without a model.")
     # The checks report errors themselves. Judges are left out because they cost money.
     limits = settings.rollout.model_copy(update={"max_error_share": 1.0})
-    rollouts = Rollouts(make_env, settings.prompt, limits, settings.workers, settings.rewards)
+    free = {name: reward for name, reward in settings.rewards.items() if not reward.judge}
+    has_judge = free != settings.rewards
+    settings = settings.model_copy(update={"rollout": limits, "rewards": free})
+    with Context("tasks", workspace, settings).build as build:
+        rollouts = Rollouts(build.make_env, settings.prompt, limits, settings.workers, free)
+        checker = Checker(build.make_env, rollouts, settings.tasks, settings.workers, tasks)
+        if is_agent:
+            _report(checker.run(steps=False), "The tasks have a problem")
+            _check_agent(build, model, tasks, show or 0, has_judge)
+        else:
+            _report(checker.run(), f"{settings.env.name} breaks the contract")
+        if show and (settings.cloning.logs or not is_agent):
+            _show_trained_text(build, show)
+
+
+def _report(checks: Iterable[Check], problem: str) -> None:
     failed = []
-    for check in Checker(make_env, rollouts, settings.tasks, settings.workers, tasks).run():
+    for check in checks:
         print(f"{'ok' if check.passed else 'FAILED':7}{check.name.replace('_', ' ')}: {check.note}")
         failed += [] if check.passed else [check.name.replace("_", " ")]
     if failed:
-        raise DataError(f"{settings.env.name} breaks the contract: {', '.join(failed)}.")
-    if show:
-        _show_trained_text(settings, workspace, show)
+        raise DataError(f"{problem}: {', '.join(failed)}.")
 
 
-def _show_trained_text(settings: Settings, workspace: Workspace, count: int) -> None:
+def _check_agent(build: Builder, model: str | None, tasks: int, show: int, has_judge: bool) -> None:
+    """Runs the agent on a real model, since only that shows its lengths and its contrast."""
+    from trimtab.dry_run import DryRun
+    from trimtab.harness.checker import check_episodes
+    from trimtab.rollout.actors import local_actor
+
+    settings, source = build.settings, build.episode_source()
+    source.load_code()
+    policy = build.policy(model) if model else build.initial_policy()
+    actor = local_actor(policy, settings.rollout, settings.rollout.temperature)
+    thresholds = settings.validate_rollouts
+    groups = source.rollout(actor, DryRun(build, tasks).tasks, thresholds.group_size, settings.seed)
+    for episode in episodes_of(groups)[:show]:
+        print(f"{trained_text(policy.chat_tokenizer, episode, Console().is_terminal)}\n")
+    if has_judge:
+        print("The judges were not asked, so contrast counts only the other rewards.")
+    is_taught = settings.cloning.source in ("logs", "teacher") and not model
+    needs_contrast = not (is_taught or has_judge)
+    checks = check_episodes(groups, settings.rollout, thresholds.max_truncated, needs_contrast)
+    _report(checks, "The agent is not ready to train")
+
+
+def _show_trained_text(build: Builder, count: int) -> None:
     from trimtab.dry_run import DryRun  # It imports PyTorch, which the checks do not need.
 
-    free = {name: reward for name, reward in settings.rewards.items() if not reward.judge}
-    with Builder(settings.model_copy(update={"rewards": free}), workspace.state) as build:
-        # A few more, since `collect` may reject some of an expert's episodes.
-        dry_run = DryRun(build, count + _SPARE_EPISODES)
-        if demonstrations := dry_run.demonstrations():
-            episodes = demonstrations.kept
-            print(f"\nThe first demonstrations from collect.source: {settings.collect.source}.")
-        else:
-            episodes = dry_run.scripted_episodes()
-            print("\nThe prompts are those of training. Random replies stand in for the model's.")
-        for episode in episodes[:count]:
-            print(f"\n{trained_text(dry_run.chat_tokenizer, episode, Console().is_terminal)}")
+    # A few more, since `collect` may reject some of an expert's episodes.
+    dry_run = DryRun(build, count + _SPARE_EPISODES)
+    if demonstrations := dry_run.demonstrations():
+        episodes = demonstrations.kept
+        print(f"\nThe first demonstrations from collect.source: {build.settings.collect.source}.")
+    else:
+        episodes = dry_run.scripted_episodes()
+        print("\nThe prompts are those of training. Random replies stand in for the model's.")
+    for episode in episodes[:count]:
+        print(f"\n{trained_text(dry_run.chat_tokenizer, episode, Console().is_terminal)}")
 
 
 def _settings_for(name: str | None, workspace: Workspace) -> Settings:

@@ -81,9 +81,10 @@ def build_parser() -> argparse.ArgumentParser:
     play.add_argument("--split", choices=SPLITS, help="take the task from this list")
     play.add_argument("--task", type=int, default=0, metavar="N", help="the task's index, from 0")
 
-    check = command("check-env", "test an environment against the contract")
+    check = command("check-env", "test an environment, or measure an agent's first episodes")
     check.add_argument("name", nargs="?", metavar="NAME", help="by default, this workspace's")
     check.add_argument("--tasks", type=int, default=8, metavar="N", help="how many tasks to run")
+    check.add_argument("--model", help="the model for an agent; by default, the initial one")
     check.add_argument(
         "--show",
         type=int,
