@@ -169,6 +169,16 @@ def real_prompts(name: str, turns: int, **env: str) -> tuple[Result, str]:
     return {"ratio": ratio, **found}, f"{ratio:.2f}x  {text}"
 
 
+def served_api() -> tuple[Result, str]:
+    found = measured("served_api", rollouts=6)
+    assert found["agent_calls"] == found["environment_calls"]
+    served, direct = (typical(found, f"{side}_seconds") for side in ("agent", "environment"))
+    text = f"{served / direct:.2f}x  served {served:.1f} s, environment {direct:.1f} s; "
+    text += "first rollouts {agent_seconds[0]:.1f} and {environment_seconds[0]:.1f} s; "
+    text += "{agent_tokens[0]} and {environment_tokens[0]} tokens"
+    return {"ratio": served / direct, **found}, text.format(**found)
+
+
 def overhead() -> tuple[Result, str]:
     found = measured("overhead", changes=[])
     text = "{share:.1%} of {seconds:.0f} s; with nothing to do, {idle_seconds:.1f} s"
@@ -183,6 +193,7 @@ PARTS: dict[str, Callable[[], tuple[Result, str]]] = {
     "vocabulary": vocabulary,
     "alfworld": partial(real_prompts, "alfworld", 4),
     "webshop": partial(real_prompts, "webshop", 3, nouns="approximate"),
+    "served_api": served_api,
     "overhead": overhead,
 }
 GPU_PARTS: dict[str, Callable[[], tuple[Result, str]]] = {
