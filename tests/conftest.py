@@ -37,6 +37,7 @@ FIRST = [
     "test_drills",
     "test_zero",
     "test_serve",
+    "test_training",
 ]
 
 

@@ -52,7 +52,13 @@ def parcels(folder, agent, **sections):
         messages[0]["content"] += " " * (number // len(KINDS))  # Duplicates would be dropped.
     write_jsonl(folder / "logs.jsonl", [{"messages": each} for each in logs])
     words = ["Van for ", "Door for ", *PROGRAM["RIGHT"]]
-    rl = {"iterations": 12, "learning_rate": 1e-3, "groups": 8, "group_size": 4}
+    rl = {
+        "iterations": 18,
+        "learning_rate": 2e-3,
+        "groups": 8,
+        "group_size": 8,
+        "minibatch_rows": 32,
+    }
     rl |= {"loss": {"clip_low": 0.2, "clip_high": 0.2}, "filter": {"name": "none"}}
     settings = {
         "model": {"name": "scratch", "scratch": {"layers": 2, "width": 64, "tokens": words}},
