@@ -58,6 +58,8 @@ class StopReason(StrEnum):
     """The model ended its reply itself."""
     REPLY_LIMIT = "reply_limit"
     """The reply was cut at `rollout.max_reply_tokens`."""
+    MAX_TOKENS = "max_tokens"
+    """The reply was cut earlier, at the limit in an agent's request."""
     DONE = "done"
     """The environment ended the episode, in success or failure."""
     TURN_LIMIT = "turn_limit"

@@ -29,6 +29,10 @@ def once(_):
     return ask(temperature=0) is not None
 
 
+def asks_for_a_label(_):
+    return ask(max_tokens=1) is not None and ask() is not None
+
+
 def compacts(_):
     try:
         ask("word " * 400)

@@ -57,6 +57,14 @@ def test_an_agents_temperature_is_overridden_and_reported_once(build, model):
     assert len(said(build, "The agent sets temperature")) == 1
 
 
+def test_a_cut_that_the_agent_asks_for_is_no_fault(build, model):
+    turns = play(build, "asks_for_a_label", model).turns
+    assert [(len(turn.tokens.reply), turn.stop_reason, turn.valid) for turn in turns] == [
+        (1, StopReason.MAX_TOKENS, True),
+        (6, StopReason.REPLY_LIMIT, False),
+    ]
+
+
 def test_a_long_request_gets_the_providers_error_so_the_agent_can_compact(build, model):
     episode = play(build, "compacts", model)
     assert (episode.success, episode.stop_reason) == (True, StopReason.DONE)

@@ -55,10 +55,10 @@ def _check_replies(
     turns = turns_of(episodes)
     lengths = [len(turn.tokens.reply) for turn in turns if turn.tokens]
     note = f"{_spread(lengths, 'tokens')} (rollout.max_reply_tokens: {limits.max_reply_tokens})"
-    cut = [turn.tokens for turn in turns if turn.stop_reason is StopReason.REPLY_LIMIT]
-    # The others were cut at the agent's own `max_tokens`.
-    if at_limit := sum(len(each.reply) == limits.max_reply_tokens for each in cut if each):
+    if at_limit := sum(turn.stop_reason is StopReason.REPLY_LIMIT for turn in turns):
         note += f". {at_limit} of {len(turns)} were cut there, so raise it"
+    if cut := sum(turn.stop_reason is StopReason.MAX_TOKENS for turn in turns):
+        note += f". {cut} of {len(turns)} were cut at the agent's own max_tokens"
     if invalid := [turn.invalid_reason.partition(":")[0] for turn in turns if not turn.valid]:
         note += f". {len(invalid)} of {len(turns)} were invalid. The usual cause: {mode(invalid)}"
     return Check("replies", at_limit <= max_cut * len(turns) or not is_strict, note)

@@ -135,7 +135,7 @@ class EpisodeRecorder(Session):
                 "replies are not trained on, and count as tokens_dropped_unused."
             )
         turns = [
-            _to_turn(sample, call.is_delivered and is_used)
+            _to_turn(sample, call.is_delivered and is_used, self._limits)
             for index, call in enumerate(calls)
             for sample, is_used in zip(call.samples, _used(call, calls[index + 1 :]), strict=True)
         ]
@@ -192,9 +192,12 @@ def _choice_key(choice: Choice) -> str:
     return digest(["assistant", choice.content.strip(), list(map(vars, choice.calls.values()))])
 
 
-def _to_turn(sample: Sample, train: bool) -> Turn:
+def _to_turn(sample: Sample, train: bool, limits: RolloutSettings) -> Turn:
     request, reply, choice = sample.request, sample.reply, sample.choice
     new = takewhile(lambda message: message["role"] in ("user", "tool"), request.messages[::-1])
+    stop_reason = reply.stop_reason
+    if choice.is_cut and reply.tokens and len(reply.tokens.reply) < limits.max_reply_tokens:
+        stop_reason = StopReason.MAX_TOKENS
     return Turn(
         messages=request.messages,
         observation="\n".join(reversed([message["content"] for message in new])),
@@ -204,7 +207,7 @@ def _to_turn(sample: Sample, train: bool) -> Turn:
         rewards={},
         valid=not sample.invalid_reason,
         invalid_reason=sample.invalid_reason,
-        stop_reason=reply.stop_reason,
+        stop_reason=stop_reason,
         tokens=reply.tokens,
         policy_version=reply.policy_version,
         train=train,

@@ -35,7 +35,7 @@ sft: {}
 validate_rollouts: {}
 
 rl:
-  iterations: 10  # 5. How long to train. You can raise it later, and training goes on.
+  iterations: 3  # 5. How long to train. You can raise it later, and training goes on.
   learning_rate: 5.0e-6
 
 evaluate: {}

@@ -27,6 +27,7 @@ CauseKind = Literal[
     "wrong_result",
 ]
 
+CUT_REPLIES = (StopReason.REPLY_LIMIT, StopReason.MAX_TOKENS)
 REPEATS = 3
 _EXAMPLE_CHARACTERS = 200
 _PYDANTIC_AI_RETRY = "Fix the errors and try again."
@@ -163,7 +164,7 @@ def _causes_in_turns(episode: Episode, calls: Sequence[Sequence[Call]]) -> Itera
     for turn, own_calls, outcome in zip(episode.turns, calls, outcomes, strict=False):
         was_run = bool(turn.actions) or outcome is not None or not episode.error
         failed = [call for call in own_calls if call.failed]
-        if turn.stop_reason is StopReason.REPLY_LIMIT:
+        if turn.stop_reason in CUT_REPLIES:
             yield Cause(kind="reply_limit", example=_end(turn.reply))
         elif was_run and not turn.valid:
             yield Cause(kind="invalid_format", example=_start(turn.invalid_reason or turn.reply))

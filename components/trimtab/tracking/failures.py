@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trimtab.episodes import mean
 from trimtab.evaluation.intervals import success_interval
-from trimtab.tracking.causes import REPEATS, Cause, CauseKind
+from trimtab.tracking.causes import CUT_REPLIES, REPEATS, Cause, CauseKind
 from trimtab.tracking.stored_episodes import StoredEpisode
 
 _MIN_TASKS_OF_TYPE = 3
@@ -105,11 +105,11 @@ def _evidence(cause: Cause, episodes: Sequence[StoredEpisode]) -> str:
             crashes = sum(str(cause) in map(str, episode.causes) for episode in episodes)
             return f"A crash followed {crashes:,} of its {len(calls):,} calls."
         return f"{sum(call.failed for call in calls):,} of its {len(calls):,} calls gave an error."
-    cut = sum(turn.stop_reason == "reply_limit" for turn in turns)
+    cut = sum(turn.stop_reason in CUT_REPLIES for turn in turns)
     if cause.kind == "reply_limit":
         return f"{cut:,} of {len(turns):,} replies reached the token limit."
     if cause.kind == "invalid_format":
-        invalid = sum(not turn.valid and turn.stop_reason != "reply_limit" for turn in turns)
+        invalid = sum(not turn.valid and turn.stop_reason not in CUT_REPLIES for turn in turns)
         return f"{invalid:,} of {len(turns):,} replies were invalid."
     return ""
 

@@ -64,7 +64,7 @@ function showTurn(turn, index) {
     ...reward,
     turn.advantage !== null && `advantage ${signed(turn.advantage)}`,
   ];
-  const fault = turn.stop_reason === "reply_limit" ? "Cut off" : !turn.valid && `Invalid. ${turn.invalid_reason}`;
+  const fault = ["reply_limit", "max_tokens"].includes(turn.stop_reason) ? "Cut off" : !turn.valid && `Invalid. ${turn.invalid_reason}`;
   const calls = turn.calls.filter((call) => call.result !== null || call.failed);
   return element(
     "div",
