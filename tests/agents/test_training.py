@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import random
 import runpy
 import shutil
 import sys
@@ -30,9 +29,9 @@ from workspaces import (
 
 CODE = Path(__file__).with_name("parcels")
 PROGRAM = runpy.run_path(str(CODE / "program.py"))
-KINDS = list(itertools.product(["fish", "books", "milk", "toys"], ["north", "south"]))
+KINDS = list(itertools.product(["fish", "books"], ["north", "south"]))
 TASKS = [
-    {"id": f"p{n}", "goods": goods, "town": town} for n, (goods, town) in enumerate(KINDS * 32)
+    {"id": f"p{n}", "goods": goods, "town": town} for n, (goods, town) in enumerate(KINDS * 64)
 ]
 FUNCTION = {"run": "function.py:run"}
 COMMAND = {"command": f"{sys.executable} -S program.py"}
@@ -43,23 +42,25 @@ def write_jsonl(path, records):
 
 
 def parcels(folder, agent, **sections):
-    """Makes a workspace whose logs show the replies' form, and guess their content."""
+    """Makes a workspace whose logs hold every possible guess equally often."""
     shutil.copytree(CODE, folder)
     write_jsonl(folder / "tasks.jsonl", TASKS)
-    guess = random.Random(0).choice
-    logs = [PROGRAM["conversation"](task, lambda _: guess("AB")) for task in TASKS]
-    for number, messages in enumerate(logs):
-        messages[0]["content"] += " " * (number // len(KINDS))  # Duplicates would be dropped.
+    guesses = itertools.product(TASKS[: len(KINDS)], ["AA", "AB", "BA", "BB"])
+    logs = [PROGRAM["conversation"](task, lambda m, g=g: g[len(m) // 2]) for task, g in guesses]
     write_jsonl(folder / "logs.jsonl", [{"messages": each} for each in logs])
     words = ["Van for ", "Door for ", *PROGRAM["RIGHT"]]
     rl = {
-        "iterations": 18,
-        "learning_rate": 2e-3,
+        "iterations": 12,
+        "learning_rate": 1e-3,
         "groups": 8,
         "group_size": 8,
         "minibatch_rows": 32,
     }
-    rl |= {"loss": {"clip_low": 0.2, "clip_high": 0.2}, "filter": {"name": "none"}}
+    rl |= {
+        "loss": {"clip_low": 0.2, "clip_high": 0.2},
+        "filter": {"name": "none"},
+        "entropy_coef": 0.02,
+    }
     settings = {
         "model": {"name": "scratch", "scratch": {"layers": 2, "width": 64, "tokens": words}},
         "env": {"name": "agent", "check": "program.py:check", "tasks": "tasks.jsonl", **agent},
@@ -69,7 +70,7 @@ def parcels(folder, agent, **sections):
         "tasks": {"validation_share": 0.15, "test_share": 0.25},
         "collect": {"source": "logs", "logs": "logs.jsonl"},
         "validate_rollouts": {"groups": 8},
-        "sft": {"learning_rate": 3e-3, "epochs": 2, "batch_rows": 32, "engine": "torch"},
+        "sft": {"learning_rate": 3e-3, "epochs": 40, "batch_rows": 32, "engine": "torch"},
         "rl": rl | {"engine": "torch"},
     }
     return make_workspace(folder, **settings | sections)

@@ -5,7 +5,7 @@ import os
 import sys
 from http.client import HTTPConnection
 
-RIGHT = {"fish": "A", "books": "B", "milk": "A", "toys": "B", "north": "B", "south": "A"}
+RIGHT = {"fish": "A", "books": "B", "north": "B", "south": "A"}
 
 
 def conversation(task, ask):
