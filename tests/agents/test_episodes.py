@@ -14,6 +14,7 @@ from trimtab.episodes import StopReason, Task, episodes_of, turns_of
 from trimtab.errors import SettingsError, TrimtabError
 from trimtab.rollout.source import ActorWrapper, FunctionActor, Reply
 from trimtab.training.metrics import token_accounting
+from trimtab.utils.source_hash import hash_each_file
 
 LIMITS = {"max_turns": 6, "max_prompt_tokens": 200, "max_reply_tokens": 6, "max_error_share": 1.0}
 ECHO = FunctionActor(lambda requests: [Reply(f"Reply {each.seed}") for each in requests])
@@ -71,12 +72,11 @@ def test_a_long_request_gets_the_providers_error_so_the_agent_can_compact(build,
     assert questions(episode) == ["Summary"]
 
 
-def test_parallel_calls_give_one_episode_in_whatever_order_they_arrive(build, model):
+def test_parallel_calls_get_the_same_replies_in_whatever_order_they_arrive(build, model):
     tasks = [Task("same", {"do": "in_parallel", "order": order}) for order in ("abc", "cba")]
     first, second = (build.episode_source().rollout_one(model, task, 0) for task in tasks)
-    assert [turn.tokens.reply for turn in first.turns] == [
-        each.tokens.reply for each in second.turns
-    ]
+    replies = [{x.observation: x.tokens.reply for x in each.turns} for each in (first, second)]
+    assert replies[0] == replies[1]
     assert questions(first)[::4] == ["Plan", "Merge"]
     assert sorted(questions(first)[1:4]) == ["a", "b", "c"]
 
@@ -207,6 +207,7 @@ def test_a_key_is_refused_outside_its_episode(build, tmp_path):
         assert (answer.status_code, answer.json()["error"]["code"]) == (401, "invalid_api_key")
     assert play(build, "once").success
     assert said(build, "after its episode had ended")
+    assert said(build, "its key was not from OPENAI_API_KEY")
 
 
 def test_a_failure_of_the_sampler_ends_the_rollout(build):
@@ -245,6 +246,8 @@ def test_a_command_reads_its_task_and_loses_if_it_fails(tmp_path):
     [
         ("import missing_library", "missing_library"),
         ("def other(task): ...", "run"),
+        ("from . import tools", "name it as a module"),
+        ("import os\nos.environ['OPENAI_BASE_URL'] = ''\nrun = id", "changed OPENAI_BASE_URL"),
         ("def run(): ...", r"should be a function of \(task\)"),
     ],
 )
@@ -255,3 +258,20 @@ def test_an_agent_that_cannot_be_loaded_is_named(tmp_path, code, cause):
         pytest.raises(SettingsError, match=cause),
     ):
         build.episode_source().load_code()
+
+
+def test_an_agent_may_lie_in_a_package_of_the_workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (package := tmp_path / "toy_shop").mkdir()
+    (package / "bot.py").write_text("from .calls import once as run")
+    (package / "calls.py").write_text(BEHAVIOURS.read_text())
+    with agent_builder(tmp_path, {"run": "toy_shop.bot:run"}) as build:
+        assert play(build, "once").success
+    assert hash_each_file("toy_shop.bot:run").keys() == {"toy_shop/bot.py", "toy_shop/calls.py"}
+
+
+def test_a_command_with_shell_syntax_is_refused(tmp_path):
+    agent_builder(tmp_path, {"command": "cut -d '|' -f 1"})
+    with pytest.raises(ValueError, match="without a shell"):
+        agent_builder(tmp_path, {"command": "./agent | tail -1"})

@@ -49,18 +49,9 @@ def parcels(folder, agent, **sections):
     logs = [PROGRAM["conversation"](task, lambda m, g=g: g[len(m) // 2]) for task, g in guesses]
     write_jsonl(folder / "logs.jsonl", [{"messages": each} for each in logs])
     words = ["Van for ", "Door for ", *PROGRAM["RIGHT"]]
-    rl = {
-        "iterations": 12,
-        "learning_rate": 1e-3,
-        "groups": 8,
-        "group_size": 8,
-        "minibatch_rows": 32,
-    }
-    rl |= {
-        "loss": {"clip_low": 0.2, "clip_high": 0.2},
-        "filter": {"name": "none"},
-        "entropy_coef": 0.02,
-    }
+    rl = {"iterations": 14, "learning_rate": 3e-4, "groups": 8, "group_size": 8}
+    rl |= {"minibatch_rows": 32, "passes": 4, "entropy_coef": 0.02, "filter": {"name": "none"}}
+    rl |= {"loss": {"clip_low": 0.2, "clip_high": 0.2}}
     settings = {
         "model": {"name": "scratch", "scratch": {"layers": 2, "width": 64, "tokens": words}},
         "env": {"name": "agent", "check": "program.py:check", "tasks": "tasks.jsonl", **agent},
@@ -172,6 +163,11 @@ def test_check_env_measures_an_agent_and_names_a_limit_that_is_too_low(tmp_path)
     assert shown.count("Van for") >= 2, "it shows an episode of the model and one of the logs"
     edit(folder, "rollout", max_prompt_tokens=2)
     assert "ended on a longer prompt" in refusal_here(folder, "check-env", "--tasks=2")
+
+
+def test_check_env_fails_an_agent_that_always_crashes(tmp_path):
+    folder = parcels(tmp_path / "parcels", {"command": f"sh -c '{COMMAND['command']}; exit 1'"})
+    assert "4 crashed" in refusal_here(folder, "check-env", "--tasks=1")
 
 
 def test_the_agent_recipe_writes_a_starter_and_keeps_the_users_files(tmp_path):

@@ -33,7 +33,8 @@ _HINTS = {
     ),
     "failed": (
         "Raise collect.attempts, collect.tasks or rollout.max_turns, "
-        "or set collect.source to expert. An episode succeeds only if a Step has success=True."
+        "or set collect.source to logs, teacher or expert. An episode succeeds only if an "
+        "environment's Step, or an agent's check, says so."
     ),
     "low_score": "Lower collect.min_score.",
 }

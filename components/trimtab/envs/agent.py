@@ -13,6 +13,7 @@ from trimtab.utils.callables import Reference
 from trimtab.utils.settings import Command
 
 _SCRIPT_SUFFIXES = (".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
+_SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 
 
 class AgentSettings(EnvSettings):
@@ -38,6 +39,9 @@ class AgentSettings(EnvSettings):
     def _has_an_agent_and_tasks(self) -> Self:
         if (self.run is None) == (self.command is None):
             raise ValueError("give the agent as 'run: FILE.py:FUNCTION' or as 'command', not both")
+        # Quotes are kept, since a quoted operator is an ordinary argument.
+        for word in _SHELL_OPERATORS.intersection(shlex.split(self.command or "", posix=False)):
+            raise ValueError(f"'command' runs without a shell, so put its '{word}' in a script")
         if self.tasks is None:
             raise ValueError("an agent needs 'tasks', a file with one record for each task")
         return self

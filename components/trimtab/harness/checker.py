@@ -29,7 +29,9 @@ def check_episodes(
     note = f"{len(episodes)} ran, and {sum(each.success for each in episodes)} won"
     if crashed:
         note += f". {len(crashed)} crashed, and so lost. The first time, {crashed[0].error}"
-    yield Check("episodes", len(crashed) < len(episodes) or not needs_contrast, note)
+    if len(crashed) == len(episodes):
+        note += ". If the replies are to blame, run until sft and check with --model models/sft"
+    yield Check("episodes", len(crashed) < len(episodes), note)
     yield _check_prompts(episodes, limits, max_cut)
     if turns_of(episodes):
         yield _check_replies(episodes, limits, max_cut, needs_contrast)

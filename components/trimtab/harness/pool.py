@@ -15,6 +15,7 @@ from trimtab.rollout.env_runner import EnvCall
 from trimtab.rollout.settings import WorkerSettings
 from trimtab.rollout.workers import ForkServer, Worker, describe_exit, rss_mb
 
+KEY_PREFIX = "sk-trimtab-"
 _LIMIT_CHECK_SECONDS = 1.0
 
 
@@ -23,7 +24,7 @@ class WorkerTimeoutError(EpisodeError):
 
 
 def new_key() -> str:
-    return f"sk-trimtab-{secrets.token_hex(16)}"
+    return KEY_PREFIX + secrets.token_hex(16)
 
 
 @dataclass(eq=False)

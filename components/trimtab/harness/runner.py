@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, SupportsFloat
 
 import psutil
 
@@ -118,12 +118,18 @@ class AgentRunner:
         if sys.platform == "linux":  # Orphaned descendants become children, so they can be found.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
         self._url = url
-        os.environ.update(client_environment(url, key))
+        os.environ.update(variables := client_environment(url, key))
         asyncio.set_event_loop(self._event_loop)
         _load_function(self._settings.run, "task")
         _load_function(self._settings.check, "task", "result")
         for reward in self._rewards.values():
             _load_function(reward.function, "task", reward.per)
+        for name, value in variables.items():
+            if value.startswith(url) and os.environ.get(name) != value:
+                raise SettingsError(
+                    f"Importing the agent changed {name}, so its calls would not reach the policy. "
+                    "If it calls load_dotenv, leave out override=True."
+                )
         self._own_threads, self._own_processes = set(threading.enumerate()), set(_descendants())
 
     def run(self, task: Task, key: str) -> RunResult:
@@ -155,12 +161,16 @@ class AgentRunner:
             return Verdict(success, rewards, call_functions(self._rewards, task, episode))
         except (Exception, SystemExit) as error:
             cause = _shorten(plugins.describe(error))
-            raise EpisodeError(f"{cause}, on the result {self._result!r:.80}") from None
+            check = self._settings.check or "without env.check, the result is the reward"
+            raise EpisodeError(f"{cause}, on the result {self._result!r:.80} ({check})") from None
 
     def _read_rewards(self, value: Any) -> tuple[bool, dict[str, float]]:
         computed = {name for name, each in self._rewards.items() if each.function or each.judge}
         if value is None and computed and not self._settings.check:
             return False, {}
+        if not isinstance(value, Mapping | SupportsFloat):
+            wanted = "a bool, a number or a mapping of numbers"
+            raise EpisodeError(f"the reward is {value!r:.80}, and should be {wanted}")
         if not isinstance(value, Mapping):
             reward = as_reward("env", value)
             is_bool = type(value).__name__ == "bool"  # NumPy has a bool of its own.

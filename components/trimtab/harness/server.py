@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from trimtab.callbacks import Callback
-from trimtab.harness.pool import AgentPool
+from trimtab.harness.pool import KEY_PREFIX, AgentPool
 from trimtab.harness.recorder import EpisodeRecorder
 from trimtab.harness.runner import AgentFactory
 from trimtab.rollout.settings import WorkerSettings
@@ -44,6 +44,12 @@ class AgentServer(ApiServer):
             self.messages.append(
                 "The agent called the policy after its episode had ended. The call was refused, "
                 "and its worker was replaced."
+            )
+        elif not key.startswith(KEY_PREFIX):
+            self.messages.append(
+                "A call was refused, since its key was not from OPENAI_API_KEY or "
+                "ANTHROPIC_API_KEY. Check for a key in the agent's code, or one that a .env file "
+                "overrides. To send a model's calls elsewhere, name it in env.forward."
             )
         raise ApiError(
             "This key has no episode under way. An agent must take its key from OPENAI_API_KEY or "

@@ -18,11 +18,11 @@ from trimtab.utils.settings import Section, Share
 
 class RolloutSettings(Section):
     max_turns: PositiveInt = 15
-    """An episode is cut after this many turns."""
+    """An episode is cut after this many turns. For an agent, the default is 30."""
     max_actions: PositiveInt | None = None
     """An episode is cut after this many actions or tool calls."""
     max_prompt_tokens: PositiveInt = 1024
-    """A longer prompt ends the episode. Prompts are never cut."""
+    """A longer prompt is never cut, and ends the episode. For an agent, the default is 4096."""
     max_reply_tokens: PositiveInt = 512
     """A reply is cut after this many tokens."""
     temperature: PositiveFloat = 1.0
@@ -40,7 +40,7 @@ class WorkerSettings(Section):
     enabled: bool = True
     """If false, environments run in the stage's own process, without limits, for debugging."""
     episodes: int = Field(default=256, ge=1, le=900)
-    """How many episodes run at once, each in a process of its own."""
+    """How many episodes run at once, each in its own process. For an agent, the default is 64."""
     calls: PositiveInt = 16
     """How many of them may be resetting or stepping at once."""
     timeout: PositiveFloat = 120.0

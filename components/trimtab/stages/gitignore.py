@@ -7,7 +7,7 @@ from trimtab.workspace import Workspace
 _HEADING = "# What Trimtab writes. DVC versions the stages' outputs, through dvc.lock."
 # The last two are what `atomic_write` and `remove` leave behind when they are killed.
 _OTHER_PATTERNS = (
-    *("/.trimtab/", "/reports/arena/", "/dvc_plots/", "__pycache__/"),
+    *("/.trimtab/", "/reports/arena/", "/dvc_plots/", "__pycache__/", ".env"),
     *(".*.partial", ".*.removed"),
 )
 

@@ -34,7 +34,17 @@ def load(reference: str) -> Any:
 
 def load_module(source: str) -> ModuleType:
     with wrap_errors(f"Cannot load {source}"):
-        return _run_file(Path(source)) if source.endswith(".py") else import_module(source)
+        if source.endswith(".py"):
+            return _run_file(Path(source))
+        allow_local_import(source)
+        return import_module(source)
+
+
+def allow_local_import(module: str) -> None:
+    """Lets a module be found in the working directory, if it lies there and is not installed."""
+    top = Path(module.partition(".")[0]).absolute()
+    if (top.is_dir() or Path(f"{top}.py").is_file()) and str(top.parent) not in sys.path:
+        sys.path.append(str(top.parent))
 
 
 def _run_file(given: Path) -> ModuleType:
@@ -48,8 +58,13 @@ def _run_file(given: Path) -> ModuleType:
         module.__file__ = str(path)
         try:
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        except BaseException:
+        except BaseException as error:
             del sys.modules[name]
+            if isinstance(error, ImportError) and "no known parent package" in str(error):
+                dotted = ".".join(given.with_suffix("").parts)
+                raise SettingsError(
+                    f"{given} has relative imports, so name it as a module: {dotted}."
+                ) from error
             raise
     return sys.modules[name]
 

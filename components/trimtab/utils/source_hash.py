@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trimtab.errors import SettingsError
 from trimtab.utils.hashing import digest
+from trimtab.utils.plugins import allow_local_import
 
 _SCRIPT = "<script>"
 
@@ -68,6 +69,7 @@ def _source_files(source: str) -> dict[str, tuple[Path, str]]:
 
 
 def _package_root(module: str) -> Path | None:
+    allow_local_import(module)
     with suppress(ImportError, ValueError):  # A notebook's `__main__` has no spec.
         spec = find_spec(module.partition(".")[0])
         if spec and (place := next(iter(spec.submodule_search_locations or ()), spec.origin)):
