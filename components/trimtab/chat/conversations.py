@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from trimtab.chat.arguments import Tools
@@ -16,7 +16,7 @@ TOOL_CALL_INSTRUCTION = write_calls(
 
 
 def normalize(messages: Sequence[Message]) -> list[Message]:
-    """Gives each message text as its content, and each tool result the name of its tool."""
+    """Gives each message text as its content, and each tool result its tool's name and place."""
     names: dict[Any, str] = {}
     normal = []
     for message in messages:
@@ -28,7 +28,21 @@ def normalize(messages: Sequence[Message]) -> list[Message]:
         if role == "tool" and not kept.get("name") and kept.get("tool_call_id") in names:
             kept["name"] = names[kept.get("tool_call_id")]
         normal.append(kept | {"role": role, "content": _as_text(message.get("content") or "")})
-    return normal
+    return order_results(normal)
+
+
+def order_results(messages: Sequence[Message]) -> list[Message]:
+    """Puts each reply's results in the order of its calls, since most templates show no ids."""
+    ordered, ids = list[Message](), list[Any]()
+    for is_reply, group in groupby(messages, lambda message: message["role"] == "assistant"):
+        run = list(group)
+        if is_reply:
+            ids = [call.get("id") for message in run for call in message.get("tool_calls", ())]
+        results = [message for message in run if message["role"] == "tool"]
+        if all(result.get("tool_call_id") in ids for result in results):
+            results.sort(key=lambda result: ids.index(result.get("tool_call_id")))
+        ordered += [results.pop(0) if message["role"] == "tool" else message for message in run]
+    return ordered
 
 
 def _as_text(content: Any) -> str:
@@ -72,8 +86,6 @@ def one_call_at_a_time(messages: list[Message]) -> list[Message]:
         results = []
         while remaining and remaining[-1]["role"] == "tool":
             results.append(remaining.pop())
-        positions = {call.get("id"): index for index, call in enumerate(calls) if call.get("id")}
-        results.sort(key=lambda each: positions.get(each.get("tool_call_id"), len(calls)))
         for index, call in enumerate(calls):
             text = {"role": "assistant", "content": ""} if index else message
             split += [text | {"tool_calls": [call]}, *results[index : index + 1]]

@@ -124,7 +124,8 @@ class ToolFormat:
         if not errors and not self.thinking and reasoning_text(reasoning):
             reason = "The reply has reasoning, but prompt.thinking is off."
         actions = () if calls else (content,)
-        return ParsedReply(actions, reason, calls, reasoning + content, errors, call_errors)
+        gap = rest.removesuffix(rest.lstrip()) if reasoning and content else ""
+        return ParsedReply(actions, reason, calls, reasoning + gap + content, errors, call_errors)
 
     def write(self, action: str, reasoning: str = "") -> str:
         return (

@@ -126,7 +126,9 @@ class ChatTemplate:
             return self.channels.write(content, written)
         # A call in bare JSON is a call only if it is the whole reply.
         written = written.strip()
-        return written if written.startswith("{") else "\n".join(filter(None, [content, written]))
+        after_text, after_reasoning = self._gaps_before_call
+        gap = after_reasoning if content.endswith("</think>") else after_text
+        return written if written.startswith("{") else gap.join(filter(None, [content, written]))
 
     def check(self, needs_history: bool) -> None:
         """Raises a SettingsError if the template cannot show a plain conversation.
@@ -252,6 +254,17 @@ class ChatTemplate:
         run = re.search(f"(?:{tokens.pattern.pattern})+", text)
         ids = [tokens.ids[each] for each in tokens.pattern.findall(run[0] if run else "")]
         return next((each for each in ids if each in self._stop_ids), ids[0] if ids else None)
+
+    @cached_property
+    def _gaps_before_call(self) -> list[str]:
+        """The template's white space before a call: after text, and after reasoning."""
+        gaps = ["\n", "\n"]
+        for index, content in enumerate(["ProbeText", "<think>\nProbeText\n</think>"]):
+            with suppress(EpisodeError):
+                chat = self._apply([_QUESTION, calls_message(content, [_CALL], 1)], [_TOOL], False)
+                if found := re.search(r"ProbeText(?:\s*</think>)?(\s*)", chat):
+                    gaps[index] = found[1]
+        return gaps
 
     @cached_property
     def _probe_call(self) -> str:

@@ -139,6 +139,11 @@ def from_openai_message(message: Message) -> Message:
     )
 
 
+def as_error(result: str) -> str:
+    """Makes the result of a failed call say so, since chat templates have no flag for it."""
+    return result if result.lower().startswith("error") else f"Error: {result}"
+
+
 def result_message(call: dict[str, Any], result: str) -> Message:
     """Builds the tool message that answers one entry of a message's `tool_calls`."""
     name = call["function"]["name"]

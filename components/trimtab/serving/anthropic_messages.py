@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from itertools import groupby
 
+from trimtab.chat.tool_calls import as_error
 from trimtab.serving.protocol import (
     ApiError,
     ChatRequest,
@@ -79,10 +80,9 @@ def _add_inputs(conversation: Conversation, role: str, blocks: list[Json]) -> No
             conversation.add(role, list(run))
             continue
         for block in run:
-            # Chat templates have no flag for a failed call, so the text has to say it.
             text = read_text(block.get("content"))
-            needs_label = block.get("is_error") and not text.lower().startswith("error")
-            conversation.add_result(block["tool_use_id"], f"Error: {text}" if needs_label else text)
+            result = as_error(text) if block.get("is_error") else text
+            conversation.add_result(block["tool_use_id"], result)
 
 
 def write_response(body: Json, completion: Completion) -> Json:
