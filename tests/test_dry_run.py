@@ -126,6 +126,30 @@ def test_show_marks_exactly_the_tokens_that_sft_trains_on(folder, monkeypatch):
     assert "at least 1" in refusal_here(folder, "check-env", "--show", "0")
 
 
+def test_both_checks_say_how_the_tasks_and_the_first_logs_were_read(folder):
+    rows = "".join(f"{n},{n}\n" for n in range(1, 80))
+    (folder / "tasks.csv").write_text(f"Export,\ntop,secret\n{rows}")
+    (folder / "mine.py").write_text(re.sub(r"(task\.data\[.*?\])", r"int(\1)", GUESS))
+    edit(folder, "env", tasks="tasks.csv")
+    edit(folder, "collect", **LOGS)
+    logs = [
+        {"prompt": f"Game {n}", "completion": "<think></think><action>1</action>", "by": "me"}
+        for n in range(30)
+    ]
+    outcomes = {"success": False}, {"success": True}, {"score": 2}
+    logs[:1] = [logs[0] | outcome for outcome in outcomes]
+    (folder / "logs.jsonl").write_text("\n".join(map(json.dumps, logs)))
+    doctor = call_here(folder, "doctor").output
+    shown = call_here(folder, "check-env", "--show", "2").output
+    for output in (doctor, shown):
+        assert "Skipped the titles above it" in output
+        assert "tasks.csv has the fields 'top', 'secret'." in output
+        assert "Ignored these fields of logs.jsonl: by." in output
+    # Of the three twins, the first that passes the filters is kept.
+    assert "8 kept, 1 failed, 1 duplicate" in doctor
+    assert re.findall(r"=== Task .*, line (\d+)", shown) == ["2", "4"]
+
+
 def test_a_run_refuses_wrong_lora_targets_before_its_first_stage(folder):
     edit(folder, "rl", lora={"targets": ["q_proj"]})
     call_here(folder, "stage", "fingerprint")

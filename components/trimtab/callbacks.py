@@ -36,6 +36,19 @@ class Callback:
         """Receives a message that the user should read."""
 
 
+class MessageList(Callback):
+    """Keeps the messages, for a check that prints them under its own line."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def on_message(self, text: str) -> None:
+        self.messages.append(text)
+
+    def __str__(self) -> str:
+        return "".join(f"\n{'':7}{text}" for text in self.messages)
+
+
 class CallbackList(Callback):
     """Passes every event to each of several callbacks, in order."""
 

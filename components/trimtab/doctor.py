@@ -10,7 +10,10 @@ from pathlib import Path
 import psutil
 import torch
 
+from trimtab.callbacks import MessageList
+from trimtab.datasets.tasks import describe_task_files
 from trimtab.dry_run import DryRun, endings
+from trimtab.envs.contract import temporary_env
 from trimtab.episodes import Episode, turns_of
 from trimtab.errors import DataError, SettingsError
 from trimtab.inference.vllm.client import VllmClient
@@ -84,7 +87,9 @@ class Doctor:
 
     def _check_data(self) -> str:
         check_data(self.context)
-        return "the environment has tasks, and its code and files load"
+        with temporary_env(self.context.build.make_env) as env:
+            describe_task_files(env, notes := MessageList())
+        return f"the environment has tasks, and its code and files load{notes}"
 
     def _check_model(self) -> str:
         config, (source, _) = self._shapes.config, self.context.build.locate_initial_model()
@@ -106,11 +111,11 @@ class Doctor:
             # Without the cache, since an earlier answer says nothing about the endpoint today.
             replace(chat, cache={}).ask([{"role": "user", "content": "Say OK."}], bool, **options)
             return f"{teacher.model} answers"
-        if not (found := self._dry_run.demonstrations()):
+        if not (found := self._dry_run.demonstrations(notes := MessageList())):
             return "the policy will write them, which takes its weights and was not tried"
         rejected = "".join(f", {count} {why}" for why, count in found.rejected.most_common())
         prompts = self._describe_prompts(found.kept)
-        return f"the first few gave {len(found.kept)} kept{rejected}; {prompts}"
+        return f"the first few gave {len(found.kept)} kept{rejected}; {prompts}{notes}"
 
     def _describe_prompts(self, episodes: list[Episode]) -> str:
         encode = self._dry_run.chat_tokenizer.encode_prompt

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trimtab.build import Builder
+from trimtab.callbacks import Callback
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.datasets.demonstrations import Demonstrations, LogCollector, collect_demonstrations
 from trimtab.datasets.tasks import split_tasks
@@ -56,8 +57,11 @@ class DryRun:
             raise SettingsError("collect.constrained is set, but an observation lists no actions.")
         return episodes
 
-    def demonstrations(self) -> Demonstrations | None:
+    def demonstrations(self, callback: Callback) -> Demonstrations | None:
         """Returns the first that `collect` would keep, or None if only a model could write them.
+
+        Args:
+            callback: Is told what is ignored or not trained in the logs that were read.
 
         Raises:
             TrimtabError: If none would be kept.
@@ -67,7 +71,9 @@ class DryRun:
             return None
         source = self.build.episode_source()
         if settings.logs:
-            collector = LogCollector(settings, source.limits, source.prompts, self.chat_tokenizer)
+            collector = LogCollector(
+                settings, source.limits, source.prompts, self.chat_tokenizer, callback
+            )
             return collector.collect(settings.logs.expanduser(), self.count)[0]
         expert = ExpertActor(self.chat_tokenizer, source.prompts.format, source.limits)
         once = settings.model_copy(update={"attempts": 1})

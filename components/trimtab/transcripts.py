@@ -48,7 +48,9 @@ def sample_transcripts(episodes: Sequence[Episode], count: int = 8) -> str:
     return f"\n\n{'=' * 60}\n".join(map(transcript, islice(mixed, count))) + "\n"
 
 
-def trained_text(chat_tokenizer: "ChatTokenizer", episode: Episode, colour: bool = False) -> str:
+def trained_text(
+    chat_tokenizer: "ChatTokenizer", episode: Episode, colour: bool = False, line: int | None = None
+) -> str:
     """Decodes the tokens that the model trains on, with those in the loss between ⟦ and ⟧.
 
     A turn that only extends the tokens of the one before is shown in the same sequence.
@@ -57,6 +59,7 @@ def trained_text(chat_tokenizer: "ChatTokenizer", episode: Episode, colour: bool
         chat_tokenizer: The model's tokenizer and chat template.
         episode: The episode. Only the turns with `train` set enter the loss.
         colour: Whether to also make those tokens green, for a terminal.
+        line: The episode's line in a log file, for the heading.
     """
     rows: list[Row] = []
     for row in (chat_tokenizer.row(turn) for turn in episode.turns if turn.train):
@@ -64,7 +67,7 @@ def trained_text(chat_tokenizer: "ChatTokenizer", episode: Episode, colour: bool
             shared = rows.pop().mask
             row = Row(row.ids, shared + row.mask[len(shared) :])
         rows.append(row)
-    lines = [f"=== Task {episode.task_id}".translate(_ESCAPES)]
+    lines = [f"=== Task {episode.task_id}".translate(_ESCAPES) + (f", line {line}" if line else "")]
     for number, row in enumerate(rows, start=1):
         counts = f"{len(row.ids)} tokens, of which the {sum(row.mask)} in ⟦ ⟧ are trained"
         lines.append(f"--- Sequence {number} of {len(rows)}: {counts}")

@@ -14,8 +14,9 @@ from trimtab.chat.formats import TagFormat, ToolFormat
 from trimtab.chat.markup import reasoning_text, split_reasoning
 from trimtab.chat.served_template import served_template
 from trimtab.chat.settings import PromptSettings
-from trimtab.chat.tool_calls import calls_message, write_calls
+from trimtab.chat.tool_calls import calls_message, result_message, write_calls
 from trimtab.datasets.demonstrations import collect_demonstrations, training_rows
+from trimtab.datasets.importers import read_conversation
 from trimtab.episodes import Episode, StopReason, Turn
 from trimtab.errors import DataError, EpisodeError, SettingsError
 from trimtab.models import scratch
@@ -200,6 +201,29 @@ def test_a_prompt_and_its_call_are_what_the_template_writes(name):
     result = {"role": "tool", "tool_call_id": asked["tool_calls"][0]["id"], "content": "Saved."}
     reply = chat_tokenizer.tokenizer.decode(chat_tokenizer.encode_reply(write_calls("", [call])))
     assert reply in shown(chat_tokenizer, [QUESTION, asked, result], [tool()])
+
+
+@every_family
+def test_results_are_shown_in_the_order_of_their_calls(name):
+    asked = calls_message("", [ToolCall("save", {"text": text}) for text in "ab"], 1)
+    results = [result_message(call, f"Saved {n}.") for n, call in enumerate(asked["tool_calls"])]
+    in_order, swapped = (
+        shown(tokenizer_of(name), [QUESTION, asked, *each], [tool()])
+        for each in (results, results[::-1])
+    )
+    assert swapped == in_order
+    assert swapped.index("Saved 0.") < swapped.index("Saved 1.")
+
+
+@pytest.mark.parametrize("name", ["mistral", "glm", "gemma2", "phi3"])
+@pytest.mark.parametrize("text", ["", "Wait."])
+def test_a_logged_call_with_reasoning_is_trained_as_the_next_prompt_shows_it(name, text):
+    asked = calls_message(text, [ToolCall("save", {})], 1) | {"reasoning_content": "Hm."}
+    chat = [QUESTION, asked, result_message(asked["tool_calls"][0], "Saved."), ["ai", "Done."]]
+    first, second = read_conversation(chat).turns
+    chat_tokenizer = tokenizer_of(name)
+    trained = chat_tokenizer.tokenizer.decode(chat_tokenizer.encode_reply(first.reply))
+    assert trained in shown(chat_tokenizer, second.messages, [tool()])
 
 
 @every_family

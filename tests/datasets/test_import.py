@@ -14,6 +14,7 @@ from trimtab.datasets.importers import import_logs, read_conversation
 from trimtab.datasets.records import MAX_CHARACTERS, RecordError
 from trimtab.datasets.storage import read_episodes
 from trimtab.episodes import turns_of
+from trimtab.serving.anthropic_messages import read_request
 from workspaces import call, call_here, make_workspace, read, refusal_here
 
 CALL = {"name": "weather", "arguments": '{"city": "Oslo"}'}
@@ -87,9 +88,14 @@ def test_tool_results_are_matched_to_their_calls_in_any_order():
         [asked, {"role": "assistant", "tool_calls": calls}, *results, answered]
     )
     assert [(each["name"], each["content"]) for each in episode.turns[1].messages[2:]] == [
-        ("b", "b"),
         ("a", "a"),
+        ("b", "b"),
     ]
+    calling = [asked, {"role": "assistant", "tool_calls": calls}]
+    with pytest.raises(RecordError, match="bad_tool_result: a call of 'a' has no result"):
+        read_conversation([*calling, results[0], answered])
+    for harmless in ([results[1], answered], [results[0]]):
+        assert read_conversation(calling + harmless).turns[0].train
 
 
 def with_calls(names, *after):
@@ -159,6 +165,7 @@ def test_arguments_are_found_or_the_record_is_refused(key):
         *(
             {"train": False},
             {"training": False},
+            {"trainable": False},
             {"loss_scale": 0},
             {"loss_mask": 0},
             {"masked": True},
@@ -219,17 +226,89 @@ def test_an_api_call_trains_only_on_its_own_response(tmp_path):
         api_call(*example, "A?", "Cut", "Go on.", answer="Bad.") | {"label": False},
         api_call(*example, "A?", "Cut", "Go on.", "Bad.", "Again.", answer="Good."),
         api_call(*example, "A?", "Cut", "Go on.", "Bad.", "Again.", answer="A retry."),
-        api_call("JSON?", '{"a":', answer=" 1}"),
     )
     assert [[(turn.reply, turn.train) for turn in each.turns] for each in episodes] == [
         [("Cut", False), ("Bad.", False), ("Good.", True)],
         [("A retry.", True)],
-        [('{"a": 1}', True)],
     ]
     assert [note.rpartition("because ")[2] for note in notes] == [
         "the log marks them so.",
         "they were cut off.",
     ]
+
+
+def test_a_last_reply_in_a_request_is_a_prefill_only_where_the_api_continues_it():
+    call = api_call("JSON?", '{"a":', answer=" 1}")
+    (turn,) = read_conversation(call).turns
+    assert (turn.messages[-1]["content"], turn.reply) == ('{"a":', " 1}")
+    anthropic = {"response": {"role": "assistant", "content": " 1}", "stop_reason": "end_turn"}}
+    vllm = {"request": call["request"] | {"continue_final_message": True}}
+    for api in (anthropic, vllm):
+        (turn,) = read_conversation(call | api).turns
+        assert (turn.messages[-1]["content"], turn.reply) == ("JSON?", '{"a": 1}')
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        *({"finish_reason": why} for why in ("MAX_TOKENS", "SAFETY", "FinishReason.RECITATION")),
+        *({"stop_reason": why} for why in ("pause_turn", "refusal")),
+        *({"stopReason": why} for why in ("max_tokens", "guardrail_intervened")),
+        {"done_reason": "length"},
+    ],
+    ids=str,
+)
+def test_a_reply_that_any_provider_cut_off_is_not_trained_on(ending):
+    question, answer = chat("?")["messages"]
+    for record in (
+        [question, answer | {"response_metadata": ending}],
+        {"messages": [question], "response": {"message": answer} | ending},
+        {"messages": [question], "response": {"message": answer, "generation_info": ending}},
+        {"prompt": "?", "completion": "Yes."} | ending,
+    ):
+        with pytest.raises(RecordError, match="truncated"):
+            read_conversation(record)
+
+
+def test_text_blocks_and_failed_results_give_the_prompt_that_the_model_server_gives():
+    blocks = [{"type": "text", "text": text} for text in ("One", "Two")]
+    use = {"type": "tool_use", "id": "x", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "x", "content": blocks, "is_error": True}
+    messages = [*chat(blocks, [blocks[0], use, blocks[1]])["messages"], *chat([result])["messages"]]
+    logged = read_conversation({"system": blocks, "messages": messages}).turns[1].messages
+    assert logged == read_request({"system": blocks, "messages": messages[:-1]}).messages
+    assert [each["content"] for each in logged] == ["One\nTwo"] * 3 + ["Error: One\nTwo"]
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        (chat("What is it?") | {"images": ["cat.jpg"]}, "bad_content"),
+        (chat("<video>What is it?") | {"video": "cat.mp4"}, "bad_content"),
+        ([{"role": "user", "content": "?", "images": ["AAAA"]}, ["ai", "A cat."]], "bad_content"),
+        (chat("?", [{"text": "Bad", "train": False}, {"text": "Good"}]), "nothing_to_train"),
+        (
+            [["user", "?"], {"role": "ai", "content": "A", "train_detail": [{"train": 0}]}],
+            "nothing",
+        ),
+        ({"request": {"input": "?", "prompt": {"id": "p"}}, "response": "A"}, "missing_history"),
+    ],
+)
+def test_a_record_that_cannot_be_trained_as_it_was_meant_is_refused(record, reason):
+    with pytest.raises(RecordError, match=reason):
+        read_conversation(record)
+
+
+def test_an_empty_list_of_images_and_a_containers_image_are_no_media():
+    record = chat("?") | {"images": [], "image": "python:3.12"}
+    assert read_conversation(record) == read_conversation(chat("?"))
+
+
+def test_an_apis_bookkeeping_is_not_named_among_the_ignored_fields(tmp_path):
+    call = api_call("?")
+    call["request"] |= {"model": "m", "temperature": 0.7, "stop": ["."]}
+    call["response"] |= {"created": 1, "object": "chat.completion", "usage": {"total_tokens": 2}}
+    assert with_notes(tmp_path, call)[1] == ["Ignored these fields of FILE: request.stop."]
 
 
 def test_a_session_id_joins_calls_that_share_no_history(tmp_path):
@@ -261,7 +340,7 @@ def test_show_prints_what_sft_trains_on_and_unlike_logs_of_a_task_pass_validatio
     words = ("import", "logs.jsonl", "--out", "demos.parquet", "--show", 2)
     shown = call_here(folder, *words).stdout
     assert "collect would reject line 1: failed" in shown
-    assert shown.count("=== Task") == 1
+    assert shown.count("=== Task") == shown.count("=== Task t, line 2\n") == 1
     assert "<|user|>0?<|end|>\n<|assistant|>⟦Yes.<|end|>⟧" in shown
     said = [
         call_here(folder, "stage", name).output for name in ("tasks", "collect", "validate_demos")

@@ -384,7 +384,7 @@ def test_results_with_ids_reach_their_calls_in_any_order(api):
     first, second = booking("Oslo")
     messages = [*api.messages([first]), *api.results(first.calls[::-1]), *api.reply(second)]
     results = read_conversation(api.request(messages)).turns[1].messages[-2:]
-    assert [(m["name"], m["content"]) for m in results] == [("book", "Done"), ("find", "3 hotels")]
+    assert [(m["name"], m["content"]) for m in results] == [("find", "3 hotels"), ("book", "Done")]
 
 
 def test_interleaved_conversations_stay_apart(tmp_path):

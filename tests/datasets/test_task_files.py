@@ -118,6 +118,9 @@ def loaded(path, content):
         ("q;tags\nx;a,b,c\ny;d,e,f\n", {"q": "x", "tags": "a,b,c"}, "^$"),
         ("q,a\n,kg\nx,1\ny,2\n", {"q": "", "a": "kg"}, "line 2, is the only record without q"),
         ("q,a\nx,1\ny,2\nTotal,3\n", {"q": "x", "a": "1"}, "line 4, .* starts with 'Total'"),
+        ("q,a\nx\ny,\n", {"q": "x", "a": ""}, "^1 of the rows .* fewer cells .*: line 2.$"),
+        ("q,a,\nx,1\n", {"q": "x", "a": "1"}, "^$"),
+        ("2+2,4\n3+3,6\n", {"2+2": "3+3", "4": "6"}, "is named 4. If the file has no header"),
         ("ID,Type\n1,x\n", {"id": "1", "Type": "x", "type": "x"}, "^$"),
     ],
 )

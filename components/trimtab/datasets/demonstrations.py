@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.chat.formats import TagFormat
 from trimtab.chat.prompts import PromptBuilder
 from trimtab.chat.tokenization import ChatTokenizer
-from trimtab.datasets.importers import Rejection, import_logs
+from trimtab.datasets.importers import Rejection, identity, import_logs
 from trimtab.episodes import Episode, Group, Row, StopReason, Task, Turn
 from trimtab.errors import DataError, EpisodeError
 from trimtab.rollout.groups import EpisodeCache, GroupRollouts
@@ -46,6 +47,8 @@ class Demonstrations:
 
     kept: list[Episode] = field(default_factory=list)
     rejected: Counter[str] = field(default_factory=Counter)
+    lines: list[int] = field(default_factory=list)
+    """For logs, the line of each kept episode."""
 
     def require_any(self, details: str = "") -> None:
         """Raises a DataError if no episode was kept, with a hint for the most common reason."""
@@ -161,19 +164,26 @@ class LogCollector:
         """
         reply_format = self.prompts.format
         is_react = self.settings.replies == "react" and isinstance(reply_format, TagFormat)
+        tags = TagFormat(self.prompts.settings.thinking) if is_react else None
         demos, rejections, unfit = Demonstrations(), list[Rejection](), list[str]()
-        for item in import_logs(
-            path, TagFormat(self.prompts.settings.thinking) if is_react else None, self.callback
-        ):
-            result = item if isinstance(item, Rejection) else self.prepare(*item)
-            if isinstance(result, Rejection):
-                rejections.append(result)
-                demos.rejected[result.reason] += 1
-            elif not isinstance(item, Rejection):
-                demos.kept.append(result)
-                unfit += unfit_replies(*item, result)
-            if len(demos.kept) == limit:
-                break
+        first_lines: dict[int, int] = {}
+        with closing(import_logs(path, tags, self.callback)) as items:
+            for item in items:
+                if isinstance(item, Rejection):
+                    rejections.append(item)
+                    continue
+                line, episode = item
+                if isinstance(prepared := self.prepare(line, episode), Rejection):
+                    rejections.append(prepared)
+                elif (first := first_lines.setdefault(identity(episode), line)) != line:
+                    rejections.append(Rejection(line, "duplicate", f"of line {first}"))
+                else:
+                    demos.kept.append(prepared)
+                    demos.lines.append(line)
+                    unfit += unfit_replies(line, episode, prepared)
+                if len(demos.kept) == limit:
+                    break
+        demos.rejected.update(each.reason for each in rejections)
         if not may_be_empty:
             demos.require_any(
                 f" The first rejected record: {path}, {rejections[0]}" if rejections else ""

@@ -16,6 +16,7 @@ from trimtab.errors import DataError
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 60
 _COLUMN_NAME = re.compile(r"[^\W\d][\w./()%#-]*( [\w./()%#-]+){0,3}")
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,(?!\d{3}$)\d+|-?0,\d+")
 
 NOT_UTF8 = "not_utf8: it holds bytes that are no UTF-8 text"
@@ -40,7 +41,7 @@ def read_rows(
         lines: The lines of the file.
         head: The start of the file, in which the delimiter and the header are found.
         path: The file's path, for messages.
-        callback: Is told about any rows that are skipped.
+        callback: Is told about any rows that are skipped or short.
     """
     named = re.match(r"\s*sep=(.)\n", head)  # Excel names the delimiter this way.
     layouts = (_find_header(head, each) for each in (named[1] if named else _DELIMITERS))
@@ -50,17 +51,28 @@ def read_rows(
     if any(count > 1 for name, count in Counter(map(str.lower, names)).items() if name):
         raise DataError(f"{path}: two columns have the same name. Is the first row the header?")
     rows = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=is_spaced, strict=True)
-    line, skipped = 1, []
+    if number := next(filter(_NUMBER.fullmatch, names), None):
+        callback.on_message(
+            f"A column of {path} is named {number}. If the file has no header, add one, since "
+            "its first row is read as the header."
+        )
+    line, skipped, short, last_column = 1, [], [], max(_filled(names), default=0)
     try:
         for index, cells in enumerate(rows):
             is_header = [cell.strip() for cell in cells] == names
             if index > layout.header_row and _filled(cells) and not is_header:
+                short += [line] * (len(cells) <= last_column)
                 yield line, _row(names, cells, layout.delimiter)
             elif index != layout.header_row and _has_text(cells):
                 skipped.append(line)
             line = rows.line_num + 1
     except csv.Error as error:
         raise DataError(f"{path}, line {line}: {error}. Are its quotes paired?") from error
+    if short:
+        callback.on_message(
+            f"{len(short)} of the rows of {path} have fewer cells than its header, and the missing "
+            f"ones count as empty: line {', '.join(map(str, short[:10]))}."
+        )
     if skipped:
         callback.on_message(
             f"The header of {path} is {', '.join(filter(None, names)):.200}. Skipped the titles "

@@ -47,6 +47,15 @@ def load_tasks(env: Environment, callback: Callback = NO_CALLBACK) -> Iterable[T
     return list(checked) if isinstance(tasks, Sequence) else checked
 
 
+def describe_task_files(env: Environment, callback: Callback) -> None:
+    """Tells `callback` what a run would say of the `env.tasks` files, and the fields of each."""
+    files = env.settings.task_files()
+    _read_files(env, files, callback)
+    for path in files.values():
+        names = ", ".join(map(repr, next(read_records(path.expanduser())).read()))
+        callback.on_message(f"The first task of {path} has the fields {names:.300}.")
+
+
 def _check_tasks(tasks: Iterable[Task], name: str) -> Iterator[Task]:
     with wrap_errors(f"{name} cannot list its tasks"):
         for task in tasks:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from trimtab.callbacks import MessageList
 from trimtab.chat.formats import ReplyFormat, write_action
 from trimtab.datasets.settings import TaskSettings
-from trimtab.datasets.tasks import load_tasks, split_tasks
+from trimtab.datasets.tasks import describe_task_files, load_tasks, split_tasks
 from trimtab.envs.contract import Environment, temporary_env
 from trimtab.episodes import Episode, Group, StopReason, Task, ToolCall, episodes_of
 from trimtab.errors import DataError, SettingsError, TrimtabError
@@ -114,6 +115,7 @@ class Checker:
         with temporary_env(self.make_env) as env:
             first = list(islice(load_tasks(env), _TASKS_COMPARED))
             has_own_tasks = not env.settings.tasks
+            describe_task_files(env, notes := MessageList())
         if not first:
             raise DataError("There is no task.")
         known: dict[str, Task] = {}
@@ -129,7 +131,7 @@ class Checker:
                 "Another process gets other tasks, or another order. Seed the task generator."
             )
         self._sample_tasks = list(known.values())[: self.count]
-        return f"the first {len(first)} are fixed, and can be stored"
+        return f"the first {len(first)} are fixed, and can be stored{notes}"
 
     def _ids_in_another_process(self) -> object:
         pool = WorkerPool(EnvRunnerFactory(self.make_env), self.workers)

@@ -34,13 +34,15 @@ _TASK_FIXES = (
 )
 _LOG_FIXES = (
     "Logged tool calls could lose their arguments or get each other's results, and marks such as "
-    "`label: false` were ignored."
+    "`label: false` were ignored. Some cut-off replies were trained on, and a message's text "
+    "blocks were joined without a line break."
 )
 _GRADING_FIXES = "The maths and SQL environments misgraded some numbers, percentages and units."
 _CHAT_FIXES = (
     "Text that spelled a control token became that token, some chat templates lost the system "
     "message, the end of a turn or a second call, or showed the day's date, and a tool call that "
-    "was broken or cut off could count as valid."
+    "was broken or cut off could count as valid. Results that came in another order than their "
+    "calls seemed swapped, and a reply with a call lost the white space after its reasoning."
 )
 
 # To raise a stage's version, append a sentence to its `fixes`.

@@ -1,11 +1,13 @@
 """`trimtab check-env`."""
 
 from collections.abc import Iterable
+from itertools import zip_longest
 from pathlib import Path
 
 from rich.console import Console
 
 from trimtab.build import Builder
+from trimtab.callbacks import MessageList
 from trimtab.envs.agent import AgentSettings
 from trimtab.envs.checker import Check, Checker
 from trimtab.episodes import episodes_of
@@ -82,14 +84,15 @@ def _show_trained_text(build: Builder, count: int) -> None:
 
     # A few more, since `collect` may reject some of an expert's episodes.
     dry_run = DryRun(build, count + _SPARE_EPISODES)
-    if demonstrations := dry_run.demonstrations():
-        episodes = demonstrations.kept
-        print(f"\nThe first demonstrations from collect.source: {build.settings.collect.source}.")
+    if demonstrations := dry_run.demonstrations(notes := MessageList()):
+        episodes, lines = demonstrations.kept, demonstrations.lines
+        source = build.settings.collect.source
+        print(f"\nThe first demonstrations from collect.source: {source}.{notes}")
     else:
-        episodes = dry_run.scripted_episodes()
+        episodes, lines = dry_run.scripted_episodes(), []
         print("\nThe prompts are those of training. Random replies stand in for the model's.")
-    for episode in episodes[:count]:
-        print(f"\n{trained_text(dry_run.chat_tokenizer, episode, Console().is_terminal)}")
+    for episode, line in zip_longest(episodes[:count], lines[:count]):
+        print(f"\n{trained_text(dry_run.chat_tokenizer, episode, Console().is_terminal, line)}")
 
 
 def _settings_for(name: str | None, workspace: Workspace) -> Settings:

@@ -91,7 +91,7 @@ def _show(collector: "LogCollector", line: int, episode: Episode) -> None:
         print(f"With this workspace's settings, collect would reject {prepared}\n")
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        print(trained_text(collector.chat_tokenizer, prepared, colour))
+        print(trained_text(collector.chat_tokenizer, prepared, colour, line))
         for unfit in unfit_replies(line, episode, prepared):
             print(f"Not trained on: {unfit}")
         print()

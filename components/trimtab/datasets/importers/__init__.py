@@ -4,10 +4,12 @@
 conversation, and `turns` builds the turns.
 """
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +25,13 @@ from trimtab.episodes import Episode, StopReason, Turn
 from trimtab.utils.hashing import derive_seed, digest
 
 _MAX_NAMED_FIELDS = 60
+# Inside a request, a response or a message, these say nothing about what is trained.
+_BOOKKEEPING = re.compile(
+    r".+\.(id|index|object|created|\w+_at|model(_name|_provider)?|\w*usage\w*|\w+_(count|duration)"
+    r"|system_fingerprint|service_tier|billing|signature|encrypted_content|(top_)?logprobs"
+    r"|(prompt_)?cache_\w+|stream(_options)?|store|user|temperature|top_[kp]|\w+_penalty|seed"
+    r"|max_\w*tokens|stop_sequence)|response\.(parallel_tool_calls|tool_choice|text|truncation)"
+)
 _WHY_UNTRAINED = {MARKED: "the log marks them so", TRUNCATED: "they were cut off"}
 
 # The records of one conversation, each with its line.
@@ -48,19 +57,29 @@ class Rejection:
 
 def import_logs(
     path: Path, tags: TagFormat | None, callback: Callback = NO_CALLBACK
-) -> Iterator[tuple[int, Episode] | Rejection]:
+) -> Generator[tuple[int, Episode] | Rejection, None, None]:
     """Yields `(line, episode)` for each usable conversation, and a Rejection for other records.
 
     Args:
         path: A log file, or a Parquet file that `write_episodes` wrote.
         tags: As in `read_conversation`.
         callback: Is told at the end which fields were ignored, and which replies are not trained.
+            If the generator is closed early, it is told this of the records so far.
     """
     if is_episode_file(path):
         yield from enumerate(read_episodes(path), start=1)
         return
-    first_lines: dict[int, int] = {}
     notes = _Notes()
+    with suppress(GeneratorExit):
+        yield from _import_episodes(path, tags, notes, callback)
+    for note in notes.sentences(path):
+        callback.on_message(note)
+
+
+def _import_episodes(
+    path: Path, tags: TagFormat | None, notes: "_Notes", callback: Callback
+) -> Iterator[tuple[int, Episode] | Rejection]:
+    first_lines: dict[int, int] = {}
     for lines in _read_conversations(path, callback):
         if isinstance(lines, Rejection):
             yield lines
@@ -79,7 +98,9 @@ def import_logs(
         try:
             records = [record for _, record in usable]
             episode = _build_episode(records, turns, [record for _, record in lines], tags)
-            if (key := _identity(episode)) in first_lines:
+            # Twins with different outcomes both stay, since the filters may keep only one.
+            key = derive_seed(identity(episode), episode.success, episode.score)
+            if key in first_lines:
                 raise RecordError(f"duplicate: of line {first_lines[key]}")
         except RecordError as error:
             yield from (Rejection.of(line, error) for line, _ in usable)
@@ -87,8 +108,6 @@ def import_logs(
         first_lines[key] = usable[0][0]
         notes.add(records)
         yield usable[0][0], episode
-    for note in notes.sentences(path):
-        callback.on_message(note)
 
 
 def read_conversation(record: Any, tags: TagFormat | None = None) -> Episode:
@@ -170,7 +189,7 @@ def _why_nothing_is_trained(records: Sequence[LoggedRecord], needs_react: bool) 
     return "nothing_to_train: it has no assistant's reply to a user that counts for the loss"
 
 
-def _identity(episode: Episode) -> int:
+def identity(episode: Episode) -> int:
     """Returns a hash that is equal for episodes that would train the same."""
     last = episode.turns[-1]
     turns = [(turn.observation, turn.reply, turn.train) for turn in episode.turns]
@@ -189,7 +208,7 @@ class _Notes:
     def add(self, records: Sequence[LoggedRecord]) -> None:
         for record in records:
             if len(self.ignored) <= _MAX_NAMED_FIELDS:
-                self.ignored |= record.ignored
+                self.ignored.update(filterfalse(_BOOKKEEPING.fullmatch, record.ignored))
             self.untrained.update(reply.untrained for reply in record.replies)
         has_score = any(record.score is not None for record in records)
         has_success = any(record.success is not None for record in records)

@@ -7,6 +7,7 @@ from typing import Any
 from trimtab.datasets.importers.fields import Fields, as_list, decode_json, is_empty
 from trimtab.datasets.importers.messages import (
     MARKED,
+    STOP_FIELDS,
     TRUNCATED,
     LoggedMessage,
     is_cut_off,
@@ -14,6 +15,7 @@ from trimtab.datasets.importers.messages import (
     join_reply,
     read_messages,
     read_text,
+    refuse_media,
 )
 from trimtab.datasets.records import RecordError
 
@@ -23,6 +25,7 @@ _REQUESTS = ("request", "request_body", "inputs")
 _RESPONSES = ("response", "response_body", "completion", "outputs")
 _RESPONSE_MARKS = ("choices", "generations", "object", "role", "lc")
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
+_MEDIA = ("image", "video", "audio")
 _SESSIONS = ("episode_id", "session_id", "conversation_id", "thread_id")
 
 
@@ -66,6 +69,9 @@ def read_record(given: Any) -> LoggedRecord:
         _read_alpaca(fields, record)
     else:
         _read_chat(fields, record)
+    # A field such as `image` may also name a container, so it counts only with its placeholder.
+    texts = [each.text for each in record.chat]
+    refuse_media(fields, *(name for name in _MEDIA if any(f"<{name}>" in text for text in texts)))
     record.task_id = fields.take_id("task_id")
     record.success, record.score = (
         fields.take_flag("success"),
@@ -90,6 +96,8 @@ def _read_alpaca(fields: Fields, record: LoggedRecord) -> None:
 
 def _read_chat(fields: Fields, record: LoggedRecord) -> None:
     request = _find_request(fields)
+    if isinstance(stored := request.peek("prompt"), dict) and "id" in stored:
+        raise RecordError(f"missing_history: the server kept its prompt {stored['id']!r:.60}")
     names = _RESPONSES if _has_messages(fields) else (*_RESPONSES, "output")
     record.chat = read_messages(_take_messages(request), request)
     _read_setup(request, record)
@@ -102,7 +110,9 @@ def _read_chat(fields: Fields, record: LoggedRecord) -> None:
         if request.take("conversation"):
             raise RecordError("missing_history: the server kept its earlier messages")
         record.session = fields.take_id(*_SESSIONS)
-        _add_response(fields.take(*names), fields, record)
+        _add_response(fields.take(*names), request, fields, record)
+        if is_cut_off(fields, STOP_FIELDS):
+            record.chat[-1].untrained = TRUNCATED
 
 
 def _find_request(fields: Fields) -> Fields:
@@ -178,7 +188,7 @@ def _read_tool(tool: Fields) -> dict[str, Any]:
     return {"type": "function", "function": given | function.take_rest()}
 
 
-def _add_response(given: Any, fields: Fields, record: LoggedRecord) -> None:
+def _add_response(given: Any, request: Fields, fields: Fields, record: LoggedRecord) -> None:
     """Appends the messages of an API call's response to those of its request."""
     if is_empty(given):
         raise RecordError("failed_call: it has a request but no response")
@@ -187,8 +197,12 @@ def _add_response(given: Any, fields: Fields, record: LoggedRecord) -> None:
             given = decode_json(given)
     if _is_stream(given):
         raise RecordError("streamed_response: log the finished response instead of its chunks")
+    # Anthropic's API continues a last reply in the request, and vLLM does if it is asked to.
+    is_continued = request.take_flag("continue_final_message")
     if isinstance(given, dict):
-        added = _read_response(_open_body(given, "response", fields), record)
+        response = _open_body(given, "response", fields)
+        is_continued = is_continued or _is_anthropic(response)
+        added = _read_response(response, record)
     else:
         added = read_messages(_messages_or_text(given, "assistant"), fields)
     if not added:
@@ -196,13 +210,17 @@ def _add_response(given: Any, fields: Fields, record: LoggedRecord) -> None:
     if all(each.role == "assistant" for each in added):
         while len(added) > 1:
             join_reply(added[0], added.pop(1))
-    if record.chat and record.chat[-1].role == added[0].role == "assistant":  # A prefill.
+    if is_continued and record.chat and record.chat[-1].role == added[0].role == "assistant":
         join_reply(record.chat[-1], added[0], separator="")
         added[0] = record.chat.pop()
     if not record.chat:
         raise RecordError("no_messages: its request holds nothing to reply to")
     record.request_length = len(record.chat)
     record.chat += added
+
+
+def _is_anthropic(response: Fields) -> bool:
+    return response.peek("role") == "assistant" and bool(response.peek("stop_reason"))
 
 
 def _is_stream(response: Any) -> bool:

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
-from trimtab.chat.tool_calls import as_call, read_calls
+from trimtab.chat.tool_calls import as_call, as_error, read_calls
 from trimtab.datasets.importers.fields import Fields, as_flag, as_list, decode_json, is_empty
 from trimtab.datasets.records import RecordError
 from trimtab.episodes import ToolCall
@@ -28,9 +28,17 @@ _CONTENT_PART = re.compile(r"(\w+_)?(text|image|image_url|audio|video|file|docum
 # Each of these is false or 0 on what is not to be trained on. `masked` means the opposite.
 _TRAIN_FLAGS = (
     *("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask"),
-    *("train", "training", "label", "kto_tag"),
+    *("train", "training", "trainable", "label", "kto_tag"),
 )
-_CUT_OFF = ("length", "max_tokens", "model_context_window_exceeded", "content_filter", "incomplete")
+STOP_FIELDS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
+# Providers give these reasons for a reply that met a limit, met a filter, or broke off.
+_CUT_OFF = (
+    *("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"),
+    *("content_filter", "content_filtered", "guardrail_intervened", "refusal", "safety"),
+    *("recitation", "blocklist", "prohibited_content", "spii", "language"),
+    *("incomplete", "in_progress", "pause_turn", "abort", "cancelled", "failed", "error"),
+    *("timeout", "malformed_function_call", "malformed_tool_use", "malformed_model_output"),
+)
 _THINK = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _EXACT_THINK = re.compile(r"<think>\n(.+?)\n</think>\n\n(.*)", re.DOTALL)
 
@@ -66,7 +74,7 @@ def read_messages(given: list[Any], record: Fields) -> list[LoggedMessage]:
     return chat
 
 
-def join_reply(reply: LoggedMessage, piece: LoggedMessage, separator: str = "\n\n") -> None:
+def join_reply(reply: LoggedMessage, piece: LoggedMessage, separator: str = "\n") -> None:
     """Appends a piece to a reply, in place."""
     reply.text = separator.join(filter(None, [reply.text, piece.text]))
     reply.reasoning = separator.join(filter(None, [reply.reasoning, piece.reasoning]))
@@ -89,18 +97,27 @@ def _take_mark(fields: Fields, name: str) -> bool | None:
     return None if is_amount or as_flag(value) is None else fields.take_flag(name)
 
 
-def is_cut_off(fields: Fields) -> bool:
-    """Says whether a response was stopped before the model ended it."""
-    reasons = [fields.take(name) for name in ("finish_reason", "stop_reason", "status")]
-    return any(reason in _CUT_OFF for reason in reasons)
+def is_cut_off(fields: Fields, names: Sequence[str] = (*STOP_FIELDS, "status")) -> bool:
+    """Says whether a response was stopped before the model ended it, here or in its metadata."""
+    nested = ("response_metadata", "generation_info")  # These are LangChain's.
+    holders = [fields, *(Fields(fields.take(name) or {}, name, fields) for name in nested)]
+    reasons = [str(holder.take(name)).lower() for holder in holders for name in names]
+    return any(reason.removeprefix("finishreason.") in _CUT_OFF for reason in reasons)
+
+
+def refuse_media(fields: Fields, *names: str) -> None:
+    """Raises a RecordError if a record or a message has images or the like beside its text."""
+    for name in ("images", "videos", "audios", *names):
+        if not is_empty(given := fields.take(name)) and given != "[]":
+            raise RecordError(f"bad_content: it has {name}, and only text can be trained on")
 
 
 def read_text(content: Any) -> str:
-    """Reads content that may hold nothing but text, as a string or in parts."""
+    """Reads content that may hold nothing but text. Parts are joined as the model server does."""
     if isinstance(content, list):
         parts = [Fields(part).peek("text") if isinstance(part, dict) else part for part in content]
         if all(isinstance(part, str) for part in parts):
-            return "".join(map(str, parts))
+            return "\n".join(map(str, parts))
     if isinstance(content, list | dict):
         raise RecordError("bad_content: a message holds something other than text")
     return "" if content is None else str(content)
@@ -131,6 +148,7 @@ def _read_message(fields: Fields) -> Iterator[LoggedMessage]:
     name = str(fields.take("role", "from") or kind).strip().lower().removesuffix("messagechunk")
     if (role := _ROLES.get(name)) is None:
         raise RecordError(f"unknown_role: '{name[:40]}'")
+    refuse_media(fields, "audio")
     if role == "tool":
         yield _read_result(fields.take("content", "value", "output"), fields)
     elif role in ("system", "user"):
@@ -170,6 +188,7 @@ def _read_result(content: Any, fields: Fields) -> LoggedMessage:
     has_parts = isinstance(content, list) and any(map(_is_content_part, content))
     is_text = has_parts or isinstance(content, str)
     text = read_text(content) if is_text else json.dumps(content, ensure_ascii=False)
+    text = as_error(text) if fields.take_flag("is_error") else text
     call_id = fields.take_id("tool_call_id", "tool_use_id", "call_id")
     return LoggedMessage("tool", text, call_id=call_id, tool=fields.take_id("name", "tool_name"))
 
@@ -191,9 +210,11 @@ def _read_reply(role: str, fields: Fields) -> LoggedMessage:
         _add_call_row(reply, _take_content(fields, "function_call"), fields)
     else:
         _add_assistant_message(reply, fields)
-    metadata = Fields(fields.take("response_metadata") or {}, "response_metadata", fields)
-    is_truncated = is_cut_off(fields) | is_cut_off(metadata)
-    reply.untrained = MARKED if is_marked_bad(fields) else TRUNCATED if is_truncated else ""
+    if is_cut_off(fields):
+        reply.untrained = TRUNCATED
+    spans = fields.take_list("train_detail", "training_detail")  # Axolotl marks parts of a text.
+    if any(map(is_marked_bad, [fields, *map(Fields, spans)])):
+        reply.untrained = MARKED
     for name in ("loss", "weight"):  # These have no other meaning, so a mistyped one is refused.
         if isinstance(fields.peek(name), str):
             fields.take_flag(name)
@@ -203,8 +224,7 @@ def _read_reply(role: str, fields: Fields) -> LoggedMessage:
 def _take_reasoning(fields: Fields) -> str:
     """Reads a reasoning item or part, which holds the text itself or only a summary of it."""
     given = fields.take("thinking", "reasoning", "text", "content", "summary")
-    paragraphs = given if isinstance(given, list) else [given or ""]
-    return "\n\n".join(read_text([paragraph]) for paragraph in paragraphs)
+    return read_text(given if isinstance(given, list) else [given or ""])
 
 
 def _add_call_row(reply: LoggedMessage, content: Any, fields: Fields) -> None:
@@ -246,17 +266,21 @@ def _add_assistant_message(reply: LoggedMessage, fields: Fields) -> None:
 
 
 def _add_parts(reply: LoggedMessage, parts: list[Any], message: Fields) -> None:
+    texts = []
     for given in parts:
         part = Fields({"text": given} if isinstance(given, str) else given, "content", message)
         kind = part.take("type")
+        if is_marked_bad(part):  # A reply is trained on whole or not at all.
+            reply.untrained = MARKED
         if kind in _CALL_PARTS:
             reply.calls.append(_read_call(part))
         elif kind in _REASONING_PARTS:
             join_reply(reply, LoggedMessage("assistant", reasoning=_take_reasoning(part)))
         elif isinstance(text := part.take("text", "refusal"), str):
-            reply.text += text
+            texts.append(text)
         elif kind != "redacted_thinking":
             raise RecordError(f"bad_content: a reply holds a part of the type {kind!r:.40}")
+    reply.text = read_text(texts)
 
 
 def _take_calls_from_text(reply: LoggedMessage) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from trimtab.chat.conversations import order_results
 from trimtab.chat.formats import TagFormat, ToolFormat
 from trimtab.chat.markup import read_react
 from trimtab.chat.tool_calls import calls_message, result_message, write_calls
@@ -37,16 +38,22 @@ def _whole_chat(record: LoggedRecord) -> list[LoggedMessage]:
 def build_turns(record: LoggedRecord, tags: TagFormat | None) -> Iterator[Turn]:
     """Yields a turn for each of the record's own replies that follows a user's message."""
     messages: list[Message] = []
-    open_calls: list[_OpenCall] = []
+    calls, open_calls = list[_OpenCall](), list[_OpenCall]()
     own_replies = set(map(id, record.replies))
     observation, has_user = "", False
     for is_reply, run in groupby(_whole_chat(record), lambda each: each.role == "assistant"):
         if not is_reply:
             added = _convert_inputs(list(run), open_calls)
+            added = order_results([*messages[-1:], *added])[-len(added) :]
             messages += added
             observation = "\n".join(each["content"] for each in added if each["role"] != "system")
             has_user = has_user or any(each["role"] == "user" for each in added)
             continue
+        if open_calls != calls[len(calls) - len(open_calls) :]:
+            raise RecordError(
+                f"bad_tool_result: a call of {open_calls[0][1]['function']['name']!r:.40} has no "
+                "result, so that of a later call would be read as its own"
+            )
         for logged in run:
             reply, message, actions = _convert_reply(logged, tags, len(messages))
             if has_user and id(logged) in own_replies:
@@ -63,7 +70,8 @@ def build_turns(record: LoggedRecord, tags: TagFormat | None) -> Iterator[Turn]:
                     invalid_reason="" if actions else _why_invalid(reply, tags),
                 )
             ids = (call_id for call_id, _ in logged.calls)
-            open_calls = list(zip(ids, message.get("tool_calls", ()), strict=True))
+            calls = list(zip(ids, message.get("tool_calls", ()), strict=True))
+            open_calls = calls.copy()
             messages.append(message)
             observation = ""
 
@@ -80,7 +88,8 @@ def _convert_reply(
         parsed = tags.parse(text)
         return text, calls_message(text, (), position), parsed.actions if parsed.well_formed else ()
     actions = tuple(map(str, calls)) or tuple(filter(None, [logged.text.strip()]))
-    return write_calls(text, calls), calls_message(text, calls, position), () if tags else actions
+    message = calls_message(text if logged.text else text.rstrip(), calls, position)
+    return write_calls(text, calls), message, () if tags else actions
 
 
 def _why_invalid(reply: str, tags: TagFormat | None) -> str:
