@@ -49,11 +49,12 @@ def parcels(folder, agent, **sections):
     logs = [PROGRAM["conversation"](task, lambda m, g=g: g[len(m) // 2]) for task, g in guesses]
     write_jsonl(folder / "logs.jsonl", [{"messages": each} for each in logs])
     words = ["Van for ", "Door for ", *PROGRAM["RIGHT"]]
+    shape = {"layers": 2, "width": 64, "heads": 2, "tokens": words}
     rl = {"iterations": 14, "learning_rate": 3e-4, "groups": 8, "group_size": 8}
     rl |= {"minibatch_rows": 32, "passes": 4, "entropy_coef": 0.02, "filter": {"name": "none"}}
     rl |= {"loss": {"clip_low": 0.2, "clip_high": 0.2}}
     settings = {
-        "model": {"name": "scratch", "scratch": {"layers": 2, "width": 64, "tokens": words}},
+        "model": {"name": "scratch", "scratch": shape},
         "env": {"name": "agent", "check": "program.py:check", "tasks": "tasks.jsonl", **agent},
         "prompt": {},
         "rollout": {"max_reply_tokens": 4},
@@ -108,7 +109,7 @@ def test_a_command_learns(tmp_path):
 @pytest.mark.parametrize(
     ("section", "values"),
     [
-        ("rl", {"processes": 2}),
+        ("rl", {"processes": 2, "engine": "deepspeed"}),
         ("rl", {"max_staleness": 1}),
         pytest.param(
             "sampler",
