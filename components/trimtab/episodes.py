@@ -136,6 +136,8 @@ class Episode:
     error: str | None = None
     reward_parts: Mapping[str, float] = field(default_factory=dict)
     """The unweighted sum of each named reward. The turns hold the weighted rewards."""
+    ending: str = field(default="", compare=False)
+    """For people to read: the environment's last observation, or the agent's result."""
 
     @property
     def is_error(self) -> bool:

@@ -131,7 +131,7 @@ def test_a_forwarded_model_is_not_trained_and_never_sees_the_episodes_key(build,
 )
 def test_a_result_is_read_as_rewards(build, value, success, parts):
     episode = play(build, "returns", value=value)
-    assert (episode.success, episode.reward_parts) == (success, parts)
+    assert (episode.success, episode.reward_parts, episode.ending) == (success, parts, repr(value))
 
 
 @pytest.mark.parametrize("value", ["no", None, {"style": 2}, {"success": "false"}, {"success": 2}])

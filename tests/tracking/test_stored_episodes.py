@@ -238,6 +238,16 @@ def test_the_command_lists_and_shows(folder):
     assert "[reply] \\x1b[2J[bold]" in call_here(folder, "episodes", "--show").stdout
 
 
+def test_a_transcript_shows_what_followed_the_last_reply(tmp_path):
+    episode = play(LOOK, LOOK, LOOK, MISS)
+    write_stored(tmp_path / "reports/episodes.jsonl", [store(episode)])
+    assert (
+        '[ended with] {"error": "no such order"}'
+        in call_here(tmp_path, "episodes", "--show").stdout
+    )
+    assert store(episode, with_text=False).ending == ""
+
+
 def test_the_command_says_what_is_missing(folder):
     assert "Did you mean 'sft'?" in refusal_here(folder, "episodes", "--model", "stf")
     assert "no task 'nope'" in refusal_here(folder, "episodes", "--task", "nope")

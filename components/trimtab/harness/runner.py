@@ -67,6 +67,8 @@ class Verdict:
 
     success: bool
     rewards: Mapping[str, float]
+    result: str
+    """The agent's result, as a short text."""
     from_functions: RewardsByName = field(default_factory=dict)
 
 
@@ -155,10 +157,11 @@ class AgentRunner:
             elif self._settings.command:
                 value = json.loads(value or "null")
             success, rewards = self._read_rewards(value)
+            verdict = Verdict(success, rewards, _shorten(repr(self._result)))
             if episode is None:
-                return Verdict(success, rewards)
+                return verdict
             episode = replace(episode, success=success, score=sum(rewards.values()))
-            return Verdict(success, rewards, call_functions(self._rewards, task, episode))
+            return replace(verdict, from_functions=call_functions(self._rewards, task, episode))
         except (Exception, SystemExit) as error:
             cause = _shorten(plugins.describe(error))
             check = self._settings.check or "without env.check, the result is the reward"

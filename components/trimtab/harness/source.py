@@ -205,7 +205,8 @@ class _Rollout:
         for name, reward in self._rewards.items():
             if not (reward.function or reward.judge or name in verdict.rewards):
                 self._notify(f"rewards.{name} has a weight, but a check gave no such reward.")
-        episode = replace(episode, success=verdict.success, score=sum(verdict.rewards.values()))
+        score = sum(verdict.rewards.values())
+        episode = replace(episode, success=verdict.success, score=score, ending=verdict.result)
         rewards = {name: [value] for name, value in verdict.rewards.items()}
         if not episode.turns:
             return episode

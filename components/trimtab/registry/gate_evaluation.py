@@ -23,6 +23,7 @@ from trimtab.tracking.store import Store
 from trimtab.utils.hashing import derive_seed, digest
 
 _REGRESSION_EPISODES = 5
+_SEQUENTIAL_DRAWS = 8  # A draw generates all earlier ones too, so their number is bounded.
 
 
 class GateEvaluation:
@@ -60,7 +61,9 @@ class GateEvaluation:
         """Returns the challenger's own held-out tasks, up to the budget."""
         settings, demos = self._settings, self._context.workspace.demos
         draw = int(self._challenger) - 1
+        draw = draw if settings.promotion.tasks else draw % _SEQUENTIAL_DRAWS
         count = task_budget(settings.promotion, settings.tasks.test)
+        self._context.callback.on_message(f"Drawing up to {count:,} held-out tasks.")
         with temporary_env(self._context.build.make_env) as env:
             tasks = extra_held_out_tasks(env, settings.tasks, "test", draw, count)
         # Validation keeps only the listed test tasks out of imported demonstrations.

@@ -22,6 +22,7 @@ from trimtab.utils.hashing import derive_seed, digest
 EpisodeGenerator = Generator[EnvCall | ActorRequest, Any, Episode]
 """The caller sends it the result of whatever it yields, or throws an EpisodeError into it."""
 
+_MAX_ENDING_CHARACTERS = 2000  # No prompt limit has applied to the last observation.
 _NO_OBSERVATION = PromptObservation("")
 _NO_STEP = Step(Observation(""))
 
@@ -182,4 +183,5 @@ def _to_episode(state: EpisodeState, stop_reason: StopReason, error: str | None 
     if stop_reason is StopReason.VOID:
         turns = tuple(replace(turn, train=False) for turn in turns)
     score = sum(turn.reward for turn in turns) if last.score is None else last.score
-    return Episode(state.task.id, turns, stop_reason, last.success, score, error)
+    ending = "" if error else state.observation.text[:_MAX_ENDING_CHARACTERS]
+    return Episode(state.task.id, turns, stop_reason, last.success, score, error, ending=ending)

@@ -89,6 +89,7 @@ async function showEpisode(entry) {
     element("p", "muted", `${factsOf(entry)} · ${entry.stop} `, ...causeTags(entry)),
     note && element("p", "muted", note),
     ...turns.map(showTurn),
+    Boolean(episode?.ending) && message("ended with", episode.ending),
     episode?.error && message("error", episode.error, "failed"),
   );
 }

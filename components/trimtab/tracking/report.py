@@ -173,7 +173,7 @@ def _transcript(episode: StoredEpisode) -> dict[str, Any]:
         | {"messages": [(each["role"], text_with_calls(each)) for each in messages]}
         for turn, messages in zip(episode.turns, new_messages(episode), strict=True)
     ]
-    return {"turns": turns, "error": episode.error}
+    return {"turns": turns, "ending": episode.ending, "error": episode.error}
 
 
 def _compress(episodes: Sequence[StoredEpisode]) -> list[str]:

@@ -22,6 +22,7 @@ MODELS = ("base", "sft", "rl")
 
 _TEXT_FIELDS: dict[str, Any] = {
     "error": True,
+    "ending": True,
     "causes": {"__all__": {"example"}},
     "turns": {
         "__all__": {
@@ -72,6 +73,8 @@ class StoredEpisode(BaseModel):
     """Each named reward, before its weight."""
     stop_reason: str
     error: str | None = None
+    ending: str = ""
+    """The environment's last observation, or the agent's result."""
     causes: list[Cause]
     turns: list[StoredTurn]
 
@@ -138,6 +141,7 @@ def to_stored(
                 rewards=dict(episode.reward_parts),
                 stop_reason=episode.stop_reason.value,
                 error=episode.error,
+                ending=episode.ending,
                 causes=find_causes(episode, calls),
                 turns=list(_stored_turns(episode, calls)),
             )

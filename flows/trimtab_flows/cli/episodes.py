@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from trimtab.errors import DataError, SettingsError
-from trimtab.tracking.causes import CauseKind
+from trimtab.tracking.causes import CUT_REPLIES, CauseKind
 from trimtab.tracking.group_samples import read_sample
 from trimtab.tracking.stored_episodes import MODELS, StoredEpisode, StoredTurn, read_stored
 from trimtab.tracking.transcripts import new_messages, text_with_calls
@@ -36,7 +36,9 @@ def main(
         stored = _test_episodes(workspace, model or "rl")
     else:
         stored = _training_episodes(workspace, iteration)
-    _require_known("task", task, [each.task_id for each in stored])
+    if task is not None and all(each.task_id != task for each in stored):
+        hint = " For a training task, add --iteration." if iteration is None else ""
+        raise SettingsError(f"The stored episodes have no task '{task}'.{hint}")
     _require_known("task type", task_type, [each.task_type for each in stored if each.task_type])
     found = [str(each) for episode in stored for each in episode.causes]
     _require_known("cause", cause, [*get_args(CauseKind), *found])
@@ -89,7 +91,7 @@ def _training_episodes(workspace: Workspace, iteration: int) -> list[StoredEpiso
 def _require_known(what: str, name: str | None, known: Sequence[str]) -> None:
     if name is not None and name not in known:
         choices = list(dict.fromkeys(known))
-        hint = f" {suggest(name, choices[:1000])}" if choices and what != "task" else ""
+        hint = f" {suggest(name, choices[:1000])}" if choices else ""
         raise SettingsError(f"The stored episodes have no {what} '{name}'.{hint}")
 
 
@@ -149,6 +151,8 @@ def _in_full(episode: StoredEpisode) -> Iterator[str]:
         for call in turn.calls:
             if call.result is not None:
                 yield f"[{call.name or 'tool'} returned] {call.result}"
+    if episode.ending:
+        yield f"[ended with] {episode.ending}"
     if episode.error:
         yield f"[error] {episode.error}"
     yield ""
@@ -158,7 +162,7 @@ def _notes(turn: StoredTurn) -> Iterator[str]:
     yield f"reward {sum(turn.rewards.values()):.3g}"
     if turn.advantage is not None:
         yield f"advantage {turn.advantage:+.2f}"
-    if turn.stop_reason == "reply_limit":
+    if turn.stop_reason in CUT_REPLIES:
         yield "cut off"
     elif not turn.valid:
         yield f"invalid. {turn.invalid_reason}".strip()
