@@ -36,3 +36,11 @@ def trained(first_run, tmp_path_factory):
 @pytest.fixture
 def copy(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "copy")
+
+
+@pytest.fixture
+def restarted(copy):
+    """A copy without the finished run's checkpoint, so that RL starts from its first iteration."""
+    for folder in copy.glob(".trimtab/checkpoints/rl-*"):
+        shutil.rmtree(folder)
+    return copy

@@ -45,22 +45,24 @@ def test_a_full_disk_and_then_a_truncated_checkpoint(copy, trained):
     assert (copy / RESULTS[0]).read_bytes() == (trained / RESULTS[0]).read_bytes()
 
 
-def test_training_goes_on_without_mlflow_and_the_metrics_arrive_later(copy, trained, tmp_path):
+def test_training_goes_on_without_mlflow_and_the_metrics_arrive_later(restarted, trained, tmp_path):
     port, log = free_port(), tmp_path / "log.txt"
     server = partial(services.mlflow, tmp_path, f"sqlite:///{tmp_path}/m.db", tmp_path / "m", port)
     with ExitStack() as stack:
         with server() as url:
-            stage = started(copy, "trimtab", "stage", "rl", MLFLOW_TRACKING_URI=url)
+            stage = started(restarted, "trimtab", "stage", "rl", MLFLOW_TRACKING_URI=url)
             run = stack.enter_context(stage)
-            wait_for_checkpoint(run, copy, "rl", 3)
+            wait_for_checkpoint(run, restarted, "rl", 3)
         assert run.wait() == 0, log.read_text()
     assert "records wait for MLflow" in log.read_text()
-    assert "out of reach" in call_here(copy, "stage", "evaluate", MLFLOW_TRACKING_URI=url).output
-    assert_same_results(copy, trained)
+    assert (
+        "out of reach" in call_here(restarted, "stage", "evaluate", MLFLOW_TRACKING_URI=url).output
+    )
+    assert_same_results(restarted, trained)
 
     with server():
-        call(copy, "dvc", "commit", "--force")
-        call(copy, "trimtab", "run", MLFLOW_TRACKING_URI=url)
+        call(restarted, "dvc", "commit", "--force")
+        call(restarted, "trimtab", "run", MLFLOW_TRACKING_URI=url)
         (rl,) = runs_of(client := MlflowClient(url), "rl")
         steps = [metric.step for metric in client.get_metric_history(rl.info.run_id, "success")]
     assert sorted(steps) == list(range(1, SMALL["rl"]["iterations"] + 1))
@@ -68,15 +70,15 @@ def test_training_goes_on_without_mlflow_and_the_metrics_arrive_later(copy, trai
     assert "test.rl.success" in rl.data.metrics
 
 
-def test_settings_that_change_during_a_run_are_carried_out_before_it_registers(copy, tmp_path):
-    edit(copy, "rl", iterations=5)
-    edit(copy, "promotion", automatic=False)
-    with started(copy, "trimtab", "run") as run:
-        wait_for_checkpoint(run, copy, "rl", 1)
-        edit(copy, "rl", iterations=1)
+def test_settings_that_change_during_a_run_are_carried_out_before_it_registers(restarted, tmp_path):
+    edit(restarted, "rl", iterations=5)
+    edit(restarted, "promotion", automatic=False)
+    with started(restarted, "trimtab", "run") as run:
+        wait_for_checkpoint(run, restarted, "rl", 1)
+        edit(restarted, "rl", iterations=1)
         assert run.wait() == 0, (tmp_path / "log.txt").read_text()
-    assert len(read(copy / "reports/rl.jsonl")) == 1
+    assert len(read(restarted / "reports/rl.jsonl")) == 1
     assert (
-        mlflow_of(copy).get_model_version(NAME, "2").tags["dvc.models/rl"]
-        == locked_hashes(copy)["models/rl"]
+        mlflow_of(restarted).get_model_version(NAME, "2").tags["dvc.models/rl"]
+        == locked_hashes(restarted)["models/rl"]
     )

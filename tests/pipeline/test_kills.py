@@ -147,21 +147,21 @@ def test_a_killed_dvc_process_that_is_not_reaped_yet_holds_no_lock(tmp_path):
         assert reproduce(workspace, "fingerprint")
 
 
-def test_a_checkpoint_of_other_settings_or_inputs_is_never_resumed_and_not_lost(copy):
+def test_a_checkpoint_of_other_settings_or_inputs_is_never_resumed_and_not_lost(restarted):
     def interrupt_after(step):
-        with started(copy, "trimtab", "stage", "rl") as run:
-            wait_for_checkpoint(run, copy, "rl", step)
+        with started(restarted, "trimtab", "stage", "rl") as run:
+            wait_for_checkpoint(run, restarted, "rl", step)
 
     def finished_output():
-        return call_here(copy, "stage", "rl").output
+        return call_here(restarted, "stage", "rl").output
 
-    edit(copy, "rl", iterations=6, engine="torch")
+    edit(restarted, "rl", iterations=6, engine="torch")
     interrupt_after(2)
-    edit(copy, "rl", learning_rate=2e-4)
+    edit(restarted, "rl", learning_rate=2e-4)
     assert "Resuming" not in finished_output()
 
-    edit(copy, "rl", learning_rate=SMALL["rl"]["learning_rate"])
-    tasks = copy / "data/tasks/train.jsonl"
+    edit(restarted, "rl", learning_rate=SMALL["rl"]["learning_rate"])
+    tasks = restarted / "data/tasks/train.jsonl"
     original = tasks.read_text()
     tasks.write_text(original.partition("\n")[2])
     assert "Resuming" not in finished_output()
@@ -172,14 +172,14 @@ def test_a_checkpoint_of_other_settings_or_inputs_is_never_resumed_and_not_lost(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("signal", [2, 15])
-def test_an_interrupt_stops_every_process_without_a_traceback(copy, signal):
-    edit(copy, "rl", learning_rate=2e-4)
-    with started(copy, *UNTIL_RL) as run:
-        wait_for_checkpoint(run, copy, "rl", 2)
+def test_an_interrupt_stops_every_process_without_a_traceback(restarted, signal):
+    edit(restarted, "rl", learning_rate=2e-4)
+    with started(restarted, *UNTIL_RL) as run:
+        wait_for_checkpoint(run, restarted, "rl", 2)
         children = run.children(recursive=True)
         run.send_signal(signal)
         with suppress(subprocess.TimeoutExpired):
             run.wait(30)
         assert run.returncode == 130
         wait_for(lambda: all(is_gone(child.pid) for child in children), seconds=20)
-    assert "Traceback" not in (copy.parent / "log.txt").read_text()
+    assert "Traceback" not in (restarted.parent / "log.txt").read_text()
