@@ -34,7 +34,7 @@ def test_an_invalid_reply_still_acts_if_it_can(reply, valid, success):
     ("reply", "reason"),
     [
         (tagged("right"), ""),
-        ("right", "The tags are not <think></think><action></action>: found none."),
+        ("right", "The tags are wrong: expected <think></think><action></action>, found none."),
         (f"So {tagged('right')}", "The reply has text outside its tags."),
         (tagged("jump"), "The action is not admissible: 'jump'."),
     ],

@@ -89,7 +89,8 @@ class TagFormat:
         actions = tuple(filter(None, map(str.strip, listed)))[: self.actions_per_turn] or ("",)
         if tags != (expected := TAGS if self.thinking else TAGS[2:]):
             found = "".join(tags[:8]) or "none"
-            return ParsedReply(actions, f"The tags are not {''.join(expected)}: found {found}.")
+            reason = f"The tags are wrong: expected {''.join(expected)}, found {found}."
+            return ParsedReply(actions, reason)
         if "".join(texts[::2]).strip():  # With the tags in order, these lie outside the blocks.
             return ParsedReply(actions, "The reply has text outside its tags.")
         if self.forbid_cjk and _CJK.search(reply):
