@@ -29,7 +29,10 @@ def with_turn(**changes):
                 HEALTHY, episodes=(WON, replace(WON, turns=(), stop_reason=StopReason.PROMPT_LIMIT))
             ),
         ),
-        (["errors"], replace(HEALTHY, errors=(replace(WON, error="boom"),))),
+        (
+            ["errors"],
+            replace(HEALTHY, errors=(replace(WON, stop_reason=StopReason.ERROR, error="boom"),)),
+        ),
         (["contrast"], make_group([1, 1])),
     ],
 )
