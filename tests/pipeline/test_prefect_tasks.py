@@ -26,6 +26,7 @@ USERS_FLOW = """
 import fcntl, os, pytest
 from pathlib import Path
 from prefect import flow, task
+from ruamel.yaml import YAML
 from trimtab import TrimtabError
 from trimtab_flows.tasks import dvc_stage, tasks, validate_demos
 
@@ -44,8 +45,9 @@ def train(root):
     with pytest.raises(TrimtabError, match="The broken stage failed .* exited with 3"):
         broken.result()
 
-    with Path(root, "params.yaml").open("a") as params:
-        params.write("tracking: {episode_text: false}\\n")
+    params = YAML().load(path := Path(root, "params.yaml"))
+    params["tracking"]["episode_text"] = False
+    YAML().dump(params, path)
     dvc_stage(root, "private")
     with pytest.raises(TrimtabError, match="out of date: collect[.]"):
         validate_demos(root)
