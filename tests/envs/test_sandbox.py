@@ -95,7 +95,7 @@ def test_a_sandbox_fusion_fault_is_not_a_wrong_answer(answer, outcome):
             max_turns=1,
             max_error_share=1,
         )
-        task = read_problem({"problem": "?", "answer": "42"})
+        task = read_problem({"problem": "What is 6 times 7?", "answer": "42"})
         episode = rollouts.rollout_one(scripted("```\nfinal_answer(42)\n```"), task, 0)
     assert ("excluded" if episode.error else "won" if episode.success else "lost") == outcome
     sent = server.requests[-1]
