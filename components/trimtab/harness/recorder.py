@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from trimtab.episodes import Message, StopReason, Turn
 from trimtab.errors import EpisodeError
@@ -194,13 +193,12 @@ def _choice_key(choice: Choice) -> str:
 
 def _to_turn(sample: Sample, train: bool, limits: RolloutSettings) -> Turn:
     request, reply, choice = sample.request, sample.reply, sample.choice
-    new = takewhile(lambda message: message["role"] in ("user", "tool"), request.messages[::-1])
     stop_reason = reply.stop_reason
     if choice.is_cut and reply.tokens and len(reply.tokens.reply) < limits.max_reply_tokens:
         stop_reason = StopReason.MAX_TOKENS
     return Turn(
         messages=request.messages,
-        observation="\n".join(reversed([message["content"] for message in new])),
+        observation="\n".join(request.new_inputs),
         state_key=digest([list(map(_message_key, request.messages)), request.tools]),
         reply=reply.text,
         actions=tuple(map(str, choice.calls.values())) or (choice.content,),

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Protocol
 
 from trimtab.episodes import Group, Message, StopReason, Task, Tokens, ToolCall
@@ -34,6 +35,12 @@ class ActorRequest:
     required_tool: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """A `temperature` and other parameters that replace the actor's. Training never sets them."""
+
+    @property
+    def new_inputs(self) -> list[str]:
+        """The texts of the user and tool messages with which the prompt ends."""
+        last = takewhile(lambda message: message["role"] in ("user", "tool"), self.messages[::-1])
+        return [message["content"] for message in last][::-1]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 
 from trimtab.chat.formats import ReplyFormat
 from trimtab.datasets.tasks import load_tasks, split_tasks
@@ -38,10 +38,7 @@ class _Keyboard(Actor):
         if self.shows_system and all(each["role"] != "assistant" for each in request.messages):
             system = (each["content"] for each in request.messages if each["role"] == "system")
             print("", *system, *(json.dumps(tool["function"]) for tool in request.tools), sep="\n")
-        unseen = takewhile(
-            lambda message: message["role"] in ("user", "tool"), request.messages[::-1]
-        )
-        print("", *reversed([message["content"] for message in unseen]), sep="\n")
+        print("", *request.new_inputs, sep="\n")
         try:
             typed = input("> ").strip()
         except (EOFError, KeyboardInterrupt):
