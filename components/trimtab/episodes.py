@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, Self
 
+from trimtab.images import Image
 from trimtab.utils.hashing import digest
 
 Message = dict[str, Any]
@@ -117,6 +118,8 @@ class Turn:
     """Why the turn is not valid. The kind of fault comes first, and any details after a colon."""
     advantage: float | None = None
     """The mean advantage of the reply's tokens, once an RL iteration has computed it."""
+    images: tuple[Image, ...] = ()
+    """The observation's pictures. `messages` holds them too, with any earlier ones."""
 
     @property
     def reward(self) -> float:

@@ -31,6 +31,10 @@ class EpisodeError(TrimtabError):
     """One episode failed for a reason other than the policy, and is left out of training."""
 
 
+class ImageError(EpisodeError):
+    """A picture is corrupt, past a limit, or given by its address."""
+
+
 def redact_passwords(text: str) -> str:
     """Removes credentials from URLs in `text`, since libraries put whole URLs in their errors."""
     return re.sub(r"://[^/\s]*@", "://", text)

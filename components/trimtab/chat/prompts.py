@@ -8,6 +8,7 @@ from trimtab.chat.formats import FORMATS
 from trimtab.chat.settings import PromptSettings
 from trimtab.chat.tool_calls import calls_message, result_message
 from trimtab.episodes import Message, Turn
+from trimtab.images import Content, Image, content_text, join_contents, with_images
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,9 @@ class PromptObservation:
     text: str
     actions: tuple[str, ...] | None = None
     goal: str | None = None
-    results: tuple[str, ...] = ()
+    results: tuple[Content, ...] = ()
     """The results of the last turn's tool calls. If there are any, they replace the text."""
+    images: tuple[Image, ...] = ()
 
 
 class PromptBuilder:
@@ -47,21 +49,24 @@ class PromptBuilder:
 
     def messages(self, past: Sequence[Turn], observation: PromptObservation) -> tuple[Message, ...]:
         """Returns the prompt for the turn that follows `past`."""
-        current = "\n".join([observation.text, *_list_actions(observation.actions)])
+        shown = with_images(observation.text, observation.images)
+        current = join_contents("\n", [shown, *_list_actions(observation.actions)])
         history, limit = self.settings.history, self.settings.max_history_characters
         if past and history == "all":
             last = past[-1]
             return (*last.messages, *self._next_messages(last, current, observation.results))
         goal = [observation.goal] if observation.goal else []
-        content = "\n\n".join([*goal, current])
+        content = join_contents("\n\n", [*goal, current])
         if past and isinstance(history, int) and history:
-            with_history = "\n\n".join(
-                [*goal, *_format_history(past, history), f"Step {len(past) + 1}:\n{current}"]
-            )
-            content = content if limit and len(self.system + with_history) > limit else with_history
+            step = join_contents("\n", [f"Step {len(past) + 1}:", current])
+            with_history = join_contents("\n\n", [*goal, *_format_history(past, history), step])
+            if not limit or len(self.system + content_text(with_history, "")) <= limit:
+                content = with_history
         return _message("system", self.system), _message("user", content)
 
-    def _next_messages(self, last: Turn, current: str, results: tuple[str, ...]) -> list[Message]:
+    def _next_messages(
+        self, last: Turn, current: Content, results: tuple[Content, ...]
+    ) -> list[Message]:
         if not results:
             return [_message("assistant", last.reply), _message("user", current)]
         parsed = self.format.parse(last.reply, self.tools)
@@ -69,10 +74,17 @@ class PromptBuilder:
         return [assistant, *map(result_message, assistant["tool_calls"], results)]
 
 
-def _format_history(past: Sequence[Turn], steps: int) -> list[str]:
+def _format_history(past: Sequence[Turn], steps: int) -> list[Content]:
     """Formats the last `steps` observations and actions. Their reasoning is left out."""
     return [
-        f"Step {number}:\n{turn.observation}\nYou chose: {', '.join(turn.actions)}"
+        join_contents(
+            "\n",
+            [
+                f"Step {number}:",
+                with_images(turn.observation, turn.images),
+                f"You chose: {', '.join(turn.actions)}",
+            ],
+        )
         for number, turn in list(enumerate(past, start=1))[-steps:]
     ]
 
@@ -81,5 +93,5 @@ def _list_actions(actions: Sequence[str] | None) -> list[str]:
     return [f"Actions: {', '.join(actions)}."] if actions else []
 
 
-def _message(role: str, content: str) -> Message:
+def _message(role: str, content: Content) -> Message:
     return {"role": role, "content": content}

@@ -6,6 +6,7 @@ from typing import Any
 
 from trimtab.chat.arguments import Tools, Unquoted, convert_call, load_json
 from trimtab.episodes import Message, ToolCall
+from trimtab.images import Content
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _MISTRAL = "[TOOL_CALLS]"
@@ -144,7 +145,7 @@ def as_error(result: str) -> str:
     return result if result.lower().startswith("error") else f"Error: {result}"
 
 
-def result_message(call: dict[str, Any], result: str) -> Message:
+def result_message(call: dict[str, Any], result: Content) -> Message:
     """Builds the tool message that answers one entry of a message's `tool_calls`."""
     name = call["function"]["name"]
     return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}

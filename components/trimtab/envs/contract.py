@@ -1,6 +1,7 @@
 """Defines the interface that every environment implements."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from trimtab.episodes import Message, Split, Task, ToolCall
 from trimtab.errors import SettingsError
+from trimtab.images import Image, ImageBudget
 from trimtab.utils.callables import Reference
 from trimtab.utils.settings import Endpoint, Section, find_endpoint
 
@@ -56,13 +58,24 @@ class Observation:
     actions: tuple[str, ...] | None = None
     """The admissible actions of this turn. None falls back to `Environment.actions`."""
     state_key: str | None = None
-    """Identifies the underlying state, by which GiGPO groups turns. The default is `text`, so set
-    it when different states can have the same text.
+    """Identifies the underlying state, by which GiGPO groups turns. The default is made of `text`
+    and `images`, so set it when different states can look the same.
     """
     goal: str | None = None
     """The task's goal, set on the first observation. Every prompt of the episode includes it, even
     when the history is truncated.
     """
+    images: Sequence[Any] = ()
+    """The pictures that follow the text: PIL images, arrays, or PNG, JPEG or WebP files as bytes or
+    paths. They are read at once, and one that is corrupt or too large ends the episode in an error.
+    """
+
+    def __post_init__(self) -> None:
+        given: Any = () if self.images is None else self.images
+        if not isinstance(given, list | tuple | deque | Iterator):
+            given = [given]  # A single array would otherwise be read as one picture a row.
+        images = tuple(map(ImageBudget().add, map(Image.of, given))) if given else ()
+        object.__setattr__(self, "images", images)
 
 
 @dataclass(frozen=True)
@@ -198,8 +211,8 @@ class Environment(ABC):
         """Returns the functions that the model may call as tools.
 
         Each needs typed arguments and a docstring, from which its schema is built. It may also be
-        a `functools.partial` or a callable object. It returns text, a value that JSON can hold, or
-        a Step to give a reward or end the episode.
+        a `functools.partial` or a callable object. It returns text, a value that JSON can hold, an
+        Observation to show pictures, or a Step to give a reward or end the episode.
         """
         return ()
 

@@ -10,11 +10,20 @@ from pydantic import Field
 
 from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
 from trimtab.envs.grid import MOVES, Cell, cells_with, neighbour, read_direction, shortest_path
+from trimtab.envs.sprites import Sprites, draw
 from trimtab.episodes import Task
 from trimtab.utils.hashing import derive_seed
 
 _DIRECTIONS = tuple(MOVES)
 _UNDER_PLAYER = {"_": "P", "O": "X", "G": "√"}
+_SPRITES: Sprites = (
+    ("_", ("ice",)),
+    ("O", ("ice", "hole")),
+    ("G", ("ice", "flag")),
+    ("P", ("ice", "player")),
+    ("X", ("ice", "hole", "player")),
+    ("√", ("ice", "flag", "player")),
+)
 
 
 class FrozenLakeSettings(EnvSettings):
@@ -24,8 +33,12 @@ class FrozenLakeSettings(EnvSettings):
     """The probability that a cell is ice and not a hole."""
     slippery: bool = False
     """Whether a move can slip to either side, each with probability 1/3."""
-    view: Literal["grid", "words"] = "grid"
-    """`grid` shows the whole map. `words` names the adjacent holes and the goal's direction."""
+    view: Literal["grid", "words", "image"] = "grid"
+    """`grid` shows the whole map, and `image` draws it. `words` names the adjacent holes and the
+    goal's direction.
+    """
+    cell_pixels: int = Field(default=16, ge=1, le=128)
+    """The width and height of a cell in the picture, with `view: image`."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,11 @@ class FrozenLake(Environment):
         parts = ["Cross the ice to the goal. Never step into a hole."]
         if self.settings.view == "grid":
             parts.append("P is you, _ is ice, O is a hole and G is the goal.")
+        if self.settings.view == "image":
+            parts.append(
+                "In the picture you are green, ice is pale blue, a hole is a dark blue circle "
+                "and the goal is a red flag."
+            )
         if self.settings.slippery:
             parts.append("The ice is slippery: you may slide to either side.")
         return " ".join(parts)
@@ -126,4 +144,6 @@ class FrozenLake(Environment):
         grid = self._lake.render(self._player)
         if self.settings.view == "grid":
             return Observation(grid)
+        if self.settings.view == "image":
+            return Observation("", images=[draw(grid, _SPRITES, self.settings.cell_pixels)])
         return Observation(self._lake.describe(self._player), state_key=grid)

@@ -16,6 +16,7 @@ from trimtab.chat.arguments import describe_problems, describe_unknown_tool
 from trimtab.envs.contract import Observation, Step
 from trimtab.episodes import ToolCall
 from trimtab.errors import SettingsError
+from trimtab.images import is_picture
 
 _DOCSTRING_SECTION = re.compile(r"^(?:Args|Returns|Raises):$", re.MULTILINE)
 _NAME = re.compile(r"[\w.-]+")
@@ -125,6 +126,10 @@ class Toolbox:
             raise SettingsError(f"The tool {call.name} is async. Wrap it in asyncio.run.")
         if isinstance(result, Step):
             return result, ""
+        if isinstance(result, Observation):
+            return Step(result), ""
+        if is_picture(result):
+            return Step(Observation("", images=[result])), ""
         if not isinstance(result, str):
             result = json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
         return Step(Observation(result)), ""

@@ -27,7 +27,7 @@ class TurnResult:
     actions: list[str] = field(default_factory=list)
     """The actions and tool calls that were run."""
     rewards: dict[str, float] = field(default_factory=dict)
-    tool_results: list[str] = field(default_factory=list)
+    tool_results: list[Observation] = field(default_factory=list)
     invalid_reason: str = ""
     """What was wrong with the first inadmissible action or invalid tool call."""
 
@@ -107,7 +107,7 @@ class EnvRunner:
             if not result.last_step.done:
                 step, reason = refuse_call(error) if error else self._toolbox.call(call)
                 self._record_step(step, str(call), reason, result)
-                result.tool_results.append(result.last_step.observation.text)
+                result.tool_results.append(result.last_step.observation)
         for action in parsed.actions:
             match = self._match_action(action)
             reason = f"The action is not admissible: {action!r:.80}." if match is None else ""
@@ -188,9 +188,12 @@ def _check_observation(observation: object, source: str) -> Observation:
         *(actions or ()),
     )
     if isinstance(observation.actions, str) or not all(isinstance(text, str) for text in texts):
-        raise EpisodeError("An Observation holds only text, and its actions are a list of texts")
+        raise EpisodeError(
+            "An Observation holds only text outside `images`, and its actions are a list of texts"
+        )
     "".join(texts).encode()  # A lone surrogate would otherwise fail later, in the tokenizer.
-    return Observation(observation.text, actions, observation.state_key, observation.goal)
+    key, goal = observation.state_key, observation.goal
+    return Observation(observation.text, actions, key, goal, observation.images)
 
 
 class EnvCall(NamedTuple):

@@ -13,6 +13,7 @@ from trimtab.chat.prompts import PromptBuilder, PromptObservation
 from trimtab.envs.contract import Observation, Step
 from trimtab.episodes import Episode, StopReason, Task, Turn
 from trimtab.errors import EpisodeError
+from trimtab.images import with_images
 from trimtab.rollout.env_runner import EnvCall, TurnResult
 from trimtab.rollout.rewards import add_rewards
 from trimtab.rollout.settings import RolloutSettings
@@ -91,8 +92,10 @@ def _run_turns(
     config: EpisodeConfig, state: EpisodeState, prefix: Sequence[Turn], follows_expert: bool
 ) -> Generator[EnvCall | ActorRequest, Any, StopReason]:
     first: Observation = yield EnvCall("reset", (state.task, state.seed))
-    state.observation = PromptObservation(first.text, first.actions, first.goal)
-    state.state_key = first.state_key or first.text
+    state.observation = PromptObservation(
+        first.text, first.actions, first.goal, images=tuple(first.images)
+    )
+    state.state_key = first.state_key or _shown_key(state.observation)
     while len(state.turns) < config.limits.max_turns and _actions_left(config, state) != 0:
         request = _next_request(config, state)
         if follows_expert:  # Also in a replay, since an expert may keep state of its own.
@@ -125,13 +128,22 @@ def _act(
     turn = replace(turn, valid=not reason, invalid_reason=reason)
     state.turns, state.last_step = (*earlier, turn), result.last_step
 
-    observation, tool_results = result.last_step.observation, tuple(result.tool_results)
-    text = "\n".join(tool_results) if tool_results else observation.text
+    observation = result.last_step.observation
+    shown = result.tool_results or [observation]
+    text = "\n".join(each.text for each in shown)
+    images = tuple(image for each in shown for image in each.images)
+    results = tuple(with_images(each.text, each.images) for each in result.tool_results)
     goal = observation.goal or state.observation.goal
-    state.observation = PromptObservation(text, observation.actions, goal, tool_results)
+    state.observation = PromptObservation(text, observation.actions, goal, results, images)
+    key = _shown_key(state.observation)
     # A tool result such as "OK" does not identify the state, so the key hashes the whole history.
-    key = text if settings.format == "tags" else digest([state.state_key, result.actions, text])
+    key = key if settings.format == "tags" else digest([state.state_key, result.actions, key])
     state.state_key = observation.state_key or key
+
+
+def _shown_key(shown: PromptObservation) -> str:
+    """Returns the default state key, which is the text and the hashes of any pictures."""
+    return "\n".join([shown.text, *(image.hash for image in shown.images)])
 
 
 def _actions_left(config: EpisodeConfig, state: EpisodeState) -> int | None:
@@ -164,6 +176,7 @@ def _new_turn(state: EpisodeState, request: ActorRequest, reply: Reply) -> Turn:
         tokens=reply.tokens,
         policy_version=reply.policy_version,
         tools=request.tools,
+        images=state.observation.images,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from trimtab.episodes import Group, Message, StopReason, Task, Tokens, ToolCall
 from trimtab.errors import EpisodeError
+from trimtab.images import content_text
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class ActorRequest:
     def new_inputs(self) -> list[str]:
         """The texts of the user and tool messages with which the prompt ends."""
         last = takewhile(lambda message: message["role"] in ("user", "tool"), self.messages[::-1])
-        return [message["content"] for message in last][::-1]
+        return [content_text(message["content"]) for message in last][::-1]
 
 
 @dataclass(frozen=True)

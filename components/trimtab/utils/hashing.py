@@ -4,10 +4,15 @@ import hashlib
 import json
 from pathlib import Path
 
+from trimtab.images import name_image
+
 
 def digest(value: object) -> str:
-    """Returns a 16-digit hex hash of a JSON value. The order of its keys does not matter."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    """Returns a 16-digit hex hash of a JSON value. The order of its keys does not matter.
+
+    A picture in the value counts as its hash.
+    """
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=name_image)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, field_validator
 
@@ -12,11 +13,21 @@ from trimtab.envs.grid import MOVES, read_direction
 from trimtab.envs.sokoban.board import SYMBOLS, Board
 from trimtab.envs.sokoban.generator import generate
 from trimtab.envs.sokoban.levels import read_levels
+from trimtab.envs.sprites import Sprites, draw
 from trimtab.episodes import Task
 from trimtab.utils.hashing import derive_seed
 
 _MOVE_REWARD = -0.1
 _WIN_REWARD = 10.0
+_SPRITES: Sprites = (
+    ("#", ("wall",)),
+    ("_", ("floor",)),
+    ("O", ("floor", "target")),
+    ("X", ("floor", "box")),
+    ("√", ("floor", "target", "box")),
+    ("P", ("floor", "player")),
+    ("S", ("floor", "target", "player")),
+)
 
 
 class SokobanSettings(EnvSettings):
@@ -30,6 +41,10 @@ class SokobanSettings(EnvSettings):
     """An XSB or Boxoban file, or a folder of them, to use instead of generated rooms."""
     symbols: str = SYMBOLS
     """The symbols for wall, floor, target, box, box on a target, player and player on a target."""
+    view: Literal["grid", "image"] = "grid"
+    """`grid` shows the room in `symbols`, and `image` draws it."""
+    cell_pixels: int = Field(default=16, ge=1, le=128)
+    """The width and height of a cell in the picture, with `view: image`."""
 
     @field_validator("symbols")
     @classmethod
@@ -51,9 +66,17 @@ class Sokoban(Environment):
 
     @property
     def instructions(self) -> str:
-        return (
+        rules = (
             "Push every box onto a target. You can push a box if the cell behind it is free, "
-            "and you can never pull one. {} is a wall, {} floor, {} a target, {} a box, "
+            "and you can never pull one. "
+        )
+        if self.settings.view == "image":
+            return rules + (
+                "In the picture you are green, a box is yellow, a target has a red edge, walls "
+                "are grey and the floor is black."
+            )
+        return rules + (
+            "{} is a wall, {} floor, {} a target, {} a box, "
             "{} a box on a target, {} you, and {} you on a target."
         ).format(*self.settings.symbols)
 
@@ -83,5 +106,8 @@ class Sokoban(Environment):
         return solution[0] if solution else None
 
     def _observe(self) -> Observation:
+        if self.settings.view == "image":
+            picture = draw(self._board.render(), _SPRITES, self.settings.cell_pixels)
+            return Observation("", images=[picture])
         symbols = str.maketrans(SYMBOLS, self.settings.symbols)
         return Observation(self._board.render().translate(symbols))
