@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,16 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from trimtab.arena.comparison import POLICIES
 from trimtab.arena.plan import RunMatrix, RunSpec
-from trimtab.arena.report import LeaderboardRow, best_candidate, leaderboard, write_report
+from trimtab.arena.report import (
+    LeaderboardRow,
+    baseline_of,
+    best_candidate,
+    comparison_notes,
+    leaderboard,
+    write_report,
+)
 from trimtab.arena.runs import Trial, draw_fresh_tasks
 from trimtab.errors import TrimtabError
 from trimtab.settings import load_settings
@@ -49,7 +58,8 @@ def run_arena(
     def arena(root: Path, name: str) -> State[None] | None:
         with track_flow_run(workspace) as cancellation:
             outputs = run_stages(workspace, stages)
-            print(f"==> arena {name}: {matrix.budget} a run, {jobs} at once", file=sys.stderr)
+            budgets = " or ".join(dict.fromkeys(str(matrix.budget(c)) for c in matrix.plan.configs))
+            print(f"==> arena {name}: {budgets} a run, {jobs} at once", file=sys.stderr)
             with open_store(workspace.state) as store, closing(TrialPool(jobs)) as pool:
                 flush_pending_runs(store)
                 upstream = [outputs.get("tasks"), outputs.get("sft")]
@@ -119,20 +129,23 @@ def _tune_and_compare(sweep: Sweep, workspace: Workspace, name: str, matrix: Run
             matrix.final_runs(each, best) for each, best in chosen.items() if best is not None
         ]
         # Seed by seed, so that an interrupted arena has a result for every configuration.
-        by_seed = [spec for specs in zip(*finals, strict=True) for spec in specs]
+        by_seed = [spec for specs in zip_longest(*finals) for spec in specs if spec]
         sweep.run_all(make_trials(by_seed, parent.id))
         folder = workspace.reports / "arena" / name
         write_report(folder, matrix, sweep.trials, sweep.failures)
         for path in folder.iterdir():
             parent.log_file(path)
-        _show_leaderboard(leaderboard(sweep.trials), folder / "index.html")
+        rows = leaderboard(sweep.trials)
+        _show_leaderboard(rows)
+        _show_costs(rows)
+        _show_differences(rows, plan.baseline)
+        print(f"Report  {folder / 'index.html'}")
         if failed := [f"{run} failed. {reason}" for run, reason in sweep.failures.items()]:
             raise TrimtabError("\n".join(failed))
 
 
-def _show_leaderboard(rows: list[LeaderboardRow], page: Path) -> None:
-    headings = ("last policy", "95% interval", "best", "collapsed", "rollbacks")
-    table = Table("", *(Column(each, justify="right") for each in headings), box=box.SIMPLE_HEAD)
+def _show_leaderboard(rows: list[LeaderboardRow]) -> None:
+    table = _table("last policy", "95% interval", "exported", "collapsed", "rollbacks")
     for row in rows:
         last = row.success("last")
         table.add_row(
@@ -144,4 +157,33 @@ def _show_leaderboard(rows: list[LeaderboardRow], page: Path) -> None:
             f"{row.total('rollbacks'):.0f}",
         )
     Console().print(table)
-    print(f"Report  {page}")
+
+
+def _show_costs(rows: list[LeaderboardRow]) -> None:
+    table = _table("environment steps a run", "wall seconds", "CPU seconds")
+    for row in rows:
+        cells = ("" if each is None else f"{each:,.0f}" for each in row.cost.values())
+        table.add_row(Text(row.name), *cells)
+    Console().print(table)
+
+
+def _show_differences(rows: list[LeaderboardRow], baseline_name: str | None) -> None:
+    if len(rows) < 2:
+        return
+    if baseline := baseline_of(rows, baseline_name):
+        print(f"Difference from {baseline.name}, paired by seed and task:")
+        table = _table("policy", "points (95% interval)", "verdict")
+        for row in (row for row in rows if row is not baseline):
+            for policy, label in POLICIES.items():
+                found = row.minus(baseline, policy)
+                name = Text(row.name if policy == "last" else "")
+                table.add_row(
+                    name, label, str(found or ""), found.verdict if found else "not paired"
+                )
+        Console().print(table)
+    for note in comparison_notes(rows, baseline_name):
+        print(note)
+
+
+def _table(*headings: str) -> Table:
+    return Table("", *(Column(each, justify="right") for each in headings), box=box.SIMPLE_HEAD)

@@ -7,6 +7,8 @@ from trimtab.recipes import arena_names, recipe_text
 from trimtab.settings import check_section, parse_yaml
 from trimtab.training.settings import RLSettings
 
+TUNE = {"seed": 9, "choose": {"rl.learning_rate": [1e-4, 3e-4]}}
+
 
 def matrix_of(plan, recipe="tiny"):
     matrix = RunMatrix(check_section(Plan, plan, "arena.yaml"), parse_yaml(recipe_text(recipe), ""))
@@ -39,6 +41,31 @@ def test_methods_variants_and_values_are_crossed_and_keep_the_other_settings():
     assert (rl.learning_rate, rl.iterations) == (5e-4, 500)
 
 
+def test_a_variant_has_its_own_budget_seeds_and_tuning():
+    own_tuning = {"seed": 8, "choose": {"rl.groups": [2]}, "budget": {"iterations": 3}}
+    variants = {
+        "long": {"rl.env_steps": 900, "seeds": [1]},
+        "fixed": {"rl.learning_rate": 0.1, "tune": "none"},
+        "other": {"budget": {"iterations": 7}, "tune": own_tuning},
+    }
+    plan = {"variants": variants, "seeds": [0, 1], "budget": {"env_steps": 300}, "tune": TUNE}
+    runs = {
+        (spec.config, spec.settings.seed, spec.settings.rl.env_steps or spec.settings.rl.iterations)
+        for spec in matrix_of(plan).all_runs()
+    }
+    assert runs == {
+        *[("long", 9, 900), ("long", 1, 900), ("fixed", 0, 300), ("fixed", 1, 300)],
+        *[("other", 8, 3), ("other", 0, 7), ("other", 1, 7)],
+    }
+
+
+def test_a_method_drops_the_workspaces_value_of_any_key_that_a_preset_sets(monkeypatch):
+    plan = {"methods": ["grpo"], "seeds": [0]}
+    assert "groups" in matrix_of(plan).all_runs()[0].params["rl"]
+    monkeypatch.setitem(PRESETS, "wide", {"groups": 99})
+    assert "groups" not in matrix_of(plan).all_runs()[0].params["rl"]
+
+
 @pytest.mark.parametrize(
     ("plan", "reason"),
     [
@@ -58,7 +85,12 @@ def test_methods_variants_and_values_are_crossed_and_keep_the_other_settings():
             "would be biased",
         ),
         ({"vary": {"sft.epochs": [1, 2]}}, "one warm start"),
-        ({"vary": {"rl.iterations": [1, 2]}}, "belongs to 'budget'"),
+        ({"methods": ["grpo"], "set": {"rl.iterations": 2}}, "belongs to 'budget'"),
+        ({"variants": {"a": {"rl.iterations": 2, "rl.env_steps": 9}}}, "'a': budget: give either"),
+        ({"variants": {"a": {"rl.iterations": 2, "budget": {"iterations": 3}}}}, "has both"),
+        ({"variants": {"a": {"seeds": [9]}}, "tune": TUNE}, "would be biased"),
+        ({"variants": {"a": {"rl": {"learning_rate": 0.1}}}, "tune": TUNE}, "two places"),
+        ({"methods": ["grpo", "gspo"], "baseline": "grp"}, "Did you mean 'grpo'"),
         ({"vary": {"env.boxes": [1, 2]}}, "make other tasks"),
         ({"vary": {"rl.groups": []}}, "at least 1 item"),
         ({"vary": {"rl.processes": [1, 2]}}, "is one process"),

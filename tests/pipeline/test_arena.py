@@ -43,6 +43,11 @@ def test_an_arena_tunes_survives_a_kill_tracks_nested_runs_and_reports(copy):
     calm, wild = (run for run in results["runs"] if not run["is_tuning"])
     assert calm["tuned"] == max(tuning, key=lambda run: run["last_validation_success"])["tuned"]
     assert calm["env_steps"] >= 3000
+    assert calm["cpu_seconds"] > 0
+    pair = results["pairs"][1]
+    assert (pair["contestant"], pair["against"]) == ("<wild>", results["baseline"])
+    assert (pair["last"]["verdict"], pair["last"]["covers"]) == ("behind", "tasks only")
+    assert "covers tasks only" in output
     assert (calm["collapsed"], wild["collapsed"], wild["ended_by"]) == (False, True, "stop")
 
     (fresh,) = copy.glob(".trimtab/arena/tasks-*.jsonl")

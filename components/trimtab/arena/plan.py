@@ -6,18 +6,19 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from trimtab.algorithms.presets import PRESETS
 from trimtab.datasets.tasks import load_tasks
 from trimtab.envs.contract import temporary_env
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Task
 from trimtab.errors import SettingsError
 from trimtab.recipes import arena_names, arena_text
-from trimtab.settings import Settings, check_settings, parse_yaml
+from trimtab.settings import Settings, check_section, check_settings, parse_yaml
 from trimtab.utils import plugins
 from trimtab.utils.files import read_text
-from trimtab.utils.settings import Section
+from trimtab.utils.settings import Section, suggest
 
 Changes = dict[str, Any]
 """Values by dotted key, as in `rl.learning_rate`."""
@@ -26,6 +27,7 @@ Choices = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
 # With a budget of steps, the number of iterations is only an upper limit.
 _MANY_ITERATIONS = 1_000_000
+_BUDGET_KEYS = {"rl.env_steps": "env_steps", "rl.iterations": "iterations"}
 
 
 class Budget(Section):
@@ -59,16 +61,39 @@ class Tuning(Section):
     budget: Budget | None = None
 
 
-class Plan(Section):
+class Procedure(Section):
+    """How a configuration is run. A variant may have its own value for each of these keys."""
+
+    seeds: list[NonNegativeInt] = Field(default=[0, 1, 2], min_length=1)
+    budget: Budget | None = None
+    tune: Tuning | None = None
+
+    @field_validator("tune", mode="before")
+    @classmethod
+    def _read_none(cls, given: Any) -> Any:
+        return None if given == "none" else given
+
+    @model_validator(mode="after")
+    def _has_distinct_seeds(self) -> Self:
+        _refuse_repeats("seeds", self.seeds)
+        if self.tune and self.tune.seed in self.seeds:
+            raise ValueError("'tune.seed' is among 'seeds', so the results would be biased")
+        return self
+
+    @property
+    def candidates(self) -> dict[str, Changes]:
+        """Returns the combinations of values that tuning chooses from, by name."""
+        return _cross(_axes(self.tune.choose)) if self.tune else {}
+
+
+class Plan(Procedure):
     """The keys of an arena file, which docs/arena.md describes."""
 
     methods: list[str] = Field(default=[])
     variants: dict[str, Changes | None] = Field(default={})
     vary: Choices = Field(default={})
     set: Changes = Field(default={})
-    seeds: list[NonNegativeInt] = Field(default=[0, 1, 2], min_length=1)
-    budget: Budget | None = None
-    tune: Tuning | None = None
+    baseline: str | None = None
     fresh_tasks: PositiveInt = 512
     published: dict[str, float] = Field(default={})
 
@@ -76,17 +101,23 @@ class Plan(Section):
     def _is_a_fair_comparison(self) -> Self:
         if not (self.methods or self.variants or self.vary):
             raise ValueError("there is nothing to compare. Give 'methods', 'variants' or 'vary'")
-        lists: Choices = {"methods": self.methods, "seeds": self.seeds, **self.vary}
-        for name, listed in lists.items():
-            if len({*map(repr, listed)}) < len(listed):
-                raise ValueError(f"'{name}' lists a value twice")
-        if self.tune and self.tune.seed in self.seeds:
-            raise ValueError("'tune.seed' is among 'seeds', so the results would be biased")
-        chosen = self.tune.choose if self.tune else {}
+        for name, listed in {"methods": self.methods, **self.vary}.items():
+            _refuse_repeats(name, listed)
         variants = {key for changes in self.variants.values() for key in dotted(changes or {})}
-        axes = [*(["rl.algorithm"] if self.methods else []), *variants, *self.vary, *chosen]
+        axes = [*(["rl.algorithm"] if self.methods else []), *variants, *self.vary]
         if twice := [key for key in axes if axes.count(key) > 1]:
             raise ValueError(f"'{twice[0]}' is varied in two places")
+        names = [*self.configs]
+        if self.baseline is not None and self.baseline not in names:
+            hint = suggest(self.baseline, names)
+            raise ValueError(f"the baseline '{self.baseline}' is no configuration. {hint}")
+        for name in names:
+            tune = self.procedure(name).tune
+            if tune and (both := [key for key in tune.choose if key in self.changes(name)]):
+                raise ValueError(
+                    f"'{both[0]}' is varied in two places: '{name}' sets it, and 'tune' chooses "
+                    "it. A variant may have its own 'tune', or `tune: none`"
+                )
         return self
 
     @property
@@ -96,10 +127,27 @@ class Plan(Section):
         variants = {name: changes or {} for name, changes in self.variants.items()}
         return _cross([methods, variants, *_axes(self.vary)])
 
-    @property
-    def candidates(self) -> dict[str, Changes]:
-        """Returns the combinations of values that tuning chooses from, by name."""
-        return _cross(_axes(self.tune.choose)) if self.tune else {}
+    def changes(self, config: str) -> Changes:
+        """Returns the settings that a configuration changes, apart from its budget."""
+        given = {k: v for k, v in self.configs[config].items() if k not in Procedure.model_fields}
+        return {key: value for key, value in dotted(given).items() if key not in _BUDGET_KEYS}
+
+    def procedure(self, config: str) -> Procedure:
+        """Returns a configuration's own seeds, budget and tuning, or else the plan's."""
+        given, where = self.configs[config], f"the arena's '{config}'"
+        own = {key: given[key] for key in Procedure.model_fields if key in given}
+        if budget := {_BUDGET_KEYS[k]: v for k, v in dotted(given).items() if k in _BUDGET_KEYS}:
+            if "budget" in own:
+                raise SettingsError(f"{where} has both 'budget' and rl.{next(iter(budget))}.")
+            own["budget"] = budget
+        return check_section(
+            Procedure, self.model_dump(include={*Procedure.model_fields}) | own, where
+        )
+
+
+def _refuse_repeats(name: str, listed: list[Any]) -> None:
+    if len({*map(repr, listed)}) < len(listed):
+        raise ValueError(f"'{name}' lists a value twice")
 
 
 def dotted(changes: Changes) -> Changes:
@@ -145,11 +193,9 @@ _RUN_SECTIONS = (
     *("env", "prompt", "rollout", "rewards", "rl", "evaluate"),
     *("compute", "sampler", "launch", "workers"),
 )
-_PRESET_KEYS = ("unit", "loss", "advantage", "filter", "kl", "critic")
 _FIXED_KEYS = {
     "seed": "list it under 'seeds'",
-    "rl.iterations": "it belongs to 'budget'",
-    "rl.env_steps": "it belongs to 'budget'",
+    **dict.fromkeys(_BUDGET_KEYS, "it belongs to 'budget', or to a variant"),
     "env.name": "all runs use this workspace's tasks",
 }
 
@@ -183,29 +229,29 @@ class RunMatrix:
     params: dict[str, Any]
     """The contents of the workspace's `params.yaml`."""
 
-    @property
-    def budget(self) -> Budget:
-        """Returns the plan's budget, or else the workspace's."""
-        if self.plan.budget:
-            return self.plan.budget
+    def budget(self, config: str) -> Budget:
+        """Returns a configuration's own budget, or else the plan's, or else the workspace's."""
+        if budget := self.plan.procedure(config).budget:
+            return budget
         rl = check_settings(self.params, "params.yaml").rl
         return Budget(env_steps=rl.env_steps) if rl.env_steps else Budget(iterations=rl.iterations)
 
     def tuning_runs(self, config: str) -> list[RunSpec]:
         """Returns one run for each candidate, on the tuning seed."""
-        if not (tune := self.plan.tune):
+        procedure = self.plan.procedure(config)
+        if not (tune := procedure.tune):
             return []
-        budget = tune.budget or self.budget
+        budget = tune.budget or self.budget(config)
         return [
             RunSpec(config, name, self._params(config, name, tune.seed, budget), True)
-            for name in self.plan.candidates
+            for name in procedure.candidates
         ]
 
     def final_runs(self, config: str, candidate: str) -> list[RunSpec]:
         """Returns one run for each seed, with the chosen candidate's values."""
         return [
-            RunSpec(config, candidate, self._params(config, candidate, seed, self.budget))
-            for seed in self.plan.seeds
+            RunSpec(config, candidate, self._params(config, candidate, seed, self.budget(config)))
+            for seed in self.plan.procedure(config).seeds
         ]
 
     def check(self) -> None:
@@ -228,20 +274,21 @@ class RunMatrix:
         specs = []
         for config in self.plan.configs:
             specs += self.tuning_runs(config)
-            for candidate in self.plan.candidates or [""]:
+            for candidate in self.plan.procedure(config).candidates or [""]:
                 specs += self.final_runs(config, candidate)
         return specs
 
     def _params(self, config: str, candidate: str, seed: int, budget: Budget) -> dict[str, Any]:
         plan, params = self.plan, deepcopy(self.params)
-        layers = plan.set, plan.configs[config], plan.candidates.get(candidate, {})
+        tuned = plan.procedure(config).candidates.get(candidate, {})
+        layers = plan.set, plan.changes(config), tuned
         changes = {key: value for layer in layers for key, value in dotted(layer).items()}
         for key, value in changes.items():
             _check_key(key, value)
         if "rl.algorithm" in changes:  # The workspace's values were chosen for another method.
-            params["rl"] = {
-                k: v for k, v in (params.get("rl") or {}).items() if k not in _PRESET_KEYS
-            }
+            # No preset sets `critic`, but it is an error under one that has no critic.
+            dropped = {"critic", *(key for preset in PRESETS.values() for key in preset)}
+            params["rl"] = {k: v for k, v in (params.get("rl") or {}).items() if k not in dropped}
         for key, value in (changes | budget.changes | {"seed": seed}).items():
             _put(params, key, deepcopy(value))
         return params

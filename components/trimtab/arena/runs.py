@@ -64,6 +64,12 @@ class Trial:
         return read_json(self.folder / "result.json")
 
     @cached_property
+    def by_task(self) -> dict[str, dict[str, float]] | None:
+        """Returns the success of each policy on each task. Earlier releases did not store it."""
+        path = self.folder / "by_task.json"
+        return read_json(path) if path.exists() else None
+
+    @cached_property
     def records(self) -> list[dict[str, Any]]:
         return read_jsonl(self.folder / "rl.jsonl")
 

@@ -6,6 +6,7 @@ from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -52,3 +53,35 @@ def paired_interval(
     skew = float(np.mean((values - mean) ** 3) / (values.var() or 1.0))
     shift = skew * (2 * z**2 + 1) / (6 * len(values))
     return Interval(mean, centre - margin + min(shift, 0.0), centre + margin + max(shift, 0.0))
+
+
+def seed_and_task_interval(differences: ArrayLike) -> Interval:
+    """Returns a 95% interval for a difference in success, over new seeds and new tasks.
+
+    The seeds' means vary with the seed and with each episode's luck, which Student's interval
+    covers. All seeds share their tasks, so that interval misses how the tasks themselves favour one
+    side. A two-way analysis of variance estimates that part, and the two margins are added in
+    squares. The result is never narrower than `paired_interval` over the tasks, which is all that
+    one seed gives.
+
+    Args:
+        differences: One configuration's success rate minus the other's, [seeds, tasks].
+    """
+    from scipy.stats import t as student  # It takes half a second to import.
+
+    values = np.asarray(differences, dtype=float)
+    seeds, tasks = values.shape
+    over_tasks = paired_interval(values.mean(0).tolist())
+    if seeds == 1:
+        return over_tasks
+    by_seed, task_variance = values.mean(1), 0.0
+    if tasks > 1:
+        residuals = values - values.mean(0) - by_seed[:, None] + values.mean()
+        noise = np.square(residuals).sum() / ((seeds - 1) * (tasks - 1))
+        task_variance = max(0.0, values.mean(0).var(ddof=1) - noise / seeds)
+    margin = math.hypot(
+        student.ppf(0.975, seeds - 1) * by_seed.std(ddof=1) / math.sqrt(seeds),
+        _Z * math.sqrt(task_variance / tasks),
+    )
+    mean, low, high = over_tasks
+    return Interval(mean, max(-1.0, min(low, mean - margin)), min(1.0, max(high, mean + margin)))

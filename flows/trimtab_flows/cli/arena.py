@@ -42,6 +42,8 @@ def _with_flags(given: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     for name in ("methods", "seeds"):
         if flags[name] is not None:
             given[name] = parse_yaml(f"[{flags[name]}]", f"--{name}")
+    if flags["baseline"] is not None:
+        given["baseline"] = flags["baseline"]
     for name in ("env_steps", "iterations"):
         if flags[name] is not None:
             given["budget"] = {name: flags[name]}

@@ -55,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
     stage = command("stage", "run one stage, as dvc.yaml does")
     stage.add_argument("name", metavar="NAME")
 
-    _add_arena(command("arena", "compare methods or settings over seeds, at one budget"))
+    _add_arena(command("arena", "compare methods or settings over seeds"))
 
     evaluate = command("evaluate", "measure a model on this workspace's test tasks")
     evaluate.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -205,6 +205,9 @@ def _add_arena(arena: argparse.ArgumentParser) -> None:
             flag, action="append", default=[], metavar=metavar, help=f"{summary} (repeatable)"
         )
     arena.add_argument("--seeds", metavar="0,1,2", help="each configuration runs once with each")
+    arena.add_argument(
+        "--baseline", metavar="NAME", help="compare with this configuration (default: the leader)"
+    )
     budget = arena.add_mutually_exclusive_group()
     budget.add_argument("--env-steps", type=int, metavar="N", help="a run's budget, in actions")
     budget.add_argument("--iterations", type=int, metavar="N", help="or in iterations")
