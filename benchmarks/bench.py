@@ -169,6 +169,15 @@ def real_prompts(name: str, turns: int, **env: str) -> tuple[Result, str]:
     return {"ratio": ratio, **found}, f"{ratio:.2f}x  {text}"
 
 
+def pictures() -> tuple[Result, str]:
+    found = measured("pictures", group_size=8, turns=2)
+    ratio = found["plain_cpu_seconds"] / found["tree_cpu_seconds"]
+    text = "plain {plain_cpu_seconds:.1f}, tree {tree_cpu_seconds:.1f} CPU s; {tokens_distinct} of "
+    text += "{tokens} tokens distinct, in {rows} rows; {pictures} pictures, encoded in "
+    text += "{tower_cpu_seconds:.1f} CPU s"
+    return {"ratio": ratio, **found}, f"{ratio:.2f}x  {text.format(**found)}"
+
+
 def served_api() -> tuple[Result, str]:
     found = measured("served_api", rollouts=6)
     assert found["agent_calls"] == found["environment_calls"]
@@ -193,6 +202,7 @@ PARTS: dict[str, Callable[[], tuple[Result, str]]] = {
     "vocabulary": vocabulary,
     "alfworld": partial(real_prompts, "alfworld", 4),
     "webshop": partial(real_prompts, "webshop", 3, nouns="approximate"),
+    "pictures": pictures,
     "served_api": served_api,
     "overhead": overhead,
 }

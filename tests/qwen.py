@@ -1,7 +1,7 @@
 """A small Qwen3 with tied embeddings, and a template that thinks in Qwen3's way."""
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3VLConfig
 
 from helpers import make_tokenizer
 
@@ -21,6 +21,12 @@ QWEN3_4B = Qwen3Config(
     **_COMMON, hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True
 )
 QWEN3_8B = Qwen3Config(**_COMMON, hidden_size=4096, intermediate_size=12288)
+# The language model is Qwen3-4B's size, and the tower has transformers' default size.
+QWEN3_VL_4B = Qwen3VLConfig(
+    text_config=_COMMON | {"hidden_size": 2560, "intermediate_size": 9728},
+    vision_config={"out_hidden_size": 2560},
+    tie_word_embeddings=True,
+)
 
 
 def write_small_qwen(folder):

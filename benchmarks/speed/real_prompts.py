@@ -18,6 +18,7 @@ from trimtab.build import Builder
 from trimtab.chat.formats import ReplyFormat, write_action
 from trimtab.episodes import Row, turns_of
 from trimtab.models.logprobs import LogprobModel
+from trimtab.models.policy import Policy
 from trimtab.models.settings import ComputeSettings
 from trimtab.recipes import recipe_text
 from trimtab.rollout.source import Actor, ActorRequest, Reply
@@ -47,19 +48,9 @@ def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> di
     params = parse_yaml(recipe_text(recipe), recipe)
     settings = check_settings(params | {"env": params["env"] | env}, recipe)
     settings = settings.model_copy(update={"compute": ComputeSettings(device="cpu")})
-    limits = settings.rollout.model_copy(update={"max_turns": turns})
     with tempfile.TemporaryDirectory() as folder:
         build = Builder(settings, Path(folder))
-        source, task = build.episode_source(limits=limits), next(iter(build.make_env().tasks()))
-        (group,) = source.rollout(NoisyExpert(source.prompts.format), [task], group_size, seed=0)
-        policy = build.policy_from(MODEL)
-    rows = [
-        Row.of_turn(
-            policy.chat_tokenizer.encode_prompt(turn.messages),
-            (*words(_REASONING_TOKENS, number), *policy.chat_tokenizer.encode_reply(turn.reply)),
-        )
-        for number, turn in enumerate(turns_of(group.episodes))
-    ]
+        rows = group_rows(build, policy := build.policy_from(MODEL), group_size, turns)
     plain = LogprobModel(policy.model, False, policy.logprob_model.tokens_per_pass)
     _seconds(policy.logprob_model, rows[:1])
     return {
@@ -69,6 +60,20 @@ def measure(recipe: str, env: dict[str, str], group_size: int, turns: int) -> di
         "tree_seconds": _seconds(policy.logprob_model, rows),
         "plain_seconds": _seconds(plain, rows),
     }
+
+
+def group_rows(build: Builder, policy: Policy, group_size: int, turns: int) -> list[Row]:
+    """Plays one group on the environment's first task, and returns a row for each turn."""
+    limits = build.settings.rollout.model_copy(update={"max_turns": turns})
+    source, task = build.episode_source(limits=limits), next(iter(build.make_env().tasks()))
+    (group,) = source.rollout(NoisyExpert(source.prompts.format), [task], group_size, seed=0)
+    return [
+        Row.of_turn(
+            policy.chat_tokenizer.encode_prompt(turn.messages),
+            (*words(_REASONING_TOKENS, number), *policy.chat_tokenizer.encode_reply(turn.reply)),
+        )
+        for number, turn in enumerate(turns_of(group.episodes))
+    ]
 
 
 def _seconds(logprob_model: LogprobModel, rows: list[Row]) -> float:

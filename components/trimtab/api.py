@@ -74,6 +74,7 @@ def train(
         context = Context(stages[0], workspace, checked, callback, in_pipeline=False)
         protect_users_files(context, stages)
         check_data(context)
+        context.build.check_initial_model()
         for stage in stages:
             callback.on_message(f"==> {stage}")
             if not run_if_stale(replace(context, stage=stage)):

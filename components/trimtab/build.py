@@ -21,9 +21,10 @@ from trimtab.chat.settings import PromptSettings
 from trimtab.envs.agent import AgentSettings
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Task
+from trimtab.errors import SettingsError
 from trimtab.evaluation.results import Results, evaluate
 from trimtab.models.card import CARD_NAME, ModelCard
-from trimtab.models.settings import SCRATCH, ComputeSettings, LoraSettings
+from trimtab.models.settings import SCRATCH, ComputeSettings, LoraSettings, VisionSettings
 from trimtab.registry.sources import locate_model
 from trimtab.rollout.rewards import Judge
 from trimtab.rollout.scheduler import Rollouts
@@ -156,16 +157,18 @@ class Builder:
         settings, model = self.settings, self.settings.model
         source, revision = self._locate_base_model()
         if source is not None:
-            return self.policy_from(source, revision=revision)
+            return self.policy_from(source, revision=revision, is_start=True)
+        self._check_vision(None)
         from trimtab.models import scratch
         from trimtab.models.policy import Policy
 
         prompts = self.prompts
         words = [prompts.system, *(self.make_env().actions or ()), *map(str, prompts.tools)]
-        tokenizer = scratch.build_tokenizer(" ".join(words), model.scratch.tokens)
+        has_tower = model.scratch.tower is not None
+        tokenizer = scratch.build_tokenizer(" ".join(words), model.scratch.tokens, has_tower)
         built = scratch.build_model(model.scratch, tokenizer, settings.seed)
         return self._prepare(
-            Policy.of(built, tokenizer, settings.prompt, self.compute, self.callback)
+            Policy.of(built, tokenizer, settings.prompt, self.compute, self.callback, has_tower)
         )
 
     def base_chat_tokenizer(self) -> ChatTokenizer:
@@ -190,20 +193,45 @@ class Builder:
     def _load_chat_tokenizer(
         self, source: Path | str | None, revision: str | None
     ) -> ChatTokenizer:
-        from trimtab.chat.tokenization import ChatTokenizer
-        from trimtab.models.loading import load_tokenizer
+        from trimtab.models.loading import load_chat_tokenizer
 
         if source is None:
             return self.base_policy().chat_tokenizer
-        tokenizer, stop_ids = load_tokenizer(source, revision)
-        chat_tokenizer = ChatTokenizer(tokenizer, self.settings.prompt, stop_ids)
+        self._check_vision(source, revision)
+        prompt, image_options = self.settings.prompt, self.settings.model.vision.processor
+        chat_tokenizer = load_chat_tokenizer(source, prompt, revision, image_options)
         chat_tokenizer.check()
         return chat_tokenizer
+
+    def check_initial_model(self) -> None:
+        """Refuses a model that cannot take the run's pictures. It reads only its configuration."""
+        if self._needs_vision:
+            self._check_vision(*self.locate_initial_model())
+
+    @property
+    def _needs_vision(self) -> bool:
+        """Whether the settings say that the model will be shown pictures."""
+        shows_images = getattr(self.settings.env, "view", None) == "image"
+        return shows_images or self.settings.model.vision != VisionSettings()
+
+    def _check_vision(self, source: Path | str | None, revision: str | None = None) -> None:
+        if not self._needs_vision:
+            return
+        if source is not None:
+            from trimtab.models.loading import load_config
+            from trimtab.models.processor import require_vision
+
+            require_vision(load_config(source, revision), source)
+        elif not self.settings.model.scratch.tower:
+            raise SettingsError(
+                "The run shows pictures, and the new model (scratch) has no vision tower. "
+                "Add `tower: {}` under model.scratch."
+            )
 
     def initial_policy(self) -> Policy:
         """Loads the model that SFT starts from: `model.warm_start`, or else the base model."""
         if warm_start := self.settings.model.warm_start:
-            return self.policy_from(locate_model(warm_start, self.state))
+            return self.policy_from(locate_model(warm_start, self.state), is_start=True)
         return self.base_policy()
 
     def policy(self, name: Path | str) -> Policy:
@@ -215,19 +243,30 @@ class Builder:
         if name == self.settings.model.name == SCRATCH:
             return self.base_policy()
         source, prompt = locate_model(str(name), self.state), self.settings.prompt
-        if isinstance(source, Path) and (source / CARD_NAME).exists():
-            trained_on = ModelCard.read(source).prompt
+        if is_trained := isinstance(source, Path) and (source / CARD_NAME).exists():
+            trained_on = ModelCard.read(Path(source)).prompt
             prompt = trained_on if trained_on.format == prompt.format else prompt
-        return self.policy_from(source, prompt)
+        return self.policy_from(source, prompt, is_start=not is_trained)
 
     def policy_from(
-        self, source: Path | str, prompt: PromptSettings | None = None, revision: str | None = None
+        self,
+        source: Path | str,
+        prompt: PromptSettings | None = None,
+        revision: str | None = None,
+        is_start: bool = False,
     ) -> Policy:
-        """Loads a folder or a Hugging Face name, by default with this run's prompt settings."""
+        """Loads a folder or a Hugging Face name, by default with this run's prompt settings.
+
+        `model.vision.processor` applies only to a model that a run starts from, as `is_start`
+        says. A trained model keeps the image processor that it was trained with.
+        """
         from trimtab.models.policy import Policy
 
-        prompt, compute = prompt or self.settings.prompt, self.compute
-        return self._prepare(Policy.load(source, prompt, compute, self.callback, revision))
+        self._check_vision(source, revision)
+        prompt, compute, model = prompt or self.settings.prompt, self.compute, self.settings.model
+        options = model.vision.processor if is_start else {}
+        vision = VisionSettings(train_tower=model.trains_tower, processor=options)
+        return self._prepare(Policy.load(source, prompt, compute, self.callback, revision, vision))
 
     def with_lora(self, policy: Policy, lora: LoraSettings | None) -> Policy:
         """Adds LoRA adapters to the policy in place, if `lora` is given, and returns it."""

@@ -79,6 +79,49 @@ class StopReason(StrEnum):
     """The environment or a reward failed. The episode says nothing about the policy."""
 
 
+_MAX_TOKEN_ID = 2**32 - 1
+
+
+class ImageToken(int):
+    """Stands for one slot of a picture among token ids. A slot takes one feature vector.
+
+    In a model's vocabulary, all slots of all pictures have one id. Here that id is only the low 32
+    bits, and the bits from 96 upwards are the slot and the picture's whole hash. So whatever
+    compares ids, as the prefix tree and the KV caches do, tells pictures apart in any process.
+    """
+
+    image: Image
+    slot: int
+    grid: tuple[int, int] | None
+    """The rows and columns of the picture's slots, if position ids follow them (M-RoPE)."""
+
+    @classmethod
+    def of(cls, token_id: int, image: Image, slot: int, grid: tuple[int, int] | None) -> Self:
+        token = cls((int(image.hash, 16) << 32 | slot + 1) << 96 | token_id)
+        token.image, token.slot, token.grid = image, slot, grid
+        return token
+
+    @property
+    def shift(self) -> int:
+        """What it adds to all later positions. Under M-RoPE a picture spans its longer side."""
+        rows, columns = self.grid or (1, 1)
+        return max(rows, columns) - rows * columns if self.slot + 1 == rows * columns else 0
+
+
+def has_images(ids: Sequence[int]) -> bool:
+    return max(ids, default=0) > _MAX_TOKEN_ID
+
+
+def vocabulary_ids(ids: Sequence[int]) -> Ids:
+    """Returns the ids as a tokenizer knows them, which no longer tell pictures apart."""
+    return tuple(each & _MAX_TOKEN_ID for each in ids) if has_images(ids) else tuple(ids)
+
+
+def position_shift(ids: Sequence[int]) -> int:
+    """Returns how far the position after these ids is from their number. It is 0 without M-RoPE."""
+    return sum(each.shift for each in ids if isinstance(each, ImageToken)) if has_images(ids) else 0
+
+
 @dataclass(frozen=True)
 class Tokens:
     """Holds the exact ids that the model saw and sampled, which re-encoding may not reproduce."""
@@ -86,6 +129,7 @@ class Tokens:
     tokenizer: str
     """The hash of the `ChatTokenizer` that produced the ids."""
     prompt: Ids
+    """A picture's slots are `ImageToken`s. A file holds only their `vocabulary_ids`."""
     reply: Ids
     logprobs: tuple[float, ...]
     """The sampler's log-probability of each reply token."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import chain, groupby, islice, zip_longest
 from typing import TYPE_CHECKING
 
-from trimtab.episodes import Episode, Row
+from trimtab.episodes import Episode, Row, vocabulary_ids
 
 if TYPE_CHECKING:
     from trimtab.chat.tokenization import ChatTokenizer
@@ -76,13 +76,11 @@ def trained_text(
 
 
 def _mark_trained(chat_tokenizer: "ChatTokenizer", row: Row, marks: str) -> str:
-    marked, decoded, end = "", "", 0
+    marked, decoded, end, ids = "", "", 0, list(vocabulary_ids(row.ids))
     for is_trained, run in groupby(row.mask):
         end += len(list(run))
         # Decoded alone, a run would lose its leading space under SentencePiece.
-        text = str(
-            chat_tokenizer.tokenizer.decode(list(row.ids[:end]), clean_up_tokenization_spaces=False)
-        )
+        text = str(chat_tokenizer.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
         piece, decoded = text[len(decoded) :].translate(_ESCAPES), text
         marked += marks.format(piece) if is_trained else piece
     return marked

@@ -1,6 +1,6 @@
 import pytest
 
-from qwen import QWEN3_4B, QWEN3_8B
+from qwen import QWEN3_4B, QWEN3_8B, QWEN3_VL_4B
 from servers import free_port
 from trimtab.doctor import Doctor
 from trimtab.errors import SettingsError
@@ -19,9 +19,13 @@ def test_parameters_are_counted_as_the_makers_count_them():
     assert (adapted.parameters, adapted.trained) == (8_190_735_360, 36 * 8 * 2 * 4096)
 
 
-@pytest.mark.parametrize("recipe", ["alfworld", "webshop", "math", "sokoban", "alfworld-8b"])
+@pytest.mark.parametrize(
+    "recipe", ["alfworld", "webshop", "math", "sokoban", "sokoban-vision", "alfworld-8b"]
+)
 def test_a_gpu_recipe_fits_its_gpus_and_would_not_without_its_settings(tmp_path, recipe):
-    (QWEN3_8B if "8b" in recipe else QWEN3_4B).save_pretrained(tmp_path)
+    {"alfworld-8b": QWEN3_8B, "sokoban-vision": QWEN3_VL_4B}.get(recipe, QWEN3_4B).save_pretrained(
+        tmp_path
+    )
     params = parse_yaml(recipe_text(recipe), recipe) | {"model": {"name": str(tmp_path)}}
 
     def check(params):

@@ -32,7 +32,7 @@ class ControlTokens:
 
     Args:
         tokenizer: The tokenizer, with its chat template.
-        stop_ids: The tokens that end a reply, which are control tokens too.
+        stop_ids: The tokens that end a reply or stand for a picture, which are control tokens too.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: Iterable[int]) -> None:

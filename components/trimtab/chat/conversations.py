@@ -9,6 +9,7 @@ from trimtab.chat.arguments import Tools
 from trimtab.chat.tool_calls import as_call, call_id, write_calls
 from trimtab.episodes import Message, ToolCall
 from trimtab.errors import EpisodeError
+from trimtab.images import Content
 
 TOOL_CALL_INSTRUCTION = write_calls(
     "To use a tool, reply:", [ToolCall("NAME", {"ARGUMENT": "VALUE"})]
@@ -16,7 +17,7 @@ TOOL_CALL_INSTRUCTION = write_calls(
 
 
 def normalize(messages: Sequence[Message]) -> list[Message]:
-    """Gives each message text as its content, and each tool result its tool's name and place."""
+    """Gives each tool result its tool's name and place. Content without pictures becomes text."""
     names: dict[Any, str] = {}
     normal = []
     for message in messages:
@@ -27,7 +28,7 @@ def normalize(messages: Sequence[Message]) -> list[Message]:
         kept = {key: value for key, value in message.items() if key != "tool_calls" or calls}
         if role == "tool" and not kept.get("name") and kept.get("tool_call_id") in names:
             kept["name"] = names[kept.get("tool_call_id")]
-        normal.append(kept | {"role": role, "content": _as_text(message.get("content") or "")})
+        normal.append(kept | {"role": role, "content": _as_content(message.get("content") or "")})
     return order_results(normal)
 
 
@@ -45,13 +46,22 @@ def order_results(messages: Sequence[Message]) -> list[Message]:
     return ordered
 
 
-def _as_text(content: Any) -> str:
+def _as_content(content: Any) -> Content:
+    """Joins adjacent texts by a line break."""
     if isinstance(content, str):
         return content
-    parts = content if isinstance(content, list) else [content]
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise EpisodeError(f"a message can hold only text, and one holds {content!r:.80}")
-    return "\n".join(part["text"] for part in parts)
+    joined: list[dict[str, Any]] = []
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, dict) and part.get("type") == "image":
+            joined.append(part)
+        elif not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+            raise EpisodeError(
+                f"a message can hold only text and pictures, and one holds {content!r:.80}"
+            )
+        else:
+            before = [joined.pop()["text"]] if joined and joined[-1]["type"] == "text" else []
+            joined.append({"type": "text", "text": "\n".join([*before, part["text"]])})
+    return joined if len(joined) > 1 or joined[0]["type"] == "image" else joined[0]["text"]
 
 
 def tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:

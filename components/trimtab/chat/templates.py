@@ -76,14 +76,21 @@ class ChatTemplate:
         tokenizer: The tokenizer. If it has no chat template, it is given a plain one.
         thinking: The template's `enable_thinking` switch.
         stop_ids: The tokens that the model's configuration says end a reply.
+        image_token: The placeholder of a picture, if the model takes pictures.
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, thinking: bool, stop_ids: Iterable[int]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        thinking: bool,
+        stop_ids: Iterable[int],
+        image_token: str = "",
     ) -> None:
         tokenizer.chat_template = tokenizer.chat_template or _PLAIN_CHAT
         self._tokenizer, self.thinking, self._stop_ids = tokenizer, thinking, frozenset(stop_ids)
-        self.control_tokens = ControlTokens(tokenizer, self._stop_ids)
+        self._image_token = image_token
+        image_ids = tokenizer.encode(image_token, add_special_tokens=False) if image_token else []
+        self.control_tokens = ControlTokens(tokenizer, {*self._stop_ids, *image_ids})
         self.channels = find_channels(self.source(with_tools=True))
 
     def source(self, with_tools: bool) -> str:
@@ -94,10 +101,12 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """Returns the prompt for the next reply, as text for `ControlTokens.encode`.
 
+        A picture is one placeholder in it.
+
         Raises:
             EpisodeError: The template cannot show this conversation.
         """
-        chat = list(map(self.control_tokens.escape_message, conversations.normalize(messages)))
+        chat = list(map(self._escape, conversations.normalize(messages)))
         tools = self.control_tokens.escape(tools)
         for role in {message["role"] for message in chat}.difference(_ROLES):
             if not re.search(rf"""['"]{re.escape(role)}['"]""", self.source(bool(tools))):
@@ -116,6 +125,22 @@ class ChatTemplate:
         # Some templates insist on alternating roles, on the form of an id, or on a description.
         chat = conversations.renumber_calls(conversations.join_same_roles(chat))
         return self._apply(chat, conversations.complete_schemas(tools))
+
+    def _escape(self, message: Message) -> Message:
+        """Escapes a message and makes its content one text, so that every rewrite can treat it.
+
+        A picture becomes the image token, which no escaped text can spell.
+        """
+        escape = self.control_tokens.escape_message
+        if isinstance(parts := message["content"], str):
+            return escape(message)
+        texts = (
+            self._image_token
+            if part["type"] == "image"
+            else escape(message | {"content": part["text"]})["content"]
+            for part in parts
+        )
+        return escape(message | {"content": ""}) | {"content": "".join(texts)}
 
     def write_calls(self, content: str, calls: Sequence[ToolCall]) -> str:
         """Returns a reply with tool calls in this model's own syntax, without its end token."""
@@ -297,9 +322,31 @@ class ChatTemplate:
             return all(text in prompt for text in [*texts, also])
         return False
 
+    @cached_property
+    def _takes_strings(self) -> bool:
+        """Whether the template shows content that is no list of parts."""
+        with suppress(EpisodeError):
+            prompt = self._run([_QUESTION, _ANSWER, _FOLLOW_UP], (), True)
+            return _QUESTION["content"] in prompt and _ANSWER["content"] in prompt
+        return False
+
+    def _as_parts(self, message: Message) -> Message:
+        """Splits content at its pictures again, since the template writes their placeholders."""
+        first, *others = message["content"].split(self._image_token)
+        if not others and self._takes_strings:
+            return message
+        parts = [{"type": "text", "text": first}] if first or not others else []
+        for text in others:
+            parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+        return message | {"content": parts}
+
     def _apply(
         self, chat: list[Message], tools: Tools = (), add_generation_prompt: bool = True
     ) -> str:
+        chat = list(map(self._as_parts, chat)) if self._image_token else chat
+        return self._run(chat, tools, add_generation_prompt)
+
+    def _run(self, chat: list[Message], tools: Tools, add_generation_prompt: bool) -> str:
         try:
             rendered = self._tokenizer.apply_chat_template(
                 chat,

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 from transformers import PreTrainedTokenizerBase
 
 from trimtab.chat.arguments import Tools
 from trimtab.chat.conversations import normalize
 from trimtab.chat.formats import ToolFormat, split_tool_reply
+from trimtab.chat.image_processor import ImageProcessor
 from trimtab.chat.markup import first_code_block
 from trimtab.chat.response_templates import read_reply
 from trimtab.chat.settings import PromptSettings
@@ -17,6 +18,7 @@ from trimtab.chat.templates import ChatTemplate
 from trimtab.chat.tool_calls import write_calls
 from trimtab.episodes import Ids, Message, Row, Tokens, ToolCall, Turn
 from trimtab.errors import EpisodeError, SettingsError
+from trimtab.images import Image, images_of
 from trimtab.utils.hashing import digest
 
 _MAX_RESULT_TOKENS = 256
@@ -32,6 +34,7 @@ class ChatTokenizer:
         prompt: The `prompt` section, which gives the reply format and whether to think.
         stop_ids: The tokens that end a reply, besides the tokenizer's EOS token and the tokens
             with which the template ends one.
+        image_processor: The model's processor, if it takes pictures.
     """
 
     def __init__(
@@ -39,12 +42,14 @@ class ChatTokenizer:
         tokenizer: PreTrainedTokenizerBase,
         prompt: PromptSettings,
         stop_ids: Iterable[int] = (),
+        image_processor: ImageProcessor | None = None,
     ) -> None:
         if tokenizer.eos_token_id is None:
             raise SettingsError("The model's tokenizer has no end token, so no reply could end.")
-        self.tokenizer = tokenizer
+        self.tokenizer, self.image_processor = tokenizer, image_processor
         declared = {tokenizer.eos_token_id, *stop_ids}
-        self.template = template = ChatTemplate(tokenizer, prompt.thinking, declared)
+        image_token = image_processor.placeholder if image_processor else ""
+        self.template = template = ChatTemplate(tokenizer, prompt.thinking, declared, image_token)
         self._format, self._thinking = prompt.format, prompt.thinking
         self._has_history = prompt.history == "all" and prompt.format != "code"
         self._control_tokens, self.end_id = template.control_tokens, template.end_id
@@ -66,7 +71,8 @@ class ChatTokenizer:
     def hash(self) -> str:
         """A hash that changes whenever the same messages would encode to other ids."""
         vocabulary, template = self.tokenizer.get_vocab(), self.tokenizer.chat_template
-        return digest([vocabulary, template, self._thinking, self._format, _ENCODING_VERSION])
+        parts = [vocabulary, template, self._thinking, self._format, _ENCODING_VERSION]
+        return digest([*parts, self.image_processor.hash] if self.image_processor else parts)
 
     def encode(self, text: str) -> Ids:
         """Encodes text as it is. A control token that it spells becomes that token."""
@@ -75,12 +81,16 @@ class ChatTokenizer:
     def encode_prompt(self, messages: Sequence[Message], tools: Tools = ()) -> Ids:
         """Encodes a conversation as the prompt for the next reply.
 
-        Text in the messages and the tools stays text, even where it spells a control token.
+        Text in the messages and the tools stays text, even where it spells a control token. A
+        picture becomes the processor's tokens for it, with an `ImageToken` for each slot.
 
         Raises:
-            EpisodeError: The chat template cannot show this conversation.
+            EpisodeError: The chat template cannot show this conversation, or the model cannot take
+                its pictures.
         """
-        return self._encode_json(json.dumps([messages, tools]))
+        images = self._images_in(messages)
+        ids = self._encode_json(_as_json(messages, tools))
+        return self.image_processor.expand(ids, images) if self.image_processor else ids
 
     def encode_prompt_within(
         self, messages: Sequence[Message], tools: Tools, max_tokens: int
@@ -177,7 +187,28 @@ class ChatTokenizer:
         tokens = turn.tokens
         if not tokens or tokens.tokenizer != self.hash:
             tokens = self.tokens_for(turn.messages, turn.tools, turn.reply)
+        elif (processor := self.image_processor) and (images := self._images_in(turn.messages)):
+            # Ids that were read from a file do not name their pictures.
+            prompt = processor.expand(processor.collapse(tokens.prompt, images), images)
+            return Row.of_turn(prompt, tokens.reply)
         return Row.of_turn(tokens.prompt, tokens.reply)
+
+    def _images_in(self, messages: Sequence[Message]) -> list[Image]:
+        """Returns the pictures in the order in which the prompt shows them."""
+        if not (images := images_of(messages)):
+            return []
+        if not all(isinstance(image, Image) for image in images):
+            raise EpisodeError("a part of the type 'image' must hold an `Image`")
+        if not self.image_processor:
+            name = self.tokenizer.name_or_path or "this model"
+            raise EpisodeError(
+                f"the prompt has a picture, and Trimtab can show none to {name}. Use a "
+                "vision-language model, such as SmolVLM or Qwen3-VL"
+            )
+        if images_of(messages[self._templated(messages) :]):
+            raise EpisodeError("the code format can show pictures only before the first reply")
+        has_results = any(message["role"] == "tool" for message in messages)
+        return images_of(normalize(messages)) if has_results else images
 
     @property
     def _prefill(self) -> str:
@@ -207,7 +238,11 @@ class ChatTokenizer:
     def _estimate_long_prompt(
         self, messages: Sequence[Message], tools: Tools, max_tokens: int
     ) -> int | None:
-        if len(json.dumps([messages, tools])) <= _CHUNK_CHARACTERS:
+        if (processor := self.image_processor) and (images := self._images_in(messages)):
+            for seen, count in enumerate(accumulate(map(processor.count_slots, images)), start=1):
+                if count > 2 * max_tokens:
+                    return count * len(images) // seen
+        if len(_as_json(messages, tools)) <= _CHUNK_CHARACTERS:
             return None
         rendered = self._render(messages[: self._templated(messages)], tools)
         return self._estimate_long_text(rendered, max_tokens)
@@ -252,7 +287,7 @@ class ChatTokenizer:
         if (first := self._templated(messages)) == len(messages):
             return self.encode(_checked(self._render(messages, tools)))
         # The code format is one continuous reply, with each result written into it.
-        ids, tokens = self.encode_prompt(messages[:first]), self._control_tokens
+        ids, tokens = self._encode_json(_as_json(messages[:first], ())), self._control_tokens
         for message in messages[first:]:
             if message["role"] == "assistant":
                 ids += self.encode(tokens.escape_reply(message["content"]))
@@ -260,6 +295,16 @@ class ChatTokenizer:
                 result = self.encode(tokens.escape(message["content"][:_CHUNK_CHARACTERS]))
                 ids += self.encode("\n") + result[:_MAX_RESULT_TOKENS] + self.encode("\n")
         return ids
+
+
+def _as_json(messages: Sequence[Message], tools: Tools) -> str:
+    """Leaves the pictures out, so that prompts that differ only in them are rendered once."""
+    return json.dumps([messages, tools], default=_no_image)
+
+
+def _no_image(value: object) -> None:
+    if not isinstance(value, Image):
+        raise EpisodeError(f"a message holds {value!r:.60}, which is neither JSON nor an `Image`")
 
 
 def _checked(text: str) -> str:

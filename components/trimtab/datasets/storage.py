@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trimtab.episodes import Episode, StopReason, Tokens, Turn
+from trimtab.episodes import Episode, StopReason, Tokens, Turn, vocabulary_ids
 from trimtab.errors import DataError
 from trimtab.utils.files import FORMAT_VERSION, atomic_write, check_version
 
@@ -146,7 +146,7 @@ def _episode_to_rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
             "train": turn.train,
             "policy_version": turn.policy_version,
             "tokenizer": tokens and tokens.tokenizer,
-            "prompt_ids": tokens and tokens.prompt,
+            "prompt_ids": tokens and vocabulary_ids(tokens.prompt),
             "reply_ids": tokens and tokens.reply,
             "logprobs": tokens and tokens.logprobs,
         }

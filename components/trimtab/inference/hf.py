@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList
 
+from trimtab.episodes import position_shift
 from trimtab.inference.base import SamplingRequest, SamplingResult
 from trimtab.inference.cache_budget import BudgetedSampler
 from trimtab.inference.sampling import SequenceState, extend_sequences
 from trimtab.inference.state_cache import MODEL_TYPES, StateCache
+from trimtab.models.inputs import Inputs, run_body
+from trimtab.models.kernels.chunked_logprobs import OutputHead
 from trimtab.models.policy import Policy
-from trimtab.models.prefix_tree import pack_padded
+from trimtab.models.prefix_tree import Branch, pack_padded
 
 
 class HFSampler(BudgetedSampler):
@@ -51,9 +56,32 @@ class HFSampler(BudgetedSampler):
             ):
                 _decode(states, [sequences[order[index]] for index in batch], temperature)
         else:
+            takes_images = self._policy.chat_tokenizer.image_processor is not None
+            generate = self._generate_with_images if takes_images else self._generate
             for batch in pack_padded(lengths, budget):
-                self._generate([sequences[index] for index in batch], temperature, max_tokens)
+                generate([sequences[index] for index in batch], temperature, max_tokens)
         return [sequence.result(self.version) for sequence in sequences]
+
+    @torch.no_grad()
+    def _generate_with_images(
+        self, sequences: list[SequenceState], temperature: float, max_tokens: int
+    ) -> None:
+        """Decodes without `generate`, which would encode every copy of a picture again."""
+        model, prompts = self._policy.model, [sequence.request.prompt for sequence in sequences]
+        path, head = np.arange(max(map(len, prompts))), OutputHead.of(model)
+        gaps = [len(path) - len(prompt) for prompt in prompts]
+        padded = [Branch(path, (0,) * n + ids, -n) for n, ids in zip(gaps, prompts, strict=True)]
+        inputs, cache = Inputs.of(padded, model.device, len(prompts)), DynamicCache()
+        mask = inputs.tokens.new_tensor(path >= np.array(gaps)[:, None])
+        ends = inputs.tokens.new_tensor([[len(ids) + position_shift(ids)] for ids in prompts])
+        for step in range(max_tokens):
+            if not (rows := [row for row, each in enumerate(sequences) if not each.stop_reason]):
+                return
+            hidden = run_body(model, inputs, attention_mask=mask, cache=cache, use_cache=True)
+            logits = head(hidden[:, -1])
+            extend_sequences([sequences[row] for row in rows], logits, rows, temperature)
+            inputs = Inputs(ends.new_tensor([each.ids[-1:] for each in sequences]), ends + step)
+            mask = pad(mask, (0, 1), value=1)
 
     def _generate(
         self, sequences: list[SequenceState], temperature: float, max_tokens: int

@@ -10,9 +10,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trimtab.episodes import Row
 from trimtab.errors import DataError
+from trimtab.models.kernels.chunked_logprobs import ban_tokens
 from trimtab.models.loading import load_model, prepare_model
 from trimtab.models.policy import Policy
 from trimtab.models.probes import MAX_MEAN_GAP
+from trimtab.models.processor import banned_ids
 from trimtab.models.rope import short_context
 
 # Rounding moves a log-prob least on text that a model finds likely.
@@ -60,6 +62,7 @@ class ExportCheck:
         ids = torch.tensor(self._row.ids, device=expected.device)
         with torch.no_grad():
             logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0, -len(expected) :]
+        ban_tokens(logits, banned_ids(model.config))
         found = torch.empty_like(expected)
         for at, token in enumerate(self._row.ids[-len(expected) :]):  # Saves copying all logits.
             found[at] = logits[at].float().log_softmax(dim=-1)[token]

@@ -1,6 +1,6 @@
 """Loads a transformers model, and puts it into the form in which it is trained."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
@@ -20,12 +20,20 @@ from transformers import (
 )
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
+from trimtab.chat.settings import PromptSettings
+from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.errors import DataError, TransientError
-from trimtab.models.processor import read_processor
+from trimtab.models.processor import (
+    VISION_TYPES,
+    build_image_processor,
+    keep_processor,
+    read_chat_template,
+    read_processor,
+)
 from trimtab.models.rope import fix_frequencies
 
 # These take text alone as a causal language model does, but transformers does not list them as one.
-_IMAGE_TEXT_MODELS = ("mistral3",)
+_IMAGE_TEXT_MODELS = ("mistral3", *VISION_TYPES)
 _DEQUANTIZERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
@@ -47,30 +55,58 @@ def auto_class(config: PretrainedConfig) -> Any:
         return AutoModelForImageTextToText
     raise DataError(
         f"A model of the type '{config.model_type}' cannot be trained: transformers has no causal "
-        "language model for it."
+        f"language model for it, and it is none of {', '.join(_IMAGE_TEXT_MODELS)}."
     )
 
 
+def load_config(source: Path | str, revision: str | None = None) -> PretrainedConfig:
+    """Loads a model's configuration, without its weights."""
+    with _loading(source):
+        config: PretrainedConfig = AutoConfig.from_pretrained(source, revision=revision)
+    return config
+
+
 def load_pretrained(
-    source: Path | str, dtype: torch.dtype, revision: str | None = None
+    source: Path | str,
+    dtype: torch.dtype,
+    revision: str | None = None,
+    image_options: Mapping[str, Any] | None = None,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Loads a folder, or a model of the Hugging Face Hub by name, with its tokenizer."""
+    """Loads a folder, or a model of the Hugging Face Hub by name, with its tokenizer.
+
+    `image_options` change the settings of its image processor.
+    """
     model = load_model(source, dtype, revision)
     with _loading(source):
-        read_processor(model, source, revision)
-        return model, AutoTokenizer.from_pretrained(source, revision=revision)
+        keep_processor(model, read_processor(model.config, source, revision, image_options))
+        return model, _load_tokenizer(model.config, source, revision)
 
 
-def load_tokenizer(
-    source: Path | str, revision: str | None = None
-) -> tuple[PreTrainedTokenizerBase, list[int]]:
-    """Loads a model's tokenizer and its stop tokens, without its weights."""
+def load_chat_tokenizer(
+    source: Path | str,
+    prompt: PromptSettings,
+    revision: str | None = None,
+    image_options: Mapping[str, Any] | None = None,
+) -> ChatTokenizer:
+    """Loads a model's tokenizer, its stop tokens and any image processor, without its weights."""
+    config = load_config(source, revision)
     with _loading(source):
-        config = AutoConfig.from_pretrained(source, revision=revision)
         generation = GenerationConfig.from_model_config(config)
         with suppress(OSError):  # The file is optional.
             generation = GenerationConfig.from_pretrained(source, revision=revision or "main")
-        return AutoTokenizer.from_pretrained(source, revision=revision), stop_ids_of(generation)
+        tokenizer = _load_tokenizer(config, source, revision)
+        files = read_processor(config, source, revision, image_options)
+        image_processor = build_image_processor(config, files, tokenizer)
+    return ChatTokenizer(tokenizer, prompt, stop_ids_of(generation), image_processor)
+
+
+def _load_tokenizer(
+    config: PretrainedConfig, source: Path | str, revision: str | None
+) -> PreTrainedTokenizerBase:
+    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(source, revision=revision)
+    if template := read_chat_template(config, source, revision):
+        tokenizer.chat_template = template
+    return tokenizer
 
 
 def stop_ids_of(generation: GenerationConfig) -> list[int]:

@@ -13,18 +13,22 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from trimtab.callbacks import NO_CALLBACK, Callback
-from trimtab.episodes import Row
+from trimtab.episodes import Row, has_images
 from trimtab.errors import SettingsError
 from trimtab.models.devices import to_device
-from trimtab.models.kernels.chunked_logprobs import OutputHead, chunked_logprobs
+from trimtab.models.inputs import Inputs, run_body
+from trimtab.models.kernels.chunked_logprobs import OutputHead, ban_tokens, chunked_logprobs
 from trimtab.models.kernels.flex_attention import FlexTreeAttention, pad_to_blocks
 from trimtab.models.kernels.tree_attention import run_tree
 from trimtab.models.prefix_tree import (
+    Branch,
     PrefixTree,
     pack_padded,
     partition_micro_batches,
     prefix_packer,
 )
+from trimtab.models.processor import banned_ids
+from trimtab.models.vision import plain_image, vision_of
 from trimtab.utils.distributed import SINGLE_PROCESS
 
 DUMMY_ROWS = [Row.of_turn((0,), (0,))]
@@ -165,10 +169,7 @@ class LogprobModel(torch.nn.Module):
         """Returns the log-probability and the entropy at each trained token, both [targets]."""
         device = self.model.device
         if not self.use_chunked_head:
-            ids, predictors = _pad_ids(rows, positions)
-            logits = self.model(input_ids=to_device(ids, device), use_cache=False).logits
-            logits = logits.flatten(0, 1).index_select(0, to_device(predictors, device))
-            logprobs = (logits.float() / temperature).log_softmax(dim=-1)
+            logprobs = (self._all_logits(rows, positions).float() / temperature).log_softmax(dim=-1)
             entropy = -(logprobs.exp() * logprobs).sum(dim=-1)
             return logprobs.gather(1, to_device(targets, device)[:, None])[:, 0], entropy
         hidden, predictors = self._hidden_states(rows, positions)
@@ -179,13 +180,40 @@ class LogprobModel(torch.nn.Module):
         )
         return chunked_logprobs(head, states, state_index, targets, temperature, self.use_flex)
 
+    def _all_logits(self, rows: Sequence[Row], positions: list[Indices]) -> Tensor:
+        """Returns the logits before each trained token, [targets, vocabulary]."""
+        model, device = self.model, self.model.device
+        if vision_of(model):  # Its own forward pass would encode every copy of a picture.
+            hidden, predictors = self._hidden_states(rows, positions)
+            states = hidden.index_select(0, to_device(predictors, device))
+            return ban_tokens(model.get_output_embeddings()(states), banned_ids(model.config))
+        inputs, predictors = _pad(rows, positions, device)
+        logits: Tensor = model(input_ids=inputs.tokens, use_cache=False).logits
+        return logits.flatten(0, 1).index_select(0, to_device(predictors, device))
+
+    def _picture_row(self, rows: Sequence[Row]) -> Row | None:
+        """Returns an untrained row with a picture, if this pass must run the tower and has none.
+
+        Under ZeRO, all ranks must gather the same weights and reduce the same gradients.
+        """
+        if self.ranks.size == 1 or not (vision := vision_of(self.model)):
+            return None
+        is_needed = is_sharded(self) or (vision.key is None and torch.is_grad_enabled())
+        if not is_needed or any(has_images(row.ids) for row in rows):
+            return None
+        return Row.of_turn((*vision.processor.tokens(plain_image()), 0), ())
+
     def _hidden_states(
         self, rows: Sequence[Row], positions: list[Indices]
     ) -> tuple[Tensor, Indices]:
         """Returns the hidden states, [states, hidden], and the one before each trained token."""
+        if added := self._picture_row(rows):
+            rows, positions = [*rows, added], [*positions, np.empty(0, np.int64)]
         if not self.use_tree:
-            ids, predictors = _pad_ids(rows, positions)
-            body = self.model.base_model(to_device(ids, self.model.device), use_cache=False)
+            inputs, predictors = _pad(rows, positions, self.model.device)
+            if inputs.slots:
+                return run_body(self.model, inputs, use_cache=False).flatten(0, 1), predictors
+            body = self.model.base_model(inputs.tokens, use_cache=False)
             return body.last_hidden_state.flatten(0, 1), predictors
         tree, by_row = PrefixTree(), {}
         # Sorted rows number the nodes depth first, which FlexAttention's mask needs.
@@ -200,14 +228,15 @@ class LogprobModel(torch.nn.Module):
         return run_tree(self.model, branches, None, planner, self.compile_layers), predictors
 
 
-def _pad_ids(rows: Sequence[Row], positions: list[Indices]) -> tuple[Indices, Indices]:
-    """Returns the ids, [rows, length], and the flat index of the one before each trained token."""
+def _pad(
+    rows: Sequence[Row], positions: list[Indices], device: torch.device
+) -> tuple[Inputs, Indices]:
+    """Returns inputs of [rows, length], and the flat index of the one before each trained token."""
     # Padding on the right needs no mask, since the model is causal.
-    ids = np.zeros((len(rows), max(len(row.ids) for row in rows)), np.int64)
-    for padded, row in zip(ids, rows, strict=True):
-        padded[: len(row.ids)] = row.ids
-    before = [index * ids.shape[1] + own - 1 for index, own in enumerate(positions)]
-    return ids, np.concatenate(before)
+    path = np.arange(length := max(len(row.ids) for row in rows))
+    padded = [Branch(path, row.ids + (0,) * (length - len(row.ids))) for row in rows]
+    before = [index * length + own - 1 for index, own in enumerate(positions)]
+    return Inputs.of(padded, device, len(rows)), np.concatenate(before)
 
 
 def mask_of(counts: Sequence[int]) -> NDArray[np.bool_]:

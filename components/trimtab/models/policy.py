@@ -18,9 +18,12 @@ from trimtab.models.kernels.cpu_linear import use_cpu_linear
 from trimtab.models.loading import load_pretrained, prepare_model, stop_ids_of
 from trimtab.models.logprobs import LogprobModel
 from trimtab.models.probes import enable_fast_paths, enable_gpu_kernels
-from trimtab.models.settings import ComputeSettings
+from trimtab.models.processor import build_image_processor, processor_files
+from trimtab.models.settings import ComputeSettings, VisionSettings
+from trimtab.models.vision import attach_vision
 
 transformers_logging.disable_progress_bar()
+_VISION = VisionSettings()
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,17 @@ class Policy:
         prompt: PromptSettings,
         compute: ComputeSettings,
         callback: Callback = NO_CALLBACK,
+        train_tower: bool = False,
     ) -> Self:
-        """Casts the model and moves it to its device, in place, and enables its fast paths."""
+        """Casts the model and moves it to its device, in place, and enables its fast paths.
+
+        The tower of a model that takes pictures is frozen, unless `train_tower` is set.
+        """
         device, precision = choose_device(compute), choose_precision(compute)
         compute = compute.model_copy(update={"precision": precision})
         prepare_model(model, device, DTYPES[precision])
+        if images := build_image_processor(model.config, processor_files(model), tokenizer):
+            attach_vision(model, images, train_tower, compute.image_cache_mb << 20)
         if device.type == "cuda":  # cuDNN's attention plans anew for every shape, which is slow.
             torch.backends.cuda.enable_cudnn_sdp(False)
         # Without gradients, a pass holds no more than it would with activation checkpointing.
@@ -57,7 +66,7 @@ class Policy:
         if compute.prefix_tree:  # The padded path stays unmodified, as the tests' reference.
             use_cpu_linear(model)
         stop_ids = stop_ids_of(model.generation_config)
-        chat_tokenizer = ChatTokenizer(tokenizer, prompt, stop_ids)
+        chat_tokenizer = ChatTokenizer(tokenizer, prompt, stop_ids, images)
         chat_tokenizer.check()
         if added := sorted(chat_tokenizer.stop_ids - {*stop_ids}):
             # An export must stop where the template ends a turn, whatever serves it.
@@ -75,10 +84,12 @@ class Policy:
         compute: ComputeSettings,
         callback: Callback = NO_CALLBACK,
         revision: str | None = None,
+        vision: VisionSettings = _VISION,
     ) -> Self:
         """Loads a folder, or a model of the Hugging Face Hub by name."""
-        model, tokenizer = load_pretrained(source, DTYPES[choose_precision(compute)], revision)
-        return cls.of(model, tokenizer, prompt, compute, callback)
+        dtype = DTYPES[choose_precision(compute)]
+        model, tokenizer = load_pretrained(source, dtype, revision, vision.processor)
+        return cls.of(model, tokenizer, prompt, compute, callback, vision.train_tower)
 
     @property
     def wants_gpu_kernels(self) -> bool:

@@ -3,12 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, starmap
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.episodes import Ids
+from trimtab.episodes import Ids, ImageToken, has_images
 
 _ROOT = -1
 
@@ -23,10 +23,12 @@ class Branch:
     Attributes:
         path: The node numbers from the root to the chain's last node.
         tokens: The token ids of the new nodes, which are the last nodes of `path`.
+        shift: What earlier pictures add to the first token's position id, under M-RoPE.
     """
 
     path: NDArray[np.int64]
     tokens: Sequence[int]
+    shift: int = 0
 
     @property
     def start(self) -> int:
@@ -43,6 +45,7 @@ class PrefixTree:
     def __init__(self) -> None:
         self._nodes: dict[int, int] = {}
         self._new: list[Branch] = []
+        self._shifts: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -59,17 +62,29 @@ class PrefixTree:
         nodes, size_before = self._nodes, len(self._nodes)
         node = int(under[-1]) if len(under) else _ROOT
         # One integer for the pair: millions of tuples would keep the garbage collector busy.
-        added = [node := nodes.setdefault(node << 32 | token, len(nodes)) for token in tokens]
+        # An `ImageToken` leaves the bits from 32 to 95 free for the node.
+        added = [node := nodes.setdefault((node << 32) + token, len(nodes)) for token in tokens]
         path = np.concatenate((under, added))
         if created := len(nodes) - size_before:
-            self._new.append(Branch(path, tokens[-created:]))
+            new = tokens[-created:]
+            shift = self._note_shifts(path, new) if self._shifts or has_images(new) else 0
+            self._new.append(Branch(path, new, shift))
         return path
+
+    def _note_shifts(self, path: NDArray[np.int64], new: Sequence[int]) -> int:
+        """Stores the position shift after each new node, and returns that before the first."""
+        before = self._shifts.get(int(path[-len(new) - 1]), 0) if len(path) > len(new) else 0
+        steps = [each.shift if isinstance(each, ImageToken) and each.grid else 0 for each in new]
+        if before or any(steps):
+            after = list(accumulate(steps, initial=before))[1:]
+            self._shifts.update(zip(path[-len(new) :].tolist(), after, strict=True))
+        return before
 
     def find(self, tokens: Sequence[int]) -> list[int]:
         """Returns the path of the longest prefix of `tokens` that is in the tree."""
         path, node = list[int](), _ROOT
         for token in tokens:
-            if (node := self._nodes.get(node << 32 | token, _ROOT)) == _ROOT:
+            if (node := self._nodes.get((node << 32) + token, _ROOT)) == _ROOT:
                 break
             path.append(node)
         return path

@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
+    JsonValue,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -19,6 +21,25 @@ SCRATCH = "scratch"
 Budget = PositiveInt | Literal["auto"]
 
 
+class Tower(Section):
+    grid: PositiveInt = 6
+    """Any `tower` section, even `{}`, adds a vision tower with this many patches a side."""
+    patch: PositiveInt = 4
+    """The pixels along one side of a patch. Every picture is resized to fit."""
+    layers: PositiveInt = 1
+    """The number of the tower's transformer blocks."""
+    width: PositiveInt = 48
+    """The tower's hidden size."""
+    heads: PositiveInt = 2
+    """The number of the tower's attention heads."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("'width' must be a multiple of 'heads'")
+        return self
+
+
 class Architecture(Section):
     layers: PositiveInt = 3
     """The number of transformer blocks."""
@@ -30,6 +51,7 @@ class Architecture(Section):
     """The standard deviation of the initial weights."""
     tokens: tuple[str, ...] = ()
     """Strings to make one token each, beside the bytes, the tags and the system message's words."""
+    tower: Tower | None = None
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -38,12 +60,20 @@ class Architecture(Section):
         return self
 
 
+class VisionSettings(Section):
+    train_tower: bool = False
+    """Train the vision tower and its connector. A `scratch` model's always train, LoRA's never."""
+    processor: dict[str, JsonValue] = Field(default_factory=dict)
+    """Changes to the image processor's settings, such as `{do_image_splitting: false}`."""
+
+
 class ModelSettings(Section):
     name: str = Field(min_length=1)
     """A Hugging Face name, a folder, `models:/NAME/VERSION`, or `scratch` for a new small Llama."""
     revision: str | None = None
     """The commit or tag of a Hugging Face model."""
     scratch: Architecture = Architecture()
+    vision: VisionSettings = VisionSettings()
     warm_start: str | None = Field(default=None, min_length=1)
     """A folder or `models:/NAME/VERSION` that RL starts from. Only `continual` adds SFT to it."""
 
@@ -58,10 +88,17 @@ class ModelSettings(Section):
         given = {"name": None if self.name == SCRATCH else self.name, "warm_start": self.warm_start}
         return {key: name for key, name in given.items() if name}
 
+    @property
+    def trains_tower(self) -> bool:
+        """Whether the vision tower is trained. A new model's is random, and so must be."""
+        return self.vision.train_tower or self.scratch.tower is not None
+
     @model_validator(mode="after")
     def _architecture_is_for_scratch(self) -> Self:
         if self.name != SCRATCH and self.scratch != Architecture():
             raise ValueError(f"'scratch' shapes a new model, and has no effect on '{self.name}'")
+        if self.name == SCRATCH and self.vision != VisionSettings():
+            raise ValueError("'vision' has no effect on a new model. Set 'scratch.tower'")
         return self
 
 
@@ -95,6 +132,8 @@ class ComputeSettings(Section):
     """Tokens per micro-batch. `auto` is 2,048 on a CPU, and follows a GPU's free memory."""
     cache_tokens: Budget = "auto"
     """Tokens that the local sampler caches. `auto` is 32,768 on a CPU, and follows GPU memory."""
+    image_cache_mb: NonNegativeInt = 1024
+    """The MiB of CPU memory in which each process caches the features of pictures."""
 
     @field_validator("tokens_per_pass", "cache_tokens", mode="wrap")
     @classmethod

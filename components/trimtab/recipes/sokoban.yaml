@@ -1,4 +1,4 @@
-# ARLArena's settings for Sokoban, for a GPU. This uses text. The paper uses images and Qwen3-VL.
+# ARLArena's settings for Sokoban, for a GPU. This uses text, and `sokoban-vision` pictures.
 # Every key is described in docs/settings.md.
 seed: 0
 

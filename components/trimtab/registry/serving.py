@@ -20,11 +20,11 @@ from trimtab.errors import TrimtabError
 from trimtab.inference.base import Sampler
 from trimtab.inference.local import local_sampler
 from trimtab.inference.settings import SamplerSettings
-from trimtab.inference.vllm.client import VllmClient
+from trimtab.inference.vllm.client import IMAGE_FLAGS, VllmClient
 from trimtab.inference.vllm.process import server_command, server_environment
 from trimtab.inference.vllm.sampler import FixedVllmSampler
 from trimtab.models.card import ModelCard
-from trimtab.models.loading import load_tokenizer
+from trimtab.models.loading import load_chat_tokenizer
 from trimtab.models.policy import Policy
 from trimtab.models.rope import short_context
 from trimtab.models.settings import ComputeSettings
@@ -126,8 +126,7 @@ class Service:
             with self._serving_locally(folder, card):
                 yield None
             return
-        tokenizer, stop_ids = load_tokenizer(folder)
-        chat_tokenizer = ChatTokenizer(tokenizer, card.prompt, stop_ids)
+        chat_tokenizer = load_chat_tokenizer(folder, card.prompt)
         if cause := self._why_vllm_alone():
             self.log(f"Because of {cause}, vLLM answers by itself, with its own APIs.")
             with self._vllm(self.vllm, folder, chat_tokenizer, self.host, self.port) as process:
@@ -139,7 +138,7 @@ class Service:
             self._vllm(self.vllm, folder, chat_tokenizer, "127.0.0.1", port) as process,
             closing(VllmClient(f"http://127.0.0.1:{port}", self.vllm.timeout)) as client,
         ):
-            sampler = FixedVllmSampler(client, chat_tokenizer.stop_ids, self.vllm.concurrency)
+            sampler = FixedVllmSampler(client, chat_tokenizer, self.vllm.concurrency)
             limits = ReplyLimits(client.model["max_model_len"], client.model["max_model_len"])
             relay = Relay("vLLM", f"{client.url}/v1", trust_env=False)
             with self._apis(card.prompt, chat_tokenizer, sampler, limits, relay):
@@ -208,6 +207,8 @@ class Service:
                 "--generation-config=vllm",
                 *_prompt_flags(chat_tokenizer, ModelCard.read(folder).prompt, Path(scratch)),
                 *_rope_flags(folder),
+                # Only Trimtab's own front end uses the routes that these flags add.
+                *(IMAGE_FLAGS if chat_tokenizer.image_processor and port != self.port else ()),
                 *self.flags,
             ]
             with closing(ManagedProcess(command, server_environment())) as server:

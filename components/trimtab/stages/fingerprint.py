@@ -25,7 +25,7 @@ def run(context: Context) -> None:
     for key, name in model.sources.items():
         locate_model(name, workspace.state, model.revision if key == "name" else None)
     fingerprints = check_data(context)
-    _check_lora_targets(context, fingerprints)
+    _check_model(context, fingerprints)
     if sampler.starts_servers:
         server_command(sampler)
     if (workspace.root / ".git").exists() and ignore_outputs(workspace):
@@ -36,12 +36,16 @@ def run(context: Context) -> None:
         write_json(workspace.fingerprint(stage), fingerprint)
 
 
-def _check_lora_targets(context: Context, fingerprints: dict[str, dict[str, Any]]) -> None:
-    """Checks `lora.targets` after a change only, since importing PyTorch takes seconds."""
+def _check_model(context: Context, fingerprints: dict[str, dict[str, Any]]) -> None:
+    """Checks that the model takes pictures and `lora.targets`, if the run needs that.
+
+    It does so only after a change, since importing PyTorch takes seconds.
+    """
     settings, stages = context.settings, ("sft", "rl")
     paths = {stage: context.workspace.fingerprint(stage) for stage in stages}
     if all(path.exists() and read_json(path) == fingerprints[s] for s, path in paths.items()):
         return
+    context.build.check_initial_model()
     if any(lora and lora.targets for lora in (settings.sft.lora, settings.rl.lora)):
         from trimtab.stages.model_shapes import ModelShapes
 

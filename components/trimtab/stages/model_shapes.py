@@ -38,7 +38,7 @@ class ModelShapes:
         lora, config = getattr(self.build.settings, stage).lora, self.config
         if lora not in self._shapes:
             try:
-                self._shapes[lora] = Shape.of(config, lora)
+                self._shapes[lora] = Shape.of(config, lora, self.build.settings.model.trains_tower)
             except SettingsError as error:
                 raise SettingsError(f"{stage}.{error}") from error
         return self._shapes[lora]

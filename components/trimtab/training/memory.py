@@ -11,7 +11,9 @@ from trimtab.models.kernels.chunked_logprobs import LOGITS_PER_SLICE
 from trimtab.models.loading import auto_class
 from trimtab.models.lora import add_adapters
 from trimtab.models.prefix_tree import pass_limit
+from trimtab.models.processor import VISION_TYPES
 from trimtab.models.settings import ComputeSettings, LoraSettings
+from trimtab.models.vision import freeze_tower
 
 _FP32 = 4
 _BYTES_PER_LOGIT = 3 * _FP32
@@ -29,10 +31,14 @@ class Shape:
     token_costs: TokenCosts
 
     @classmethod
-    def of(cls, config: PretrainedConfig, lora: LoraSettings | None) -> Self:
+    def of(
+        cls, config: PretrainedConfig, lora: LoraSettings | None, train_tower: bool = False
+    ) -> Self:
         with torch.device("meta"):
             model = auto_class(config).from_config(config)
             parameters = model.num_parameters()
+            if config.model_type in VISION_TYPES and not train_tower:
+                freeze_tower(model)
             if lora:
                 add_adapters(model, lora, 0)
         trained, vocab_size = model.num_parameters(True), config.get_text_config().vocab_size

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from trimtab.episodes import Ids
+from trimtab.episodes import Ids, position_shift
 from trimtab.models.devices import to_device
+from trimtab.models.inputs import Inputs
 from trimtab.models.kernels.paged_attention import PREFILL_QUERIES, KVPool, PagedBatch, run_paged
-from trimtab.models.kernels.tree_attention import positions_of
 from trimtab.models.prefix_tree import Branch, PrefixTree, subtree
 
 Slots = NDArray[np.int64]
@@ -90,21 +90,21 @@ class PagedKVCache:
             start, first = start + len(branch.path), first + len(branch.tokens)
         table = self.slots_of(np.concatenate([branch.path for branch in branches]))
         new = self.slots_of(np.concatenate([branch.path[branch.start :] for branch in branches]))
-        ids = np.concatenate([branch.tokens for branch in branches])
-        arrays = ids, positions_of(branches), table.astype(np.int32), np.array(blocks), new
-        tokens, positions, *described = (to_device(each, self._model.device) for each in arrays)
+        arrays, device = (table.astype(np.int32), np.array(blocks), new), self._model.device
+        described = [to_device(each, device) for each in arrays]
         batch = PagedBatch(self.pool, described[0], described[1], described[2], PREFILL_QUERIES)
-        run_paged(self._model, tokens, positions, batch, self._compile)
+        run_paged(self._model, Inputs.of(branches, device), batch, self._compile)
 
 
 def _passes(branches: list[Branch], budget: int) -> Iterator[list[Branch]]:
     """Yields passes of `budget` tokens. It cuts long branches, so that memory stays bounded."""
     batch, room = list[Branch](), budget
     for branch in branches:
-        tokens = branch.tokens
+        tokens, shift = branch.tokens, branch.shift
         while tokens:
             taken, tokens = tokens[:room], tokens[room:]
-            batch.append(Branch(branch.path[: len(branch.path) - len(tokens)], taken))
+            batch.append(Branch(branch.path[: len(branch.path) - len(tokens)], taken, shift))
+            shift += position_shift(taken)
             if not (room := room - len(taken)):
                 yield batch
                 batch, room = [], budget

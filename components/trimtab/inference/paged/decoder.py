@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from trimtab.chat.grammar import TokenSet
 from trimtab.models.devices import to_device
+from trimtab.models.inputs import Inputs
 from trimtab.models.kernels.chunked_logprobs import OutputHead
 from trimtab.models.kernels.paged_attention import KVPool, PagedBatch, run_paged
 
@@ -62,6 +63,8 @@ class _Buffers(NamedTuple):
     """The blocks of a `PagedBatch`, [batch, 4]."""
     tokens: Tensor
     """The tokens to run next, [batch]."""
+    shifts: Tensor
+    """What the pictures in each sequence add to its position ids, [batch]."""
     step: Tensor
     """The column of the next three tensors, each [batch, MAX_STEPS], that the next step uses."""
     uniforms: Tensor
@@ -100,8 +103,8 @@ class Decoder:
         """Draws the next tokens of each sequence.
 
         Args:
-            rows: For each sequence, [batch, 3]: where it starts in the table, and the position and
-                the id of its last token, which has not been run yet.
+            rows: For each sequence, [batch, 4]: where it starts in the table, the index and the
+                id of its last token, which has not been run yet, and its `position_shift`.
             uniforms: One number for each token to draw, [batch, steps].
             temperature: Divides the logits. At 0 they are left as they are.
             allowed: For each sequence, the ids that it may draw, or None for all of them.
@@ -115,10 +118,11 @@ class Decoder:
         repeated = np.minimum(np.arange(size), count - 1)
         key = size, temperature, any(each is not None for each in allowed)
         buffers, graph = self._steps.get(key) or (self._new_buffers(size, key[2]), None)
-        starts, positions, tokens = rows[repeated].T
+        starts, positions, tokens, shifts = rows[repeated].T
         blocks = np.stack([starts, np.arange(size), positions, np.ones_like(starts)], axis=1)
         buffers.blocks.copy_(to_device(blocks, device))
         buffers.tokens.copy_(to_device(tokens, device))
+        buffers.shifts.copy_(to_device(shifts, device))
         buffers.uniforms[:, :steps] = to_device(uniforms[repeated], device)
         buffers.step.zero_()
         if buffers.allowed is not None:
@@ -135,7 +139,8 @@ class Decoder:
         starts, _, positions, _ = buffers.blocks.unbind(1)
         slots = self._table[starts + positions].long()
         batch = PagedBatch(self._pool, self._table, buffers.blocks, slots, 1)
-        hidden = run_paged(self._model, buffers.tokens, positions.clone(), batch, self._compile)
+        inputs = Inputs(buffers.tokens[None], (positions + buffers.shifts)[None])
+        hidden = run_paged(self._model, inputs, batch, self._compile)
         logits = self._head(hidden, temperature or 1.0)
         if buffers.allowed is not None:
             logits = logits.where(buffers.allowed, -torch.inf)
@@ -189,6 +194,7 @@ class Decoder:
         return _Buffers(
             blocks=zeros(size, 4),
             tokens=zeros(size),
+            shifts=zeros(size),
             step=zeros(1),
             uniforms=zeros(size, MAX_STEPS, dtype=torch.float64),
             ids=zeros(size, MAX_STEPS),

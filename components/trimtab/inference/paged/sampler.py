@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from trimtab.episodes import Row
+from trimtab.episodes import Row, position_shift
 from trimtab.errors import DivergedError
 from trimtab.inference.base import SamplingRequest, SamplingResult
 from trimtab.inference.cache_budget import BudgetedSampler
@@ -62,12 +62,18 @@ class PagedSampler(BudgetedSampler):
         self._decoder.set_table(np.concatenate(tables))
         starts = np.cumsum([0, *map(len, tables)]).tolist()
         running, drawn = list(zip(sequences, starts, strict=False)), 0
+        shifts = {each: position_shift(each.request.prompt) for each in sequences}
         while running:
             allowed = [sequence.allowed_tokens() for sequence, _ in running]
             has_grammar = any(each is not None for each in allowed)
             steps = 1 if has_grammar else min(MAX_STEPS, max_tokens - drawn)
             rows = [
-                (start, len(each.request.prompt) - 1 + drawn, (each.ids or each.request.prompt)[-1])
+                (
+                    start,
+                    len(each.request.prompt) - 1 + drawn,
+                    (each.ids or each.request.prompt)[-1],
+                    shifts[each],
+                )
                 for each, start in running
             ]
             uniforms = [sequence.upcoming_uniforms(steps) for sequence, _ in running]

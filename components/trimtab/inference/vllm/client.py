@@ -4,12 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from trimtab.episodes import Ids
+from trimtab.episodes import Ids, ImageToken, has_images, vocabulary_ids
 from trimtab.errors import SettingsError, TransientError
+
+if TYPE_CHECKING:
+    from trimtab.chat.image_processor import ImageProcessor
+
+IMAGE_FLAGS = ("--enable-scale-out",)
+"""The flags that a server needs to take token ids together with pictures."""
+_IMAGE_ROUTE = "/inference/v1/generate"
+_BANNING_BIAS = -100.0  # vLLM allows none lower.
 
 # Every field that could change the distribution is set, so that no server default applies.
 _SAMPLING_DEFAULTS = {
@@ -23,7 +31,6 @@ _SAMPLING_DEFAULTS = {
     "min_tokens": 0,
     "ignore_eos": True,  # `stop_token_ids` lists the stop tokens instead.
     "logprobs": 0,
-    "return_token_ids": True,
 }
 
 # This is shorter than the server's, which could otherwise close a connection during a request.
@@ -62,23 +69,49 @@ class VllmClient:
         stop_ids: frozenset[int],
         stop_texts: Sequence[str] = (),
         options: Mapping[str, Any] | None = None,
+        image_processor: "ImageProcessor | None" = None,
     ) -> tuple[list[int], list[float]]:
         """Samples one completion, and returns its token ids and their log-probabilities."""
-        request = _SAMPLING_DEFAULTS | {
+        sampling = _SAMPLING_DEFAULTS | {
             **(options or {}),
-            "model": self.model["id"],
-            "prompt": prompt,
             "seed": seed % 2**63,
             "temperature": temperature,
             "max_tokens": max_tokens,
             "stop_token_ids": sorted(stop_ids),
             "stop": stop_texts,
         }
-        (choice,) = self.call("/v1/completions", request)["choices"]
+        if image_processor:
+            sampling["logit_bias"] = dict.fromkeys(image_processor.banned_ids, _BANNING_BIAS)
+            if has_images(prompt):
+                return self._complete_with_images(prompt, sampling, image_processor)
+        request = {"model": self.model["id"], "prompt": prompt, "return_token_ids": True}
+        (choice,) = self.call("/v1/completions", sampling | request)["choices"]
         ids, logprobs = choice.get("token_ids"), choice["logprobs"]["token_logprobs"]
         if not ids or len(ids) != len(logprobs):
             raise SettingsError(f"{self.url} gives no token ids with log-probs. Is it vLLM?")
         return ids, logprobs
+
+    def _complete_with_images(
+        self, prompt: Ids, sampling: Mapping[str, Any], image_processor: "ImageProcessor"
+    ) -> tuple[list[int], list[float]]:
+        images = [each.image for each in prompt if isinstance(each, ImageToken) and not each.slot]
+        request = {
+            "model": self.model["id"],
+            # The server expands each placeholder itself, and would do so twice to our tokens.
+            "token_ids": image_processor.collapse(prompt, images),
+            "content_parts": [{"type": "image_url", "url": each.to_data_url()} for each in images],
+            "sampling_params": sampling,
+            "return_token_ids": True,
+        }
+        answer = self.call(_IMAGE_ROUTE, request)
+        if (theirs := tuple(answer.get("prompt_token_ids") or ())) != vocabulary_ids(prompt):
+            raise SettingsError(
+                f"{self.url} expands the pictures of a prompt to other tokens than the trainer "
+                f"does ({len(theirs)} and {len(prompt)} in all). Start it on a model that Trimtab "
+                "exported, and without --mm-processor-kwargs."
+            )
+        (choice,) = answer["choices"]
+        return choice["token_ids"], [each["logprob"] for each in choice["logprobs"]["content"]]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -111,7 +144,8 @@ class VllmClient:
         except httpx.TransportError as error:
             raise TransientError(f"{server} is down: {error}.{self._hint}") from error
         if response.status_code == httpx.codes.NOT_FOUND and not path.startswith("/v1"):
-            raise SettingsError(f"{server} has no {path}. Start it with VLLM_SERVER_DEV_MODE=1.")
+            remedy = " ".join(IMAGE_FLAGS) if path == _IMAGE_ROUTE else "VLLM_SERVER_DEV_MODE=1"
+            raise SettingsError(f"{server} has no {path}. Start it with {remedy}.")
         if response.is_error:
             error_type = TransientError if response.is_server_error else SettingsError
             raise error_type(

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from trimtab.errors import SettingsError
 from trimtab.inference.settings import SamplerSettings
-from trimtab.inference.vllm.client import VllmClient
+from trimtab.inference.vllm.client import IMAGE_FLAGS, VllmClient
 from trimtab.inference.vllm.process import VllmProcess
 from trimtab.inference.vllm.transfer import transfer
 from trimtab.models.policy import Policy
@@ -122,7 +122,10 @@ class ServerPool:
     def _start(self, policy: Policy) -> tuple[str, ...]:
         settings, dtype = self.settings, str(policy.model.dtype).removeprefix("torch.")
         flags = [f"--dtype={dtype}", f"--max-model-len={self._max_total_tokens}"]
-        flags += ["--language-model-only"] if is_multimodal(policy.model) else []
+        if policy.chat_tokenizer.image_processor:
+            flags += [*IMAGE_FLAGS, '--limit-mm-per-prompt={"video": 0}']
+        elif is_multimodal(policy.model):
+            flags.append("--language-model-only")
         if policy.model.device.type == "cuda":
             if max(settings.gpus) >= (count := torch.cuda.device_count()):
                 raise SettingsError(f"sampler.gpus: PyTorch finds {count}, counted from 0.")

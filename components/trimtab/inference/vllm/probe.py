@@ -6,14 +6,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trimtab.episodes import Ids, Row
+from trimtab.episodes import Ids, ImageToken, Row
 from trimtab.errors import TrimtabError
+from trimtab.images import content_of
 from trimtab.inference.vllm.pool import ServerPool
 from trimtab.models.policy import Policy
+from trimtab.models.vision import plain_image
 
 # The prompt is fixed, and longer than a block of the prefix cache, so a stale cache would show.
 _TEXT = "Tell me what you see around you, and what you are going to do next. " * 12
 _PROMPT_TOKENS = 160
+_CAPTION_CHARACTERS = 140
 _REPLY_TOKENS = 16
 _TEMPERATURE = 1.3  # At 1, a server whose log-probs ignore the temperature would pass.
 _FIRST_SEEDS, _SECOND_SEEDS = range(4), range(4, 12)
@@ -39,6 +42,12 @@ class Probe:
         self._prompt = _shorten(
             question, min(_PROMPT_TOKENS, max_total_tokens - self._reply_tokens)
         )
+        self._images = policy.chat_tokenizer.image_processor
+        if self._images:  # A picture checks the tower's weights and the positions too.
+            content = content_of(plain_image(), _TEXT[:_CAPTION_CHARACTERS])
+            shown = policy.chat_tokenizer.encode_prompt([{"role": "user", "content": content}])
+            fits = len(shown) + self._reply_tokens <= max_total_tokens
+            self._prompt = shown if fits else self._prompt
         self._max_gap, self._max_mean_gap = pool.settings.max_gap, pool.settings.max_mean_gap
         if not (self._max_gap or self._max_mean_gap):
             if policy.model.dtype == torch.float32:
@@ -48,7 +57,8 @@ class Probe:
 
     def has_diverged(self) -> bool:
         """Says whether the trainer's log-probabilities are not finite."""
-        row = Row.of_turn(self._prompt[:1], self._prompt[1:])
+        trained = (False, *(not isinstance(each, ImageToken) for each in self._prompt[1:]))
+        row = Row(self._prompt, trained)
         return not self._policy.logprob_model.compute_logprobs([row]).logp.isfinite().all()
 
     def check(self) -> dict[str, float]:
@@ -89,9 +99,9 @@ class Probe:
         return [Gap(url, float(np.max(each)), float(np.mean(each))) for url, each in errors.items()]
 
     def _sample(self, seeds: Sequence[int]) -> list[tuple[str, list[int], list[float]]]:
-        length, stops = self._reply_tokens, frozenset[int]()
+        rest = _TEMPERATURE, self._reply_tokens, frozenset[int]()
         return [
-            (client.url, *client.complete(self._prompt, seed, _TEMPERATURE, length, stops))
+            (client.url, *client.complete(self._prompt, seed, *rest, image_processor=self._images))
             for client in self._pool.clients
             for seed in seeds
         ]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 
+from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import StopReason
 from trimtab.errors import DivergedError, TrimtabError
 from trimtab.inference.base import Sampler, SamplingRequest, SamplingResult
@@ -100,16 +101,16 @@ class VllmSampler(Sampler):
     def _sample(
         self, request: SamplingRequest, temperature: float, max_tokens: int
     ) -> SamplingResult:
-        client, stop_ids = self._client_for(request.group), self._policy.chat_tokenizer.stop_ids
-        result = _sample_from(client, request, temperature, max_tokens, stop_ids)
+        client, tokenizer = self._client_for(request.group), self._policy.chat_tokenizer
+        result = _sample_from(client, request, temperature, max_tokens, tokenizer)
         return replace(result, version=self.version)
 
 
 class FixedVllmSampler(Sampler):
     """Samples from one server whose weights never change, as in `trimtab serve`."""
 
-    def __init__(self, client: VllmClient, stop_ids: frozenset[int], concurrency: int) -> None:
-        self._client, self._stop_ids, self.concurrency = client, stop_ids, concurrency
+    def __init__(self, client: VllmClient, chat_tokenizer: ChatTokenizer, concurrency: int) -> None:
+        self._client, self._tokenizer, self.concurrency = client, chat_tokenizer, concurrency
 
     def update_weights(self, version: int) -> None:
         raise TrimtabError("A served model takes no new weights.")
@@ -120,8 +121,8 @@ class FixedVllmSampler(Sampler):
     def sample(
         self, requests: Sequence[SamplingRequest], temperature: float, max_tokens: int
     ) -> list[SamplingResult]:
-        client, stop_ids = self._client, self._stop_ids
-        return [_sample_from(client, each, temperature, max_tokens, stop_ids) for each in requests]
+        client, tokenizer = self._client, self._tokenizer
+        return [_sample_from(client, each, temperature, max_tokens, tokenizer) for each in requests]
 
 
 def _sample_from(
@@ -129,14 +130,22 @@ def _sample_from(
     request: SamplingRequest,
     temperature: float,
     max_tokens: int,
-    stop_ids: frozenset[int],
+    chat_tokenizer: ChatTokenizer,
 ) -> SamplingResult:
+    stop_ids, images = chat_tokenizer.stop_ids, chat_tokenizer.image_processor
     is_complete, ids, logprobs = request.is_complete, list[int](), list[float]()
     # A stop text need not end the reply, as with a fence that opens a block. Sampling then goes on.
     while tokens_left := (request.max_tokens or max_tokens) - len(ids):
         prompt, seed = request.prompt + tuple(ids), derive_seed(request.seed, len(ids))
         completion = client.complete(
-            prompt, seed, temperature, tokens_left, stop_ids, request.stop_texts, request.options
+            prompt,
+            seed,
+            temperature,
+            tokens_left,
+            stop_ids,
+            request.stop_texts,
+            request.options,
+            images,
         )
         for token, logprob in zip(*completion, strict=True):
             ids.append(token)

@@ -15,12 +15,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from trimtab.episodes import Ids
 from trimtab.models.devices import to_device
 from trimtab.models.kernels.compilation import compiled
 from trimtab.models.kernels.cpu_linear import linear
+from trimtab.models.processor import banned_ids
 
 LOGITS_PER_SLICE = {"cpu": 1 << 20, "cuda": 1 << 27}
 _MIN_SLICE_WIDTH = 512
+_BANNED_LOGIT = -1e9  # With minus infinity, the entropy would be NaN.
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,28 @@ class OutputHead:
     layer: Any
     scale: float = 1.0
     softcap: float | None = None
+    banned: Ids = ()
+    """The tokens that get no probability."""
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
         softcap = getattr(config, "final_logit_softcapping", None)
-        return cls(model.get_output_embeddings(), scale, softcap)
+        return cls(model.get_output_embeddings(), scale, softcap, banned_ids(model.config))
 
     def __call__(self, states: Tensor, temperature: float = 1.0) -> Tensor:
         """Maps hidden states, [states, hidden], to fp32 logits, [states, vocabulary]."""
-        return _logits(self.layer(states), self.scale, self.softcap, temperature)
+        raw = ban_tokens(self.layer(states), self.banned)
+        return _logits(raw, self.scale, self.softcap, temperature)
+
+
+def ban_tokens(logits: Tensor, banned: Ids, start: int = 0) -> Tensor:
+    """Takes all probability from some tokens, in place. Column 0 of `logits` is token `start`."""
+    for token in banned:
+        if 0 <= token - start < logits.shape[-1]:
+            logits[..., token - start].fill_(_BANNED_LOGIT)
+    return logits
 
 
 def chunked_logprobs(
@@ -68,7 +82,7 @@ def chunked_logprobs(
     distinct, pair_index = np.unique(targets * count + state_index, return_inverse=True)
     tokens, rows = np.divmod(distinct, count)
     transform = head.scale, head.softcap, float(temperature)
-    pairs = _Pairs(tokens, to_device(tokens, device), to_device(rows, device))
+    pairs = _Pairs(tokens, to_device(tokens, device), to_device(rows, device), head.banned)
     apply: Callable[..., tuple[Tensor, Tensor]] = _ChunkedLogprobs.apply
     logp, entropy = apply(states, head.layer.weight, head.layer.bias, pairs, transform, compile)
     # Unlike plain indexing, index_select sums repeated indices' gradients in a fixed order.
@@ -86,6 +100,7 @@ class _Pairs:
     """A copy on the host, so that finding a slice's pairs reads nothing from the device."""
     tokens: Tensor
     rows: Tensor
+    banned: Ids
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -159,7 +174,12 @@ def _slices(
         own = slice(*pairs.host_tokens.searchsorted([start, start + width]).tolist())
         raw = linear(states, weight[vocab_slice].detach())
         raw = raw if bias is None else raw + bias[vocab_slice]
-        yield vocab_slice, raw, own, (pairs.rows[own], columns[own])
+        yield (
+            vocab_slice,
+            ban_tokens(raw, pairs.banned, start),
+            own,
+            (pairs.rows[own], columns[own]),
+        )
 
 
 def _slice_width(states: Tensor) -> int:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from trimtab.models.inputs import Inputs
 from trimtab.models.kernels.tree_attention import TreePass, run_nodes
 
 PREFILL_QUERIES = 32
@@ -57,15 +58,12 @@ class PagedBatch:
     """The most queries in a block, which is 1 in decoding."""
 
 
-def run_paged(
-    model: PreTrainedModel, tokens: Tensor, positions: Tensor, batch: PagedBatch, compile: bool
-) -> Tensor:
+def run_paged(model: PreTrainedModel, inputs: Inputs, batch: PagedBatch, compile: bool) -> Tensor:
     """Runs the model's body on new tokens, and stores their keys and values in the pool.
 
     Args:
         model: A model whose attention implementation is `TREE_ATTENTION`.
-        tokens: The token ids, [tokens].
-        positions: Their positions in their sequences, [tokens].
+        inputs: The new tokens, as one row.
         batch: Their slots and their sequences.
         compile: Whether the layers run compiled.
 
@@ -74,7 +72,7 @@ def run_paged(
     """
     _current.batch, _current.layer = batch, 0
     try:
-        return run_nodes(model, tokens, positions, TreePass(_PagedAttention(), compile=compile))
+        return run_nodes(model, inputs, TreePass(_PagedAttention(), compile=compile))
     finally:
         del _current.batch
 

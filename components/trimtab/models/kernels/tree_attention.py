@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from trimtab.models.devices import to_device
+from trimtab.models.inputs import Inputs, run_body
 from trimtab.models.kernels.block_attention import BlockAttention
 from trimtab.models.prefix_tree import Branch
 
@@ -95,30 +94,19 @@ def run_tree(
     Returns:
         The last hidden state of each new node, [new nodes, hidden].
     """
-    device = model.device
-    tokens = np.fromiter(chain.from_iterable(branch.tokens for branch in branches), np.int64)
-    tree_pass = TreePass(planner(branches, model.dtype, device), store, compile)
-    positions = to_device(positions_of(branches), device)
-    return run_nodes(model, to_device(tokens, device), positions, tree_pass)
+    tree_pass = TreePass(planner(branches, model.dtype, model.device), store, compile)
+    return run_nodes(model, Inputs.of(branches, model.device), tree_pass)
 
 
-def run_nodes(
-    model: PreTrainedModel, tokens: Tensor, positions: Tensor, tree_pass: TreePass
-) -> Tensor:
-    """Maps token ids and position ids, both [nodes], to the last hidden states, [nodes, hidden]."""
-    hidden: Tensor = model.base_model(
-        input_ids=tokens[None],
-        position_ids=positions[None],
-        # transformers takes any 4D mask as finished, and so builds none of its own.
-        attention_mask=tokens.new_empty((1, 1, 0, 0), dtype=torch.bool),
-        use_cache=False,
-        tree_pass=tree_pass,
-    ).last_hidden_state
-    return hidden[0]
+def run_nodes(model: PreTrainedModel, inputs: Inputs, tree_pass: TreePass) -> Tensor:
+    """Maps one row of nodes to their last hidden states, [nodes, hidden]."""
+    # transformers takes any 4D mask as finished, and so builds none of its own.
+    mask = inputs.tokens.new_empty((1, 1, 0, 0), dtype=torch.bool)
+    return run_body(model, inputs, attention_mask=mask, use_cache=False, tree_pass=tree_pass)[0]
 
 
 def positions_of(branches: Sequence[Branch]) -> NDArray[np.int64]:
-    """Returns each new node's position in its sequence."""
+    """Returns each new node's index in its sequence."""
     return np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
 
 
