@@ -25,6 +25,8 @@ BUILT_IN = {
     "sql": "trimtab.envs.sql:Sql",
     "gymnasium": "trimtab.envs.adapters.gymnasium:GymnasiumAdapter",
     "openenv": "trimtab.envs.adapters.openenv:OpenEnvAdapter",
+    "reasoning_gym": "trimtab.envs.adapters.reasoning_gym:ReasoningGym",
+    "textarena": "trimtab.envs.adapters.textarena:TextArena",
 }
 
 
