@@ -20,10 +20,13 @@ class Guess(Environment):
         if guess == self.secret:
             return Step(Observation("Right."), reward=1.0, done=True, success=True)
         if guess < self.secret:
-            self.low = guess + 1
+            self.low = max(self.low, guess + 1)
             return Step(Observation("Higher."))
-        self.high = guess - 1
+        self.high = min(self.high, guess - 1)
         return Step(Observation("Lower."))
+
+    def identify_state(self) -> object:  # Optional: "Higher." alone does not say what is known.
+        return self.low, self.high
 
     def expert_action(self) -> str:  # Optional: it provides demonstrations for SFT.
         return str((self.low + self.high) // 2)

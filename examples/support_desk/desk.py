@@ -73,6 +73,10 @@ class SupportDesk(Environment):
         opening = [{"role": "system", "content": role}, {"role": "user", "content": "Hello."}]
         return self.ask("customer", self.settings.customer_model, [*opening, *self.chat])
 
+    def identify_state(self) -> object:
+        """A simulated customer remembers the chat, and the fixed one does not."""
+        return [self.knows_number, self.has_looked, self.settings.customer_model and self.chat]
+
     def expert_action(self) -> str | ToolCall:
         if not self.knows_number:
             return "Sorry about that. What is the order's number?"

@@ -39,6 +39,18 @@ def test_a_gymnasium_rendering_keeps_its_highlight_and_a_win_is_a_success():
     assert episode.success
 
 
+def test_a_gymnasium_state_is_the_whole_observation_and_not_its_text():
+    lake = LAKE | {"view": "render", "kwargs": {"is_slippery": False}}
+    replies = map(tagged, ["left", "jump", "right", "up"])
+    turns = rollouts_for(lake).rollout_one(scripted(*replies), Task.of(seed=0), 0).turns
+    assert turns[0].observation != turns[1].observation  # The rendering names the last action.
+    assert [turn.state_key for turn in turns] == ["0", "0", "0", "1"]
+    pole = make_env(**LAKE | {"id": "CartPole-v1", "actions": ["left", "right"]})
+    pole.reset(Task.of(seed=0), 0)
+    keys = [(pole.step(action), pole.identify_state())[1] for action in ("left", "jump", "left")]
+    assert keys[0] == keys[1] != keys[2]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -99,6 +111,7 @@ def test_a_bad_openenv_action_uses_a_turn_and_a_server_error_fails_the_episode(o
     assert seen[:2] == ['{"total": 1}', "The action should be a JSON object."]
     assert "valid integer" in seen[2]
     assert "unlucky" in episode.error
+    assert len({turn.state_key for turn in episode.turns}) == 1
 
 
 @pytest.mark.slow

@@ -48,6 +48,26 @@ def test_every_walkthrough_replays_to_a_win_with_the_same_observations():
     assert sys.argv is arguments
 
 
+def test_the_state_changes_with_the_world_and_not_with_the_text():
+    env = make_env(**alfworld_settings())
+    walk = read_packed(shared_data("alfworld/walkthroughs.jsonl.gz"))[0]
+    env.reset(Task.of(game=walk["game"]), 0)
+    keys = [env.identify_state()]
+    for step in walk["steps"][:-1]:
+        seen = env.step(step["action"]).observation
+        keys.append(env.identify_state())
+        examine = [each for each in seen.actions if each.startswith("examine")][:1]
+        for idle in ("dance", "look", "inventory", *examine):
+            env.step(idle)
+            assert env.identify_state() == keys[-1]
+    assert len(set(keys)) == len(keys) > 2
+    here = next(s["action"] for s in walk["steps"][-2::-1] if s["action"].startswith("go to"))
+    env.step([each for each in seen.actions if each.startswith("go to")][-1])
+    assert env.identify_state() not in keys
+    env.step(here)
+    assert env.identify_state() == keys[-1]
+
+
 def test_the_official_folders_are_the_splits_and_unsupported_games_are_left_out(tmp_path):
     tasks, root = make_env(**alfworld_settings()).tasks(), alfworld_folder("games") / "json_2.1.1"
     folders = {"train": "train", "validation": "valid_seen", "test": "valid_unseen"}

@@ -14,7 +14,7 @@ GUESS = (ROOT / "examples/guess.py").read_text()
 @pytest.mark.parametrize("name", [f"{ROOT}/examples/guess.py:Guess", "sokoban", "bandit"])
 def test_valid_environments_pass_the_check_without_a_workspace(tmp_path, name):
     output = call(tmp_path, "trimtab", "check-env", name).stdout
-    assert output.count("ok     ") == 6
+    assert output.count("ok     ") == 7
     assert "expert: won 8 of 8" in output
 
 

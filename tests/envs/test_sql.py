@@ -56,6 +56,20 @@ def test_the_rows_of_the_last_query_are_the_answer(folder, queries, wins):
     assert (last.done, last.success, last.reward) == (True, wins, float(wins))
 
 
+def test_the_state_is_the_set_of_rows_that_would_be_submitted(folder):
+    def state(*queries):
+        env = start(folder)
+        for query in queries:
+            env.step(query)
+        return env.identify_state()
+
+    assert state(BIG) == state("SELECT 1", "SELECT name FROM city WHERE size > 1 ORDER BY -size")
+    assert state() == state("nonsense") == state(BIG, "nonsense")
+    # The last two show the same text, since only three rows are shown.
+    others = ["SELECT 1 WHERE 0", "VALUES (1), (2), (3), (4)", "VALUES (1), (2), (3), (5)"]
+    assert len({state(), state(BIG), *map(state, others)}) == 5
+
+
 def test_own_tasks_that_any_empty_result_would_win_are_left_out_and_fractions_are_rounded(folder):
     references = ["SELECT 0.1 + 0.2", "SELECT 1 WHERE 0", "SELECT max(1, NULL)", "SELECT nam", ""]
     (folder / "own.csv").write_text(

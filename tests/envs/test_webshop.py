@@ -44,6 +44,25 @@ def test_prices_and_goals_are_the_originals_in_their_order():
     ]
 
 
+def test_the_state_holds_the_chosen_options_which_the_page_does_not_show():
+    env = shop()
+    for task in env.tasks():
+        env.reset(task, 0)
+        keys, texts = [env.identify_state()], []
+        while (action := env.expert_action()) not in (None, "click[buy now]"):
+            texts.append(env.step(action).observation.text)
+            keys.append(env.identify_state())
+            env.step("click[nothing]")
+            assert env.identify_state() == keys[-1]
+        if env.browser.chosen:
+            break
+    assert texts[-1] == texts[-2]
+    assert len(set(keys)) == len(keys)
+    for action, key in (("click[< prev]", keys[1]), ("click[back to search]", keys[0])):
+        env.step(action)
+        assert env.identify_state() == key
+
+
 def test_purchases_score_as_in_the_original():
     env = shop()
     scorer, product = (

@@ -6,6 +6,7 @@ import torch
 
 from helpers import LIMITS, lake_task, make_episode, make_policy, make_rollouts
 from trimtab.algorithms.losses import LossInputs
+from trimtab.algorithms.settings import AdvantageSettings
 from trimtab.episodes import Group, Row, Task, episodes_of, turns_of
 from trimtab.rollout.actors import local_actor
 from trimtab.training.checkpoints import Checkpoints
@@ -14,6 +15,7 @@ from trimtab.training.metrics import (
     RatioStats,
     echo_trap_signs,
     extract_reasoning,
+    few_peers_warning,
     rollout_metrics,
     template_metrics,
 )
@@ -87,6 +89,19 @@ def test_a_state_counts_as_revisited_only_within_its_group():
         return Group(Task("task", {}), tuple(make_episode([0, 0], states=own) for own in states))
 
     assert rollout_metrics([group("ab", "ac"), group("bc", "de")])["revisited_share"] == 2 / 8
+    assert rollout_metrics([group("ab", "ac"), group("ab", "ab")])["peer_share"] == 2 / 4
+
+
+def test_a_step_advantage_without_peers_gets_one_warning():
+    def warned_at(shares, **settings):
+        records = [{"iteration": at, "peer_share": each} for at, each in enumerate(shares, 1)]
+        advantage = AdvantageSettings(**{"name": "gigpo"} | settings)
+        return [
+            at for at in range(1, len(shares) + 1) if few_peers_warning(records[:at], advantage)
+        ]
+
+    assert warned_at([0, 0.1, 0, 0, 0.9, 0, 0, 0]) == [3]
+    assert warned_at([0.5, 0, 0, 0.5]) == warned_at([0] * 4, name="grpo") == []
 
 
 def test_the_echo_traps_signs_are_measured_against_the_first_ten_iterations():

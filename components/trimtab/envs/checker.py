@@ -3,15 +3,15 @@
 import json
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise
 
 from trimtab.callbacks import MessageList
 from trimtab.chat.formats import ReplyFormat, write_action
 from trimtab.datasets.settings import TaskSettings
 from trimtab.datasets.tasks import describe_task_files, load_tasks, split_tasks
 from trimtab.envs.contract import Environment, temporary_env
-from trimtab.episodes import Episode, Group, StopReason, Task, ToolCall, episodes_of
+from trimtab.episodes import Episode, Group, StopReason, Task, ToolCall, Turn, episodes_of
 from trimtab.errors import DataError, SettingsError, TrimtabError
 from trimtab.rollout.env_runner import EnvCall, EnvRunnerFactory
 from trimtab.rollout.scheduler import Rollouts
@@ -30,6 +30,8 @@ class Check:
     name: str
     passed: bool
     note: str
+    is_warning: bool = False
+    """Whether it passed, but found something that is probably a mistake."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Checker:
     workers: WorkerSettings
     count: int
     """The number of tasks to roll out."""
+    _played: dict[str, list[Episode]] = field(default_factory=dict)
+    """The episodes of the checks so far, by who played them."""
 
     def run(self, steps: bool = True) -> Iterator[Check]:
         """Yields each check's result. If the check of the tasks fails, no other check runs.
@@ -110,6 +114,8 @@ class Checker:
                 yield Check(name, False, str(error))
                 if name == "tasks":
                     return
+        if "random" in self._played:
+            yield _check_state_keys(self._played, self.rollouts.prompts.settings.format == "tags")
 
     def _check_tasks(self) -> str:
         with temporary_env(self.make_env) as env:
@@ -151,12 +157,12 @@ class Checker:
         return "training, validation and test each get tasks"
 
     def _check_random_actions(self) -> str:
-        episodes = self._rollout(_random_action)
+        episodes = self._played["random"] = self._rollout(_random_action)
         parts = sorted({name for episode in episodes for name in episode.reward_parts})
         return f"{_describe_wins(episodes)}; rewards: {', '.join(parts) or 'none'}"
 
     def _check_nonsense(self) -> str:
-        self._rollout(_nonsense_action)
+        self._played["nonsense"] = self._rollout(_nonsense_action)
         return "invalid actions raise no error"
 
     def _check_determinism(self) -> str:
@@ -176,9 +182,8 @@ class Checker:
 
     def _check_expert(self) -> str:
         try:
-            return _describe_wins(
-                self._rollout(lambda request: request.expert_action, follows_expert=True)
-            )
+            self._played["expert"] = self._rollout(lambda each: each.expert_action, True)
+            return _describe_wins(self._played["expert"])
         except SettingsError as error:
             if "has no expert" not in str(error):
                 raise
@@ -189,6 +194,32 @@ class Checker:
     ) -> list[Episode]:
         actor: Actor = ScriptedActor(self.rollouts.prompts.format, choose, follows_expert)
         return require_no_errors(self.rollouts.rollout(actor, self._sample_tasks, 1, seed=0))
+
+
+def _check_state_keys(played: dict[str, list[Episode]], has_tags: bool) -> Check:
+    """Looks for keys that are false or useless. Only the environment's author can be sure."""
+
+    def moves(*players: str) -> list[tuple[Turn, Turn]]:
+        episodes = (each for name in players for each in played.get(name, ()))
+        return [move for each in episodes for move in pairwise(each.turns)]
+
+    def warning(text: str) -> Check:
+        note = f"{text}. That weakens or misleads a step advantage: see identify_state()"
+        return Check("state_keys", True, note, is_warning=True)
+
+    # In the other formats, any text is a valid message.
+    for turn, after in moves("nonsense") if has_tags else ():
+        if turn.state_key != after.state_key:
+            return warning(
+                f"the invalid action {''.join(turn.actions)!r:.20} changed the key from "
+                f"{turn.state_key!r:.40} to {after.state_key!r:.40}"
+            )
+    if (expert := moves("expert")) and all(a.state_key == b.state_key for a, b in expert):
+        return warning(f"no action of the expert changed the key, {expert[0][0].state_key!r:.40}")
+    valid = [(turn, after) for turn, after in moves("random", "nonsense") if turn.valid]
+    if valid and not has_tags and all(a.state_key != b.state_key for a, b in valid):
+        return warning("every reply changed the key, so perhaps only equal histories share a state")
+    return Check("state_keys", True, "no sign that they are false or useless")
 
 
 def _describe_wins(episodes: list[Episode]) -> str:

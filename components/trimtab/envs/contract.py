@@ -58,8 +58,8 @@ class Observation:
     actions: tuple[str, ...] | None = None
     """The admissible actions of this turn. None falls back to `Environment.actions`."""
     state_key: str | None = None
-    """Identifies the underlying state, by which GiGPO groups turns. The default is made of `text`
-    and `images`, so set it when different states can look the same.
+    """Identifies the underlying state, by which a step advantage groups turns. None leaves that to
+    `Environment.identify_state`.
     """
     goal: str | None = None
     """The task's goal, set on the first observation. Every prompt of the episode includes it, even
@@ -215,6 +215,19 @@ class Environment(ABC):
         Observation to show pictures, or a Step to give a reward or end the episode.
         """
         return ()
+
+    def identify_state(self) -> object:
+        """Returns what tells the current state from the task's other states, for step advantages.
+
+        It is called after `reset`, and after each turn that ran an action or a tool and did not end
+        the episode. Two states should be equal only if the same actions would earn the same from
+        both.
+
+        Returns:
+            Text, or a value that JSON can hold. With None, the state key is the last observation
+            in the `tags` format, and otherwise a hash of all actions and their results so far.
+        """
+        return None
 
     def expert_action(self) -> str | ToolCall | None:
         """Returns a good action for the current state, or None if the expert cannot succeed.

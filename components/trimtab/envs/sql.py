@@ -170,6 +170,10 @@ class Sql(Environment):
             return Step(Observation(f"Error: {str(error)[:_SHOWN_CHARACTERS]}"))
         return Step(Observation(_describe(self._rows)))
 
+    def identify_state(self) -> str:
+        """Only the rows that `submit` would give matter. After an error there are none."""
+        return "no result" if self._rows is None else digest(sorted(map(repr, _as_set(self._rows))))
+
     def expert_action(self) -> str:
         """Returns the reference query, without table prefixes where that gives the same rows."""
         if self._is_correct(self._rows):

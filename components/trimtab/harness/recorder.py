@@ -21,7 +21,7 @@ from trimtab.serving.protocol import (
     Completion,
 )
 from trimtab.serving.relay import RELAY_ERROR, Relay
-from trimtab.utils.hashing import derive_seed, digest
+from trimtab.utils.hashing import derive_seed, digest, digest_text
 
 _ACTOR_ERROR = "model_error"
 _NOT_THE_POLICYS_FAULT = (UNSUPPORTED, TEMPLATE_ERROR, RELAY_ERROR, _ACTOR_ERROR)
@@ -187,6 +187,17 @@ def _message_key(message: Message) -> str:
     return digest([message["role"], message["content"].strip(), calls])
 
 
+def _state_key(request: ChatRequest) -> str:
+    """Hashes a request, without the text that the model wrote beside its calls."""
+    keys = []
+    for message in request.messages:
+        content = "" if message.get("tool_calls") else message["content"]
+        if message["role"] == "tool" and isinstance(content, str):
+            content = digest_text(content)
+        keys.append(_message_key(message | {"content": content}))
+    return digest([keys, request.tools])
+
+
 def _choice_key(choice: Choice) -> str:
     return digest(["assistant", choice.content.strip(), list(map(vars, choice.calls.values()))])
 
@@ -199,7 +210,7 @@ def _to_turn(sample: Sample, train: bool, limits: RolloutSettings) -> Turn:
     return Turn(
         messages=request.messages,
         observation="\n".join(request.new_inputs),
-        state_key=digest([list(map(_message_key, request.messages)), request.tools]),
+        state_key=_state_key(request),
         reply=reply.text,
         actions=tuple(map(str, choice.calls.values())) or (choice.content,),
         rewards={},

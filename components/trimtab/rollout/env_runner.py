@@ -1,5 +1,6 @@
 """Calls an environment for one episode, in this process or in a worker process."""
 
+import json
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -30,6 +31,10 @@ class TurnResult:
     tool_results: list[Observation] = field(default_factory=list)
     invalid_reason: str = ""
     """What was wrong with the first inadmissible action or invalid tool call."""
+    executed: list[tuple[str | ToolCall, Observation]] = field(default_factory=list)
+    """The actions and calls that reached the environment, each with its result."""
+    state_key: str | None = None
+    """The key that the environment gave to the state after them, if it gave one."""
 
 
 class WorkerFactory(Protocol):
@@ -88,7 +93,8 @@ class EnvRunner:
     def reset(self, task: Task, seed: int) -> Observation:
         self._task = task
         self._last_step = Step(_check_observation(self._env.reset(task, seed), "reset() returned"))
-        return self._last_step.observation
+        observation = self._last_step.observation
+        return replace(observation, state_key=self._state_key(observation))
 
     def expert_action(self) -> str | ToolCall | None:
         return self._env.expert_action()
@@ -108,6 +114,8 @@ class EnvRunner:
                 step, reason = refuse_call(error) if error else self._toolbox.call(call)
                 self._record_step(step, str(call), reason, result)
                 result.tool_results.append(result.last_step.observation)
+                if not reason:
+                    result.executed.append((call, result.last_step.observation))
         for action in parsed.actions:
             match = self._match_action(action)
             reason = f"The action is not admissible: {action!r:.80}." if match is None else ""
@@ -116,6 +124,9 @@ class EnvRunner:
             elif not result.last_step.done:
                 step = self._env.step(match or action)
                 self._record_step(step, match or action, reason, result)
+                result.executed.append((match or action, result.last_step.observation))
+        if result.executed and not result.last_step.done:
+            result.state_key = self._state_key(result.executed[-1][1])
         return result
 
     def finish(self, episode: Episode | None) -> RewardsByName:
@@ -127,6 +138,16 @@ class EnvRunner:
         if self._is_open:
             self._is_open = False
             self._env.close()
+
+    def _state_key(self, observation: Observation) -> str | None:
+        if observation.state_key or (state := self._env.identify_state()) is None:
+            return observation.state_key
+        try:
+            return state if state and isinstance(state, str) else json.dumps(state, sort_keys=True)
+        except (TypeError, ValueError) as error:
+            raise EpisodeError(
+                f"identify_state() should return text or a value that JSON can hold: {error}"
+            ) from error
 
     def _match_action(self, action: str) -> str | None:
         """Returns the action in the environment's letter case, or None if it is inadmissible."""

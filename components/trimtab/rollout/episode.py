@@ -11,14 +11,14 @@ from typing import Any
 from trimtab.chat.formats import why_invalid
 from trimtab.chat.prompts import PromptBuilder, PromptObservation
 from trimtab.envs.contract import Observation, Step
-from trimtab.episodes import Episode, StopReason, Task, Turn
+from trimtab.episodes import Episode, StopReason, Task, ToolCall, Turn
 from trimtab.errors import EpisodeError
 from trimtab.images import with_images
 from trimtab.rollout.env_runner import EnvCall, TurnResult
 from trimtab.rollout.rewards import add_rewards
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.rollout.source import ActorRequest, Reply
-from trimtab.utils.hashing import derive_seed, digest
+from trimtab.utils.hashing import derive_seed, digest, digest_text
 
 EpisodeGenerator = Generator[EnvCall | ActorRequest, Any, Episode]
 """The caller sends it the result of whatever it yields, or throws an EpisodeError into it."""
@@ -101,7 +101,7 @@ def _run_turns(
         if follows_expert:  # Also in a replay, since an expert may keep state of its own.
             request = replace(request, expert_action=(yield EnvCall("expert_action")))
         if len(state.turns) < len(prefix):
-            turn = _replayed_turn(state, request, prefix[len(state.turns)])
+            turn = _replayed_turn(state, request, prefix[: len(state.turns) + 1])
         else:
             response: Reply | StopReason = yield request
             if isinstance(response, StopReason):
@@ -135,14 +135,27 @@ def _act(
     results = tuple(with_images(each.text, each.images) for each in result.tool_results)
     goal = observation.goal or state.observation.goal
     state.observation = PromptObservation(text, observation.actions, goal, results, images)
-    key = _shown_key(state.observation)
-    # A tool result such as "OK" does not identify the state, so the key hashes the whole history.
-    key = key if settings.format == "tags" else digest([state.state_key, result.actions, key])
-    state.state_key = observation.state_key or key
+    if result.state_key:
+        state.state_key = result.state_key
+    elif settings.format != "tags":
+        state.state_key = _history_key(state.state_key, result.executed)
+    elif result.executed:
+        state.state_key = _shown_key(state.observation)
+
+
+def _history_key(key: str, executed: Sequence[tuple[str | ToolCall, Observation]]) -> str:
+    """Adds what was run to a key, since a result such as "OK" does not identify the state.
+
+    A call that was refused changes nothing, and nor does the way that calls are split into turns.
+    """
+    for action, result in executed:
+        done = action if isinstance(action, str) else [action.name, dict(action.arguments)]
+        key = digest([key, done, digest_text(result.text), [each.hash for each in result.images]])
+    return key
 
 
 def _shown_key(shown: PromptObservation) -> str:
-    """Returns the default state key, which is the text and the hashes of any pictures."""
+    """Returns the text and the hashes of any pictures, as a state key."""
     return "\n".join([shown.text, *(image.hash for image in shown.images)])
 
 
@@ -180,15 +193,20 @@ def _new_turn(state: EpisodeState, request: ActorRequest, reply: Reply) -> Turn:
     )
 
 
-def _replayed_turn(state: EpisodeState, request: ActorRequest, recorded: Turn) -> Turn:
-    replayed = request.messages, request.tools, state.state_key
-    if replayed != (recorded.messages, recorded.tools, recorded.state_key):
+def _replayed_turn(state: EpisodeState, request: ActorRequest, prefix: Sequence[Turn]) -> Turn:
+    """Returns the last turn of `prefix`, after checking that the replay has reached it."""
+    recorded = prefix[-1]
+    # Imported logs and earlier releases made their keys of the text, whatever the state was.
+    old_keys = [recorded.observation]
+    old_keys += [digest([each.state_key, each.actions, old_keys[0]]) for each in prefix[-2:-1]]
+    has_same_prompt = (request.messages, request.tools) == (recorded.messages, recorded.tools)
+    if not (has_same_prompt and recorded.state_key in (state.state_key, *old_keys)):
         raise EpisodeError(
             f"the replay of the prefix reached another prompt or state at turn "
             f"{len(state.turns) + 1}. It needs a deterministic environment, and the task, seed and "
             "prompt settings that the prefix was made with"
         )
-    return replace(recorded, actions=(), rewards={}, valid=False)
+    return replace(recorded, state_key=state.state_key, actions=(), rewards={}, valid=False)
 
 
 def _to_episode(state: EpisodeState, stop_reason: StopReason, error: str | None = None) -> Episode:

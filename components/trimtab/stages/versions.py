@@ -44,6 +44,10 @@ _CHAT_FIXES = (
     "was broken or cut off could count as valid. Results that came in another order than their "
     "calls seemed swapped, and a reply with a call lost the white space after its reasoning."
 )
+_STATE_KEY_FIXES = (
+    "GiGPO's step advantage joined different states in ALFWorld, WebShop, SQL, Gymnasium and "
+    "OpenEnv, and kept equal ones apart with tools and agents. Other runs are not affected."
+)
 
 # To raise a stage's version, append a sentence to its `fixes`.
 VERSIONS = {
@@ -57,7 +61,8 @@ VERSIONS = {
         "reports/validation/rollouts/docs/stage.json", (_CHAT_FIXES,)
     ),
     "rl": StageVersion(
-        "reports/rl_summary.json", (f"{_GRADING_FIXES} {_MODEL_FIXES} {_CHAT_FIXES}",)
+        "reports/rl_summary.json",
+        (f"{_GRADING_FIXES} {_MODEL_FIXES} {_CHAT_FIXES}", _STATE_KEY_FIXES),
     ),
     "evaluate": StageVersion("reports/evaluation.json", (f"{_GRADING_FIXES} {_CHAT_FIXES}",)),
 }

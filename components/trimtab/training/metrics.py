@@ -18,7 +18,7 @@ from torch import Tensor
 
 from trimtab.algorithms.filters import RolloutBatch, is_flat
 from trimtab.algorithms.losses import LossInputs, kl_estimate, row_means
-from trimtab.algorithms.settings import FLAT_TOLERANCE
+from trimtab.algorithms.settings import FLAT_TOLERANCE, AdvantageSettings
 from trimtab.chat.markup import split_reasoning
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import (
@@ -38,6 +38,7 @@ from trimtab.models.logprobs import LogprobModel
 from trimtab.training.state import Record
 
 _FIRST_ITERATIONS = 10
+_PEER_WINDOW, _MIN_PEER_SHARE = 3, 0.05
 
 
 def rollout_metrics(groups: Sequence[Group], tolerance: float = FLAT_TOLERANCE) -> dict[str, float]:
@@ -56,7 +57,7 @@ def rollout_metrics(groups: Sequence[Group], tolerance: float = FLAT_TOLERANCE) 
         "reply_tokens": mean(len(turn.tokens.reply) for turn in turns if turn.tokens),
         "top_action_share": _top_action_share(turns),
         "flat_share": mean(is_flat(group, tolerance) for group in groups),
-        "revisited_share": sum(map(_revisits, groups)) / max(len(turns), 1),
+        **_peer_shares(groups),
         "reply_limit_share": mean(turn.stop_reason is StopReason.REPLY_LIMIT for turn in turns),
         "turn_limit_share": mean(each.stop_reason is StopReason.TURN_LIMIT for each in episodes),
         "prompt_limit_share": mean(
@@ -80,10 +81,38 @@ def _top_action_share(turns: Sequence[Turn]) -> float:
     return max(counts.values(), default=0) / max(counts.total(), 1)
 
 
-def _revisits(group: Group) -> int:
-    """Counts the turns whose state occurs more than once, and so can have a step advantage."""
-    visits = Counter(turn.state_key for turn in turns_of(group.episodes))
-    return sum(count for count in visits.values() if count > 1)
+def _peer_shares(groups: Sequence[Group]) -> dict[str, float]:
+    """Measures how many turns have a peer: another turn of their group at the same state.
+
+    Only those get a step advantage. First turns always have peers, so `peer_share` leaves them out.
+    """
+    first, later = list[bool](), list[bool]()
+    for group in groups:
+        visits = Counter(turn.state_key for turn in turns_of(group.episodes))
+        for episode in group.episodes:
+            has_peer = [visits[turn.state_key] > 1 for turn in episode.turns]
+            first += has_peer[:1]
+            later += has_peer[1:]
+    return {"revisited_share": mean(first + later)} | ({"peer_share": mean(later)} if later else {})
+
+
+def few_peers_warning(records: Sequence[Record], settings: AdvantageSettings) -> str | None:
+    """Returns a warning at the first iteration that shows the step advantage to have no peers."""
+    uses_steps = settings.name in settings.read_by["omega"] and settings.omega
+    if not uses_steps or settings.similarity is not None or "peer_share" not in records[-1]:
+        return None
+    shares = [record["peer_share"] for record in records if "peer_share" in record]
+    ends = range(_PEER_WINDOW, len(shares) + 1)
+    low = (end for end in ends if mean(shares[end - _PEER_WINDOW : end]) < _MIN_PEER_SHARE)
+    if next(low, None) != len(shares):
+        return None
+    return (
+        f"Iteration {records[-1]['iteration']}: Only {mean(shares[-_PEER_WINDOW:]):.0%} of the "
+        "turns after an episode's first share their state with another turn of their group, so "
+        f"the step advantage of {settings.name} has almost nothing to compare. If states do "
+        "recur, return them from the environment's identify_state(). For an unchanged agent, "
+        "keep times and random ids out of its prompts. Otherwise, set rl.advantage.name to grpo."
+    )
 
 
 def echo_trap_signs(records: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -25,6 +25,7 @@ from trimtab.training.metrics import (
     echo_trap_signs,
     env_steps,
     extract_reasoning,
+    few_peers_warning,
     policy_lags,
     rollout_metrics,
     template_metrics,
@@ -208,6 +209,8 @@ class RLTrainer:
             self.callback.on_message(f"Iteration {iteration}: {event.text}")
         for warning in latest_warnings(state.records):
             self.callback.on_message(str(warning))
+        if text := few_peers_warning(state.records, self.settings.advantage):
+            self.callback.on_message(text)
         note = f"success {record['success']:.0%}, best validation {state.best.mean('success'):.0%}"
         self._show_progress(note)
 

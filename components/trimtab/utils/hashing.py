@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from trimtab.images import name_image
@@ -14,6 +15,14 @@ def digest(value: object) -> str:
     """
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=name_image)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def digest_text(text: str) -> str:
+    """Hashes a text. If it is a JSON object or list, its key order and spacing do not matter."""
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return digest(json.loads(text))
+    return digest(text)
 
 
 def derive_seed(*parts: object) -> int:

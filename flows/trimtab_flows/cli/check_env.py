@@ -51,7 +51,8 @@ def main(name: str | None, tasks: int, show: int | None, model: str | None) -> N
 def _report(checks: Iterable[Check], problem: str) -> None:
     failed = []
     for check in checks:
-        print(f"{'ok' if check.passed else 'FAILED':7}{check.name.replace('_', ' ')}: {check.note}")
+        status = "FAILED" if not check.passed else "warn" if check.is_warning else "ok"
+        print(f"{status:7}{check.name.replace('_', ' ')}: {check.note}")
         failed += [] if check.passed else [check.name.replace("_", " ")]
     if failed:
         raise DataError(f"{problem}: {', '.join(failed)}.")

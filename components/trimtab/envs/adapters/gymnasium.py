@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import Any, Literal
 
 from pydantic import Field
+from pydantic_core import to_jsonable_python
 
 from trimtab.envs.adapters.seeded import SeededEnvironment, SeededSettings
 from trimtab.envs.contract import Observation, Step
@@ -13,6 +14,7 @@ from trimtab.episodes import Task
 from trimtab.errors import SettingsError
 from trimtab.utils import plugins
 from trimtab.utils.callables import IN_MEMORY, Reference
+from trimtab.utils.hashing import digest
 
 _HIGHLIGHT = re.compile(r"(?:\x1b\[[\d;]*m)+([^\x1b]*)(?:\x1b\[0m)+")
 
@@ -57,9 +59,9 @@ class GymnasiumAdapter(SeededEnvironment):
     def reset(self, task: Task, seed: int) -> Observation:
         self._env = self._env or self._make()
         task_seed, options = self._begin_episode(task)
-        self._observation = self._observe(
-            self._env.reset(seed=task_seed, options=options or None)[0]
-        )
+        observation, info = self._env.reset(seed=task_seed, options=options or None)
+        self._observation = self._observe(observation)
+        self._state = self._identify(observation, info)
         return self._observation
 
     def step(self, action: str) -> Step:
@@ -68,6 +70,7 @@ class GymnasiumAdapter(SeededEnvironment):
         move = self._env.action_space.start + self.actions.index(action) if self.actions else action
         observation, reward, terminated, truncated, info = self._env.step(move)
         self._observation = self._observe(observation)
+        self._state = self._identify(observation, info)
         success = self._update_success(float(reward), info)
         return Step(self._observation, float(reward), terminated or truncated, success)
 
@@ -85,10 +88,29 @@ class GymnasiumAdapter(SeededEnvironment):
         is_id = ":" not in name or not _names_a_callable(name)
         return gymnasium.make(name, **kwargs) if is_id else plugins.load(name)(**kwargs)
 
+    def _identify(self, observation: Any, info: dict[str, Any]) -> object:
+        from gymnasium.spaces import Discrete
+
+        if "state_key" in info:
+            return _to_json(info["state_key"])
+        # A rendering may show the last action too, so a numbered state goes by its number alone.
+        if isinstance(self._env.observation_space, Discrete):
+            return int(observation)
+        if isinstance(observation, str) and self.settings.view == "observation":
+            return None
+        return digest([self._observation.text, _to_json(observation)])  # `str` cuts long arrays.
+
     def _observe(self, observation: Any) -> Observation:
         if self.settings.view == "render":
             return Observation(_HIGHLIGHT.sub(r"[\1]", self._env.render()).strip("\n"))
         return Observation(str(observation))
+
+
+def _to_json(value: Any) -> Any:
+    def convert(each: Any) -> Any:
+        return each.tolist() if hasattr(each, "tolist") else str(each)
+
+    return to_jsonable_python(value, fallback=convert, bytes_mode="hex")
 
 
 def _names_a_callable(reference: str) -> bool:

@@ -9,6 +9,7 @@ from trimtab.envs.adapters.seeded import SeededEnvironment, SeededSettings
 from trimtab.envs.contract import Observation, Step
 from trimtab.episodes import Task
 from trimtab.errors import EpisodeError, SettingsError
+from trimtab.utils.hashing import digest
 from trimtab.utils.settings import find_endpoint
 
 _FULL, _BAD_ACTION = "CAPACITY_REACHED", "VALIDATION_ERROR"
@@ -102,6 +103,9 @@ class OpenEnvAdapter(SeededEnvironment):
         field = self.settings.observation_field
         if field and field not in fields:
             raise SettingsError(f"env.observation_field should be one of: {', '.join(fields)}.")
+        # The fields that are not shown may tell states apart too.
+        info = (response.get("metadata") or {}) | response["observation"]
+        self._state = info.get("state_key", digest(fields))
         shown = fields[field] if field else fields
         return Observation(
             shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)

@@ -31,6 +31,7 @@ class SeededEnvironment(Environment):
         super().__init__(settings)
         self.deterministic = settings.deterministic
         self._return = 0.0
+        self._state: object = None
 
     @property
     def instructions(self) -> str:
@@ -38,6 +39,9 @@ class SeededEnvironment(Environment):
 
     def tasks(self) -> Iterator[Task]:
         return (Task.of(seed=seed) for seed in count())
+
+    def identify_state(self) -> object:
+        return self._state
 
     def _begin_episode(self, task: Task) -> tuple[int, dict[str, Any]]:
         """Clears the return, and gives the seed and the task's other fields for the reset call."""

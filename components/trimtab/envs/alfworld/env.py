@@ -9,9 +9,12 @@ from trimtab.envs.alfworld.games import games_folder, list_games
 from trimtab.envs.contract import Environment, EnvSettings, Observation, Step
 from trimtab.envs.extras import require_extra
 from trimtab.episodes import Task
+from trimtab.utils.hashing import digest
 
 _WIN_REWARD = 10.0
 _GOAL = "Your task is to: "
+# These facts only record the past: what was looked at, and what was once true.
+_HISTORY = ("checked", "not_")
 
 
 class AlfworldSettings(EnvSettings):
@@ -40,6 +43,7 @@ class Alfworld(Environment):
         self._engine = self._engine or acquire_engine()
         self._engine.load(str(self._game))
         self._state = self._engine.reset()
+        self._initial_facts = frozenset(self._state["_facts"])
         self._seed, self._last_action = seed, ""
         self._expert: Expert | None = None
         room, marker, goal = self._state["feedback"].partition(_GOAL)
@@ -49,6 +53,11 @@ class Alfworld(Environment):
         self._state, _, won = self._engine.step(action)
         self._last_action = action
         return Step(self._observe(self._state["feedback"]), _WIN_REWARD * won, won, won)
+
+    def identify_state(self) -> str:
+        """Hashes the facts that have changed: where things are, and what is open, hot and so on."""
+        changed = self._initial_facts.symmetric_difference(self._state["_facts"])
+        return digest(sorted(str(fact) for fact in changed if not fact.name.startswith(_HISTORY)))
 
     def expert_action(self) -> str | None:
         self._expert = self._expert or Expert(self._game, self._seed)

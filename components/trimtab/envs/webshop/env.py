@@ -107,6 +107,14 @@ class WebShop(Environment):
         receipt = Observation(f"Thank you. Your score is {score:.2f}.")
         return Step(receipt, _WIN_REWARD * (score == 1), True, score == 1, score)
 
+    def identify_state(self) -> str:
+        """Hashes the page and the chosen options, which the original view does not show."""
+        browser = self.browser
+        if not browser.product:
+            return digest([browser.hits, browser.page])
+        # It does not matter which search found the product, since any page allows a new search.
+        return digest([browser.product.asin, browser.detail, browser.chosen])
+
     def expert_action(self) -> str | None:
         return _expert_action(self.browser, self._goal)
 
