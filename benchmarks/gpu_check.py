@@ -27,9 +27,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedM
 import bench
 from families import FAMILIES
 from lake_run import LakeRun, first_and_last_success
-from speed.our_side import Messages
 from speed.random_models import DEVICE, random_qwen3, synchronize
 from speed.workloads import GPU_WORKLOADS, Workload
+from trimtab.callbacks import MessageList
 from trimtab.chat.settings import PromptSettings
 from trimtab.episodes import Row
 from trimtab.inference.base import SamplingRequest
@@ -52,7 +52,7 @@ SIZE, GROUPS, PROMPT_TOKENS, REPLY_TOKENS = ("0.6B", 16, 1200, 64) if HAS_GPU el
 CHECKED_FAMILIES = ("Qwen3", "Gemma 2", "Qwen3-MoE", "Qwen3.5")
 CheckResult = tuple[bool, str]
 """Whether a check passed, and what it measured."""
-MESSAGES = Messages()
+MESSAGES = MessageList()
 
 
 def make_policy(model: PreTrainedModel, ranks: Ranks = SINGLE_PROCESS, **compute: object) -> Policy:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 import trimtab  # noqa: F401  Turns telemetry off before any other library is imported.
-from helpers import Messages
+from trimtab.callbacks import MessageList
 
 pytest_plugins = ["warm_starts"]
 
@@ -68,4 +68,4 @@ def _own_folders(tmp_path_factory):
 @pytest.fixture
 def messages():
     """Is a callback that keeps its messages in `texts`."""
-    return Messages()
+    return MessageList()

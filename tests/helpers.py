@@ -18,7 +18,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from families import FAMILIES
-from trimtab.callbacks import Callback
 from trimtab.chat.settings import PromptSettings
 from trimtab.envs.frozenlake import FrozenLake, FrozenLakeSettings
 from trimtab.envs.registry import EnvFactory
@@ -206,11 +205,3 @@ def run_as_rank(main):
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
-
-
-class Messages(Callback):
-    def __init__(self):
-        self.texts = []
-
-    def on_message(self, text):
-        self.texts.append(text)

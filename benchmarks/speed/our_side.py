@@ -14,7 +14,7 @@ from speed.random_models import DEVICE, random_qwen3, synchronize
 from speed.workloads import CLIP, KL, LEARNING_RATE, MODEL, WEIGHT_DECAY, Workload, reward, words
 from trimtab import Environment, EnvSettings, Observation, Step, Task
 from trimtab.build import Builder
-from trimtab.callbacks import Callback
+from trimtab.callbacks import MessageList
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.episodes import Group, Ids, Message, Row, episodes_of, turns_of
 from trimtab.models.devices import DTYPES
@@ -68,16 +68,6 @@ class Game(Environment):
         return Step(seen, reward(reply) * is_over, done=is_over)
 
 
-class Messages(Callback):
-    """Keeps the messages, which say if a fast path was not taken."""
-
-    def __init__(self) -> None:
-        self.texts: list[str] = []
-
-    def on_message(self, text: str) -> None:
-        self.texts.append(text)
-
-
 class RecordingSource(EpisodeSource):
     """Keeps the latest groups, so that their tokens can be counted outside the timed step."""
 
@@ -121,7 +111,7 @@ def measure(
     tasks = [Task(str(task), {}) for task in range(work.groups * iterations)]
     with tempfile.TemporaryDirectory() as folder:
         settings = _settings(work, {"device": device, **(compute or {})}, rl or {})
-        build = Builder(settings, Path(folder), messages := Messages())
+        build = Builder(settings, Path(folder), messages := MessageList())
         source = RecordingSource(build.episode_source())
         load, checkpoints = (
             partial(_load, build, architecture, qwen3),

@@ -37,16 +37,16 @@ class Callback:
 
 
 class MessageList(Callback):
-    """Keeps the messages, for a check that prints them under its own line."""
+    """Keeps the messages. Its `str` indents them, for a check to print under its own line."""
 
     def __init__(self) -> None:
-        self.messages: list[str] = []
+        self.texts: list[str] = []
 
     def on_message(self, text: str) -> None:
-        self.messages.append(text)
+        self.texts.append(text)
 
     def __str__(self) -> str:
-        return "".join(f"\n{'':7}{text}" for text in self.messages)
+        return "".join(f"\n{'':7}{text}" for text in self.texts)
 
 
 class CallbackList(Callback):

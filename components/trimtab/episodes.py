@@ -5,6 +5,7 @@ of one task, and a `Row` is a token sequence that the model is trained on.
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -169,6 +170,11 @@ class Turn:
     def reward(self) -> float:
         return sum(self.rewards.values())
 
+    @property
+    def invalid_kind(self) -> str:
+        """The start of `invalid_reason`, without the details, which may quote the reply."""
+        return self.invalid_reason.partition(":")[0].rstrip(".") or "No reason was given"
+
 
 @dataclass(frozen=True)
 class Episode:
@@ -250,6 +256,12 @@ def mean(values: Iterable[float]) -> float:
 def valid_share(episodes: Sequence[Episode]) -> float:
     """Returns the share of turns that are valid."""
     return mean(turn.valid for turn in turns_of(episodes))
+
+
+def count_invalid_reasons(groups: Sequence[Group]) -> str:
+    """Says how many turns were invalid for each kind of reason, or nothing if all are valid."""
+    kinds = Counter(turn.invalid_kind for turn in turns_of(episodes_of(groups)) if not turn.valid)
+    return " ".join(f"{kind} ({count})." for kind, count in kinds.most_common())
 
 
 def reward_parts(episodes: Sequence[Episode]) -> dict[str, float]:

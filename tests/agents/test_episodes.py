@@ -7,9 +7,10 @@ import httpx
 import pytest
 
 from agent_helpers import BEHAVIOURS, agent_builder, small_policy
-from helpers import Messages, is_gone
+from helpers import is_gone
 from servers import completion, serving
 from trimtab.algorithms.filters import RolloutBatch
+from trimtab.callbacks import MessageList
 from trimtab.episodes import StopReason, Task, episodes_of, turns_of
 from trimtab.errors import SettingsError, TrimtabError
 from trimtab.rollout.source import ActorWrapper, FunctionActor, Reply
@@ -31,7 +32,7 @@ def build(tmp_path_factory, judge):
     env = {"run": f"{BEHAVIOURS}:run", "crash_reward": -1, "forward": {"judge-1": "judge"}}
     sections = {"rollout": LIMITS, "workers": {"episodes": 2, "timeout": 30}}
     sections["endpoints"] = {"judge": {"url": f"{judge.url}/v1"}}
-    with agent_builder(tmp_path_factory.mktemp("state"), env, Messages(), **sections) as build:
+    with agent_builder(tmp_path_factory.mktemp("state"), env, MessageList(), **sections) as build:
         yield build
 
 

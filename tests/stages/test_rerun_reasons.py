@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from trimtab.callbacks import Callback
+from trimtab.callbacks import MessageList
 from trimtab.errors import BusyError
 from trimtab.recipes import recipe_text
 from trimtab.settings import check_settings, parse_yaml
@@ -29,14 +29,6 @@ class Lake(FrozenLake):
 """
 
 
-class Messages(Callback):
-    def __init__(self):
-        self.text = ""
-
-    def on_message(self, text):
-        self.text += f"{text}\n"
-
-
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "lake.py").write_text(LAKE)
@@ -50,14 +42,14 @@ def context_of(folder, train=8, **env):
     params["tasks"] = {"train": train, "validation": 2, "test": 2}
     params["env"] |= {"name": "lake.py:Lake", **env}
     settings = check_settings(params, "tiny")
-    return Context("tasks", Workspace(folder), settings, Messages(), in_pipeline=False)
+    return Context("tasks", Workspace(folder), settings, MessageList(), in_pipeline=False)
 
 
 def run(folder, **changes):
     """Returns whether the stage ran, and what it said."""
     source_hash._read.cache_clear()  # As in a new process.
     context = context_of(folder, **changes)
-    return run_if_stale(context), context.callback.text
+    return run_if_stale(context), "".join(f"{text}\n" for text in context.callback.texts)
 
 
 def test_each_cause_of_a_rerun_is_named(folder, monkeypatch):

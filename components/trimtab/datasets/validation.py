@@ -7,7 +7,6 @@ them makes those stages rerun.
 import json
 import math
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +25,7 @@ from trimtab.chat.formats import ReplyFormat
 from trimtab.datasets.settings import DemoThresholds, RolloutThresholds
 from trimtab.datasets.storage import NULLABLE, OPTIONAL, SCHEMA, read_table
 from trimtab.datasets.verdicts import DOCS_NAME, Finding
-from trimtab.episodes import Group, StopReason
+from trimtab.episodes import Group, StopReason, count_invalid_reasons
 from trimtab.rollout.settings import CollectSettings, RolloutSettings
 from trimtab.utils.files import atomic_write, write_jsonl
 
@@ -236,20 +235,13 @@ def check_rollouts(
     return findings
 
 
-def count_invalid_reasons(groups: Sequence[Group]) -> str:
-    """Says how many turns were invalid for each kind of reason, or nothing if all are valid."""
-    kinds = Counter(row["reason"] for row in _invalid_replies(groups, show_text=False))
-    return " ".join(f"{kind} ({count})." for kind, count in kinds.most_common())
-
-
 def _invalid_replies(groups: Sequence[Group], show_text: bool) -> Iterator[dict[str, Any]]:
     for group in groups:
         for index, episode in enumerate(group.episodes):
             for number, turn in enumerate(episode.turns):
                 if turn.valid:
                     continue
-                # What follows the colon may quote the reply.
-                kind = turn.invalid_reason.partition(":")[0].rstrip(".") or "No reason was given"
+                kind = turn.invalid_kind
                 place = {"task_id": group.task.id, "episode": index, "turn": number}
                 text = {"reason": turn.invalid_reason or kind, "reply": turn.reply}
                 yield place | (text if show_text else {"reason": kind})

@@ -1,10 +1,18 @@
 """Measures an agent's first episodes against the settings, for `trimtab check-env`."""
 
 from collections.abc import Iterator, Sequence
-from statistics import median_low, mode
+from statistics import median_low
 
+from trimtab.algorithms.filters import is_flat
 from trimtab.envs.checker import Check
-from trimtab.episodes import Episode, Group, StopReason, episodes_of, turns_of
+from trimtab.episodes import (
+    Episode,
+    Group,
+    StopReason,
+    count_invalid_reasons,
+    episodes_of,
+    turns_of,
+)
 from trimtab.rollout.settings import RolloutSettings
 
 
@@ -34,7 +42,7 @@ def check_episodes(
     yield Check("episodes", len(crashed) < len(episodes), note)
     yield _check_prompts(episodes, limits, max_cut)
     if turns_of(episodes):
-        yield _check_replies(episodes, limits, max_cut, needs_contrast)
+        yield _check_replies(groups, limits, max_cut, needs_contrast)
         yield _check_turns(episodes, limits)
         yield _check_contrast(groups, needs_contrast)
 
@@ -52,17 +60,17 @@ def _check_prompts(episodes: Sequence[Episode], limits: RolloutSettings, max_cut
 
 
 def _check_replies(
-    episodes: Sequence[Episode], limits: RolloutSettings, max_cut: float, is_strict: bool
+    groups: Sequence[Group], limits: RolloutSettings, max_cut: float, is_strict: bool
 ) -> Check:
-    turns = turns_of(episodes)
+    turns = turns_of(episodes_of(groups))
     lengths = [len(turn.tokens.reply) for turn in turns if turn.tokens]
     note = f"{_spread(lengths, 'tokens')} (rollout.max_reply_tokens: {limits.max_reply_tokens})"
     if at_limit := sum(turn.stop_reason is StopReason.REPLY_LIMIT for turn in turns):
         note += f". {at_limit} of {len(turns)} were cut there, so raise it"
     if cut := sum(turn.stop_reason is StopReason.MAX_TOKENS for turn in turns):
         note += f". {cut} of {len(turns)} were cut at the agent's own max_tokens"
-    if invalid := [turn.invalid_reason.partition(":")[0] for turn in turns if not turn.valid]:
-        note += f". {len(invalid)} of {len(turns)} were invalid. The usual cause: {mode(invalid)}"
+    if invalid := sum(not turn.valid for turn in turns):
+        note += f". {invalid} of {len(turns)} were invalid. {count_invalid_reasons(groups)}"
     return Check("replies", at_limit <= max_cut * len(turns) or not is_strict, note)
 
 
@@ -75,7 +83,7 @@ def _check_turns(episodes: Sequence[Episode], limits: RolloutSettings) -> Check:
 
 
 def _check_contrast(groups: Sequence[Group], is_needed: bool) -> Check:
-    varied = sum(len(set(group.returns)) > 1 for group in groups)
+    varied = sum(not is_flat(group) for group in groups)
     note = f"in {varied} of {len(groups)} tasks, some episodes earned more than others"
     if not varied and not is_needed:
         note += ". RL needs some, so the warm start must bring them"

@@ -1,7 +1,8 @@
 """Stops the pipeline before RL if the warm start's rollouts would give no learning signal."""
 
-from trimtab.datasets.validation import INVALID_REPLIES, check_rollouts, count_invalid_reasons
+from trimtab.datasets.validation import INVALID_REPLIES, check_rollouts
 from trimtab.datasets.verdicts import write_verdict
+from trimtab.episodes import count_invalid_reasons
 from trimtab.stages.context import Context
 from trimtab.utils.hashing import derive_seed
 

@@ -47,11 +47,7 @@ def hash_each_file(reference: str) -> dict[str, str]:
 def imported_modules(reference: str) -> set[str]:
     """Returns every name that the user's files behind a reference import."""
     files = _source_files(reference.rpartition(":")[0]).items()
-    return {
-        name
-        for module, (path, _) in files
-        for name in _read(path, module if path.stem == "__init__" else module.rpartition(".")[0])[1]
-    }
+    return {name for module, (path, _) in files for name in _read(path, module)[1]}
 
 
 def _source_files(source: str) -> dict[str, tuple[Path, str]]:
@@ -86,10 +82,9 @@ def _follow(modules: Iterable[str], root: Path, package: str | None) -> dict[str
             module and package in (None, module.partition(".")[0]) and not is_trimtab(module)
         )
         if is_wanted and module not in found and (path := _find(module, root)):
-            parent = module.rpartition(".")[0]
-            file_hash, imports = _read(path, module if path.stem == "__init__" else parent)
+            file_hash, imports = _read(path, module)
             found[module] = path, file_hash
-            pending += [*imports, parent]
+            pending += [*imports, module.rpartition(".")[0]]
     return found
 
 
@@ -99,8 +94,9 @@ def _find(module: str, root: Path) -> Path | None:
 
 
 @cache
-def _read(path: Path, package: str) -> tuple[str, list[str]]:
+def _read(path: Path, module: str) -> tuple[str, list[str]]:
     """Cached for the life of the process, which goes on running the code that it first loaded."""
+    package = module if path.stem == "__init__" else module.rpartition(".")[0]
     # A module's template, if it has one, shares its name.
     contents = [file.read_bytes() for file in (path, path.with_suffix(".html")) if file.exists()]
     try:
