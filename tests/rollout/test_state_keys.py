@@ -14,7 +14,7 @@ from trimtab.harness.recorder import _state_key
 from trimtab.rollout.groups import initial_states
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import WorkerSettings
-from trimtab.serving.protocol import ChatRequest
+from trimtab.rollout.source import ActorRequest
 from trimtab.utils.hashing import digest
 
 TASK = Task.of(number=0)
@@ -124,8 +124,9 @@ def test_an_agents_key_ignores_how_a_call_and_its_result_were_written():
     def key(text, arguments, result, position=1):
         asked = calls_message(text, [ToolCall("add", arguments)], position)
         answer = result_message(asked["tool_calls"][0], result)
+        messages = ({"role": "user", "content": "Add."}, asked, answer)
         return _state_key(
-            ChatRequest(messages=({"role": "user", "content": "Add."}, asked, answer))
+            ActorRequest(messages=messages, tools=(), admissible=None, seed=0, group=0)
         )
 
     plain = key("", {"a": 1, "b": 2}, '{"x": 1, "y": 2}')

@@ -10,6 +10,7 @@ from trimtab.episodes import Message, StopReason, Turn
 from trimtab.errors import EpisodeError
 from trimtab.rollout.episode import EpisodeState
 from trimtab.rollout.settings import RolloutSettings
+from trimtab.rollout.source import ActorRequest
 from trimtab.serving.app import Session
 from trimtab.serving.chat_model import TEMPLATE_ERROR, ChatModel, Sample, to_completion
 from trimtab.serving.protocol import (
@@ -187,7 +188,7 @@ def _message_key(message: Message) -> str:
     return digest([message["role"], message["content"].strip(), calls])
 
 
-def _state_key(request: ChatRequest) -> str:
+def _state_key(request: ActorRequest) -> str:
     """Hashes a request, without the text that the model wrote beside its calls."""
     keys = []
     for message in request.messages:
