@@ -5,18 +5,21 @@ from contextlib import suppress
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from trimtab.callbacks import NO_CALLBACK
+from trimtab.chat.image_parts import is_image_part, join_parts, read_image_part
 from trimtab.chat.tool_calls import from_openai_message
 from trimtab.datasets.tasks import load_tasks
 from trimtab.envs.agent import AgentSettings
+from trimtab.envs.contract import Observation
 from trimtab.envs.registry import EnvFactory
 from trimtab.episodes import Episode, Message, Task
-from trimtab.errors import DataError, TrimtabError
+from trimtab.errors import DataError, ImageError, TrimtabError
 from trimtab.harness.runner import AgentFactory
 from trimtab.harness.server import Harness
 from trimtab.harness.source import AgentRollouts
+from trimtab.images import ImageBudget, image_part
 from trimtab.models.card import ModelCard
 from trimtab.models.policy import Policy
 from trimtab.models.settings import ComputeSettings
@@ -37,6 +40,30 @@ def _workspace_endpoints() -> dict[str, Endpoint]:
     with suppress(TrimtabError):  # It may be another program's params.yaml, or absent.
         return load_settings(params).endpoints
     return {}
+
+
+def _with_pictures(messages: list[Message], images: Sequence[Any]) -> tuple[Message, ...]:
+    """Reads the pictures in the messages, and adds `images` to the last one."""
+    budget, added = ImageBudget(), list(map(image_part, Observation("", images=images).images))
+    read = []
+    for number, message in enumerate(messages, start=1):
+        content = message["content"]
+        parts = list(content) if isinstance(content, list) else [{"text": content}]
+        parts += added if number == len(messages) else []
+        if not any(map(is_image_part, parts)):
+            read.append(message)
+            continue
+        if message["role"] not in ("user", "tool"):
+            raise ImageError("only a user's message or a tool's result can hold a picture")
+        pieces = (budget.add(read_image_part(p)) if is_image_part(p) else _text(p) for p in parts)
+        read.append(message | {"content": join_parts(pieces)})
+    return tuple(read)
+
+
+def _text(part: Any) -> str:
+    if not (isinstance(part, dict) and isinstance(text := part.get("text"), str)):
+        raise DataError(f"A message can hold only text and pictures, and one holds {part!r:.80}.")
+    return text
 
 
 class Agent:
@@ -77,7 +104,12 @@ class Agent:
         return self._rollouts.rollout_one(actor, task, seed)
 
     def reply(
-        self, chat: str | Sequence[Message], *, seed: int = 0, temperature: float = 0.0
+        self,
+        chat: str | Sequence[Message],
+        *,
+        images: Sequence[Any] = (),
+        seed: int = 0,
+        temperature: float = 0.0,
     ) -> str:
         """Generates one reply, without an environment.
 
@@ -85,7 +117,9 @@ class Agent:
         of training, unless `chat` starts with its own.
 
         Args:
-            chat: One observation, or a list of messages in OpenAI's format.
+            chat: One observation, or a list of messages in OpenAI's format. They may hold
+                pictures inline.
+            images: Pictures to put at the end of the last message, as `Observation` takes them.
             seed: The seed for sampling.
             temperature: The sampling temperature. 0 is greedy decoding.
 
@@ -93,7 +127,8 @@ class Agent:
             The text of the reply, including any reasoning, tags and tool calls.
 
         Raises:
-            DataError: The chat is malformed, or longer than `rollout.max_prompt_tokens`.
+            DataError: The chat is malformed, has a picture that cannot be read, or is longer than
+                `rollout.max_prompt_tokens`.
         """
         messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
         if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
@@ -101,7 +136,9 @@ class Agent:
         if messages[0]["role"] not in ("system", "developer") and self._card.system:
             messages.insert(0, {"role": "system", "content": self._card.system})
         try:
-            prompt = tuple(map(from_openai_message, messages))
+            prompt = _with_pictures(list(map(from_openai_message, messages)), images)
+        except ImageError as error:
+            raise DataError(f"The chat cannot be read: {error}.") from error
         except (KeyError, TypeError, ValueError) as error:
             raise DataError(f"The chat has a tool call that cannot be read: {error}.") from error
         actor = local_actor(self._policy, self._rollout_settings, temperature)

@@ -175,6 +175,16 @@ class Turn:
         """The start of `invalid_reason`, without the details, which may quote the reply."""
         return self.invalid_reason.partition(":")[0].rstrip(".") or "No reason was given"
 
+    @property
+    def observation_key(self) -> str:
+        """A key that is equal for turns whose observations have the same text and pictures."""
+        return observation_key(self.observation, self.images)
+
+
+def observation_key(text: str, images: Sequence[Image]) -> str:
+    """Returns the text, or a hash if there are pictures, so that no two of them look similar."""
+    return digest([text, images]) if images else text
+
 
 @dataclass(frozen=True)
 class Episode:
@@ -191,6 +201,8 @@ class Episode:
     """The unweighted sum of each named reward. The turns hold the weighted rewards."""
     ending: str = field(default="", compare=False)
     """For people to read: the environment's last observation, or the agent's result."""
+    ending_images: tuple[Image, ...] = field(default=(), compare=False)
+    """The pictures of that last observation."""
 
     @property
     def is_error(self) -> bool:

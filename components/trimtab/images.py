@@ -11,7 +11,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -75,7 +75,7 @@ class Image:
         """Reads a picture that is given inline, as base64 or as a `data:` URL."""
         if not isinstance(text, str):
             raise ImageError(f"a picture should be base64 text, and one is {text!r:.60}")
-        _refuse_address(text)
+        refuse_address(text)
         _check_bytes(len(text) * 3 // 4 - 2**19)  # This allows for a header and line breaks.
         start = header.end() if (header := _DATA_URL.match(text)) else 0
         try:
@@ -84,24 +84,22 @@ class Image:
             raise ImageError(f"a picture is not valid base64: {text[:60]!r}") from None
         return Image.of(data)
 
-    @staticmethod
-    def from_stored(name: str, png: bytes) -> "Image":
-        """Restores a picture from its `hash` and `png`, without decoding it."""
-        width, height = (int.from_bytes(png[start : start + 4]) for start in (16, 20))
-        return Image(name, width, height, png)
-
     def to_pil(self) -> "PIL.Image.Image":
-        """Returns a new PIL image in RGB."""
+        """Returns a new PIL image in RGB. It raises an ImageError if a stored file is damaged."""
         import PIL.Image
 
-        return PIL.Image.open(io.BytesIO(self.png), formats=["PNG"]).convert("RGB")
+        _check_size(self.width, self.height)
+        try:
+            return PIL.Image.open(io.BytesIO(self.png), formats=["PNG"]).convert("RGB")
+        except (OSError, SyntaxError, ValueError):
+            raise ImageError(f"the stored picture {self.hash} is corrupt") from None
 
     def to_data_url(self) -> str:
         """Returns the picture as OpenAI's API and a browser take it inline."""
         return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
 
     def __str__(self) -> str:
-        return f"[picture {self.hash[:8]}, {self.width}x{self.height}]"
+        return f"[picture {self.hash[:12]}, {self.width}x{self.height}]"
 
 
 # An agent sends its earlier pictures again with every request. They are decoded and held once.
@@ -128,6 +126,33 @@ class ImageBudget:
         return image
 
 
+class ImageTable:
+    """Restores the pictures of a stored file, which holds each PNG once, under its hash."""
+
+    def __init__(self, pngs: Mapping[str, bytes]) -> None:
+        # A PNG's header has its width and height at these offsets, so nothing is decoded.
+        self.images = {
+            name: Image(name, int.from_bytes(png[16:20]), int.from_bytes(png[20:24]), png)
+            for name, png in pngs.items()
+        }
+
+    def get(self, name: str) -> Image:
+        if name not in self.images:
+            raise ImageError(f"the picture {name!s:.40} is missing from the file")
+        return self.images[name]
+
+    def restore(self, messages: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Returns stored messages with their pictures in place of the hashes."""
+        return map_images(messages, lambda name: image_part(self.get(name)))
+
+
+def take_new(images: Iterable[Image], seen: set[str]) -> list[Image]:
+    """Returns the distinct pictures whose hashes are not in `seen`, and adds those to it."""
+    new = list(dict.fromkeys(image for image in images if image.hash not in seen))
+    seen.update(image.hash for image in new)
+    return new
+
+
 def content_of(*pieces: Content | Image) -> Content:
     """Concatenates texts, pictures and contents. The result is a string unless it has a picture.
 
@@ -136,7 +161,7 @@ def content_of(*pieces: Content | Image) -> Content:
     parts: list[dict[str, Any]] = []
     for piece in (each for given in pieces for each in pieces_of(given)):
         if isinstance(piece, Image):
-            parts.append({"type": "image", "image": piece})
+            parts.append(image_part(piece))
         elif parts and parts[-1]["type"] == "text":
             parts[-1]["text"] += piece
         elif piece:
@@ -181,7 +206,7 @@ def images_of(messages: Iterable[Mapping[str, Any]]) -> list[Image]:
         for message in messages
         if isinstance(message.get("content"), list)
         for part in message["content"]
-        if isinstance(part, dict) and part.get("type") == "image"
+        if _is_image(part)
     ]
 
 
@@ -191,6 +216,27 @@ def is_picture(value: object) -> bool:
     return isinstance(value, (Image, pillow.Image) if pillow else Image)
 
 
+def map_images(
+    messages: Iterable[dict[str, Any]], to_part: Callable[[Any], dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Returns the messages with `to_part(part["image"])` in place of each picture's part."""
+    return [
+        message | {"content": [to_part(p["image"]) if _is_image(p) else p for p in content]}
+        if isinstance(content := message.get("content"), list)
+        else message
+        for message in messages
+    ]
+
+
+def image_part(image: Image | str) -> dict[str, Any]:
+    """Returns the part for a picture, or for its hash in stored JSON."""
+    return {"type": "image", "image": image}
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image" and "image" in part
+
+
 def name_image(value: object) -> str:
     """Names a picture by its hash. It is the `default` of `json.dumps` for messages."""
     if isinstance(value, Image):
@@ -198,7 +244,8 @@ def name_image(value: object) -> str:
     raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
 
 
-def _refuse_address(text: str) -> None:
+def refuse_address(text: str) -> None:
+    """Raises an ImageError if the text is a URL that would have to be fetched."""
     if _ADDRESS.match(text):
         # The address is not quoted, since it may hold a signed token.
         raise ImageError(
@@ -219,7 +266,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _read_file(source: "str | os.PathLike[str]") -> bytes:
-    _refuse_address(name := os.fspath(source))
+    refuse_address(name := os.fspath(source))
     try:
         if not Path(name).is_file():  # Reading a pipe or a device might never end.
             raise ImageError(f"the picture {name!r:.200} is not a file")

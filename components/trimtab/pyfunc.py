@@ -21,7 +21,7 @@ class PyfuncModel:
 
         Args:
             model_input: An observation as text, a mapping with `messages`, a list of either, or a
-                DataFrame with a `messages` column.
+                DataFrame with a `messages` column. Messages may hold pictures inline.
             params: Keyword arguments of `Agent.reply`: `seed` and `temperature`.
         """
         if hasattr(model_input, "columns"):

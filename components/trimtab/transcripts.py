@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import chain, groupby, islice, zip_longest
 from typing import TYPE_CHECKING
 
-from trimtab.episodes import Episode, Row, vocabulary_ids
+from trimtab.episodes import Episode, Row, Turn, vocabulary_ids
+from trimtab.images import Content, content_of, content_text, images_of, with_images
 
 if TYPE_CHECKING:
     from trimtab.chat.tokenization import ChatTokenizer
@@ -23,12 +24,21 @@ def outcome(episode: Episode) -> str:
     return f"{result} in {len(episode.turns)} turns, return {episode.total_reward:.3g} ({ending})"
 
 
-def observations(episode: Episode) -> list[str]:
+def observations(episode: Episode) -> list[Content]:
     """Returns each turn's observation. The first is taken from its prompt, to include the goal."""
     return [
-        turn.observation if number or not turn.messages else turn.messages[-1]["content"]
+        with_images(turn.observation, turn.images)
+        if number or not turn.messages
+        else _opening(turn)
         for number, turn in enumerate(episode.turns)
     ]
+
+
+def _opening(turn: Turn) -> Content:
+    """An agent may send its pictures in a message before the last."""
+    content: Content = turn.messages[-1]["content"]
+    earlier = images_of(turn.messages[:-1])
+    return content_of(*earlier, content) if earlier else content
 
 
 def transcript(episode: Episode) -> str:
@@ -36,7 +46,7 @@ def transcript(episode: Episode) -> str:
     blocks = [f"Task {episode.task_id}: {outcome(episode)}"]
     for turn, observation in zip(episode.turns, observations(episode), strict=True):
         notes = f"reward {turn.reward:.3g}" + ("" if turn.valid else ", invalid")
-        blocks.append(f"{observation}\n> {turn.reply}  [{notes}]")
+        blocks.append(f"{content_text(observation)}\n> {turn.reply}  [{notes}]")
     return "\n\n".join(blocks)
 
 

@@ -168,7 +168,7 @@ ORPHAN = [{"role": "tool", "tool_call_id": "call_7", "content": ""}]
     [
         (CHAT, {"messages": HI, "logit_bias": {"1": 5}}, 400, "'logit_bias'"),
         (CHAT, {"messages": HI, "logprobs": True}, 400, "'logprobs'"),
-        (CHAT, {"messages": IMAGE}, 400, "'image_url'"),
+        (CHAT, {"messages": IMAGE}, 400, "Invalid image"),
         (CHAT, {"messages": ORPHAN}, 400, "'call_7'"),
         (CHAT, {"messages": []}, 400, "'messages'"),
         (CHAT, {"messages": "Hi"}, 400, "malformed"),

@@ -6,7 +6,7 @@ import pytest
 from mlflow.tracing.client import TracingClient
 
 import services
-from helpers import DESK, DESK_TASK, rollouts_for, scripted
+from helpers import DESK, DESK_TASK, always, lake_task, rollouts_for, scripted, tagged
 from trimtab.chat.settings import PromptSettings
 from trimtab.chat.tool_calls import write_calls
 from trimtab.episodes import Group, ToolCall
@@ -101,3 +101,16 @@ def test_without_text_a_trace_has_only_names_and_numbers(log, groups):
     _, (trace,) = log(to_stored(groups, False, "rl"))
     assert len(trace.search_spans(name="look_up")) == 2
     assert not any(each in str(trace.to_dict()) for each in ("kettle", "Refund", '"B2', "Grüße"))
+
+
+def test_a_picture_is_inline_in_the_first_call_that_shows_it(log):
+    task = lake_task("P_G ___")
+    rollouts = rollouts_for({"name": "frozenlake", "view": "image"}, PromptSettings(history="all"))
+    episode = rollouts.rollout_one(always(tagged("right")), task, 0)
+    _, (trace,) = log(to_stored([Group(task, (episode,))], True, "rl"))
+    first, second = (turn.images[0] for turn in episode.turns)
+    messages = trace.search_spans(name="model")[1].inputs["messages"]
+    assert [each["content"] for each in messages if each["role"] == "user"] == [
+        [{"type": "text", "text": str(first)}],
+        [{"type": "image_url", "image_url": {"url": second.to_data_url()}}],
+    ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from trimtab.chat.arguments import Tools, Unquoted, convert_call, load_json
 from trimtab.episodes import Message, ToolCall
-from trimtab.images import Content
+from trimtab.images import Content, content_of, content_text
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _MISTRAL = "[TOOL_CALLS]"
@@ -140,9 +140,10 @@ def from_openai_message(message: Message) -> Message:
     )
 
 
-def as_error(result: str) -> str:
+def as_error(result: Content) -> Content:
     """Makes the result of a failed call say so, since chat templates have no flag for it."""
-    return result if result.lower().startswith("error") else f"Error: {result}"
+    says_so = content_text(result).lower().startswith("error")
+    return result if says_so else content_of("Error: ", result)
 
 
 def result_message(call: dict[str, Any], result: Content) -> Message:

@@ -1,5 +1,6 @@
 """Streams the records of a JSON, JSONL or CSV file (optionally gzipped) or a Parquet file."""
 
+import base64
 import csv
 import gzip
 import io
@@ -7,6 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -18,6 +20,7 @@ from trimtab.errors import DataError
 
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 64
+IMAGE_FIELDS = ("images", "image")
 
 _CHUNK = 1 << 18
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|[][{},]', re.DOTALL)
@@ -91,6 +94,19 @@ def read_records(path: Path, callback: Callback = NO_CALLBACK) -> Iterator[Recor
             yield from _text_records(text, path, callback)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
+
+
+def records_with_images(path: Path) -> Iterator[Record]:
+    """Yields the records that may have one of `IMAGE_FIELDS`, without parsing the others."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with suppress(OSError, pa.ArrowException):
+        if not set(map(str.lower, pq.read_schema(path).names)) & set(IMAGE_FIELDS):
+            return
+    for record in read_records(path):
+        if not isinstance(record._content, str) or '"image' in record._content.lower():
+            yield record
 
 
 def _text_records(text: TextIO, path: Path, callback: Callback) -> Iterator[Record]:
@@ -201,6 +217,10 @@ def _from_arrow(value: Any, column: str, nulls: set[str]) -> Any:
         }
     if isinstance(value, list):
         return [_from_arrow(item, column, nulls) for item in value]
+    if isinstance(value, bytes) and column.lower() in IMAGE_FIELDS:
+        with suppress(UnicodeError):
+            return value.decode()
+        return base64.b64encode(value).decode()
     if isinstance(value, Decimal):
         return f"{value:f}"
     try:

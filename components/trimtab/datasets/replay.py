@@ -42,7 +42,8 @@ def hash_task(task: Task) -> str:
 
 
 def hash_demo(episode: Episode) -> str:
-    return digest([episode.task_id, [(turn.observation, turn.reply) for turn in episode.turns]])
+    turns = [(turn.observation_key, turn.reply) for turn in episode.turns]
+    return digest([episode.task_id, turns])
 
 
 def mix_with_earlier(

@@ -1,4 +1,7 @@
-"""Stores episodes in Parquet, with one row per turn and the episode's fields on every row."""
+"""Stores episodes in Parquet, with one row per turn and the episode's fields on every row.
+
+Messages name their pictures by hash. Each PNG is in the first row that shows it, and in no other.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trimtab.episodes import Episode, StopReason, Tokens, Turn, vocabulary_ids
-from trimtab.errors import DataError
+from trimtab.errors import DataError, ImageError
+from trimtab.images import ImageTable, images_of, name_image, take_new
 from trimtab.utils.files import FORMAT_VERSION, atomic_write, check_version
 
 _ROW_GROUP_ROWS, _ROW_GROUP_CHARACTERS = 2048, 4_000_000
@@ -44,17 +48,22 @@ SCHEMA = pa.schema(
         "prompt_ids": pa.list_(pa.int32()),
         "reply_ids": pa.list_(pa.int32()),
         "logprobs": pa.list_(pa.float64()),
+        "image_hashes": pa.list_(pa.string()),
+        "pngs": pa.list_(pa.struct({"hash": pa.string(), "png": pa.binary()})),
     }
 )
-OPTIONAL = ("invalid_reason",)
+OPTIONAL = ("invalid_reason", "image_hashes", "pngs")
 """The columns that the files of the first release lack."""
 NULLABLE = ("error", "policy_version", "tokenizer", "prompt_ids", "reply_ids", "logprobs")
 
 
 def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
     """Writes episodes atomically. It streams them, so memory use stays at a few megabytes."""
+    stored: set[str] = set()
     rows = (
-        row for number, episode in enumerate(episodes) for row in _episode_to_rows(number, episode)
+        row
+        for number, episode in enumerate(episodes)
+        for row in _episode_to_rows(number, episode, stored)
     )
     options = {"compression": "zstd", "write_statistics": False}
     with atomic_write(path) as draft, pq.ParquetWriter(draft, SCHEMA, **options) as writer:
@@ -67,6 +76,7 @@ def _take_row_group(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     for row in islice(rows, _ROW_GROUP_ROWS):
         yield row
         characters += len(row["messages"]) + len(row["tools"]) + len(row["reply"])
+        characters += sum(len(each["png"]) for each in row["pngs"])
         if characters > _ROW_GROUP_CHARACTERS:
             return
 
@@ -104,12 +114,21 @@ def read_episodes(path: Path) -> list[Episode]:
     table = read_table(path)
     try:
         rows = sorted(table.to_pylist(), key=itemgetter("episode", "turn"))
+        images = stored_images(rows)
         return [
-            _rows_to_episode(list(turn_rows))
+            _rows_to_episode(list(turn_rows), images)
             for _, turn_rows in groupby(rows, key=itemgetter("episode"))
         ]
-    except (KeyError, TypeError, ValueError) as error:
+    except ImageError as error:
+        raise DataError(f"{path} holds an incomplete episode: {error}.") from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"{path} holds an incomplete episode: {error!r}.") from error
+
+
+def stored_images(rows: Iterable[dict[str, Any]]) -> ImageTable:
+    """Returns the pictures of a file's rows."""
+    pngs = (each for row in rows for each in row.get("pngs") or ())
+    return ImageTable({each["hash"]: each["png"] for each in pngs if each and each["png"]})
 
 
 def _to_pairs(named: Mapping[str, float]) -> list[dict[str, Any]]:
@@ -120,9 +139,11 @@ def _from_pairs(pairs: list[dict[str, Any]]) -> dict[str, float]:
     return {pair["name"]: pair["value"] for pair in pairs}
 
 
-def _episode_to_rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
+def _episode_to_rows(number: int, episode: Episode, stored: set[str]) -> Iterator[dict[str, Any]]:
+    """`stored` has the hashes of the pictures in earlier rows, and gets the new ones."""
     for index, turn in enumerate(episode.turns):
         tokens = turn.tokens
+        new_images = take_new([*images_of(turn.messages), *turn.images], stored)
         yield {
             "format_version": FORMAT_VERSION,
             "episode": number,
@@ -133,7 +154,7 @@ def _episode_to_rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
             "error": episode.error,
             "reward_parts": _to_pairs(episode.reward_parts),
             "turn": index,
-            "messages": json.dumps(turn.messages, ensure_ascii=False),
+            "messages": json.dumps(turn.messages, ensure_ascii=False, default=name_image),
             "tools": json.dumps(turn.tools, ensure_ascii=False),
             "observation": turn.observation,
             "state_key": turn.state_key,
@@ -149,14 +170,16 @@ def _episode_to_rows(number: int, episode: Episode) -> Iterator[dict[str, Any]]:
             "prompt_ids": tokens and vocabulary_ids(tokens.prompt),
             "reply_ids": tokens and tokens.reply,
             "logprobs": tokens and tokens.logprobs,
+            "image_hashes": [image.hash for image in turn.images],
+            "pngs": [{"hash": image.hash, "png": image.png} for image in new_images],
         }
 
 
-def _rows_to_episode(rows: list[dict[str, Any]]) -> Episode:
+def _rows_to_episode(rows: list[dict[str, Any]], images: ImageTable) -> Episode:
     first = rows[0]
     return Episode(
         task_id=first["task_id"],
-        turns=tuple(map(_row_to_turn, rows)),
+        turns=tuple(_row_to_turn(row, images) for row in rows),
         stop_reason=StopReason(first["episode_stop_reason"]),
         success=first["success"],
         score=first["score"],
@@ -165,10 +188,10 @@ def _rows_to_episode(rows: list[dict[str, Any]]) -> Episode:
     )
 
 
-def _row_to_turn(row: dict[str, Any]) -> Turn:
+def _row_to_turn(row: dict[str, Any], images: ImageTable) -> Turn:
     ids = (tuple(row[column]) for column in ("prompt_ids", "reply_ids", "logprobs"))
     return Turn(
-        messages=tuple(json.loads(row["messages"])),
+        messages=tuple(images.restore(json.loads(row["messages"]))),
         observation=row["observation"],
         state_key=row["state_key"],
         reply=row["reply"],
@@ -181,4 +204,5 @@ def _row_to_turn(row: dict[str, Any]) -> Turn:
         train=row["train"],
         tools=tuple(json.loads(row["tools"])),
         invalid_reason=row.get("invalid_reason") or "",
+        images=tuple(map(images.get, row.get("image_hashes") or ())),
     )

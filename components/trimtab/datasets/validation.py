@@ -23,9 +23,11 @@ from great_expectations.expectations.expectation import Expectation
 from trimtab.algorithms.filters import is_flat
 from trimtab.chat.formats import ReplyFormat
 from trimtab.datasets.settings import DemoThresholds, RolloutThresholds
-from trimtab.datasets.storage import NULLABLE, OPTIONAL, SCHEMA, read_table
+from trimtab.datasets.storage import NULLABLE, OPTIONAL, SCHEMA, read_table, stored_images
 from trimtab.datasets.verdicts import DOCS_NAME, Finding
 from trimtab.episodes import Group, StopReason, count_invalid_reasons
+from trimtab.errors import ImageError
+from trimtab.images import ImageTable, images_of
 from trimtab.rollout.settings import CollectSettings, RolloutSettings
 from trimtab.utils.files import atomic_write, write_jsonl
 
@@ -77,19 +79,21 @@ class DemoSuite:
             column_set=_COLUMNS, exact_match=False, description="Every column is there."
         )
         suite: Suite = {"schema": schema}
-        frame = table.to_pandas()
+        frame = table.select([name for name in table.column_names if name != "pngs"]).to_pandas()
         if set(_COLUMNS) <= set(frame) and self.collect.source != "none":
+            rows = table.to_pylist()
+            images = _readable_images(rows)
             derived = pd.DataFrame(
-                map(self._derived_columns, table.to_pylist()), columns=_DERIVED_COLUMNS
+                (self._derived_columns(row, images) for row in rows), columns=_DERIVED_COLUMNS
             )
             frame = frame.assign(**derived, duplicate=_duplicates(frame))
             suite |= self._structure_checks() | self._content_checks()
         return _run_suite(frame, suite, folder, _DEMO_COLUMNS, show_text)
 
-    def _derived_columns(self, row: dict[str, Any]) -> tuple[Any, ...]:
+    def _derived_columns(self, row: dict[str, Any], images: ImageTable) -> tuple[Any, ...]:
         values = [row["score"], *(reward["value"] for reward in row["rewards"] or ())]
         return (
-            _row_problem(row),
+            _row_problem(row, images),
             self.format.parse(row["reply"] or "").well_formed if row["train"] else None,
             len(row["prompt_ids"]) if row["prompt_ids"] else math.nan,
             len(row["reply_ids"]) if row["reply_ids"] else math.nan,
@@ -149,7 +153,17 @@ class DemoSuite:
         return suite
 
 
-def _row_problem(row: dict[str, Any]) -> str | None:
+def _readable_images(rows: list[dict[str, Any]]) -> ImageTable:
+    table = stored_images(rows)
+    for name, image in list(table.images.items()):
+        try:
+            image.to_pil()
+        except ImageError:
+            del table.images[name]
+    return table
+
+
+def _row_problem(row: dict[str, Any], images: ImageTable) -> str | None:
     """Returns why a row cannot be read back as a turn, or None if it can."""
     if missing := [name for name in _REQUIRED_COLUMNS if row[name] is None]:
         return f"no {missing[0]}"
@@ -158,9 +172,10 @@ def _row_problem(row: dict[str, Any]) -> str | None:
     if not {row["stop_reason"], row["episode_stop_reason"]} <= set(StopReason):
         return "an unknown stop reason"
     try:
-        messages_read = [
-            (message["role"], message["content"]) for message in json.loads(row["messages"])
-        ]
+        messages = json.loads(row["messages"])
+        messages_read = [(message["role"], message["content"]) for message in messages]
+        if {*images_of(messages), *(row.get("image_hashes") or ())} - images.images.keys():
+            return "a picture that is missing or corrupt"
     except (ValueError, TypeError, KeyError):
         messages_read = []
     return None if messages_read else "messages that are not a JSON list of roles and contents"

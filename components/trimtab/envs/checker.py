@@ -1,6 +1,7 @@
 """Checks that an environment implements the interface correctly, for `trimtab check-env`."""
 
 import json
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from trimtab.chat.formats import ReplyFormat, write_action
 from trimtab.datasets.settings import TaskSettings
 from trimtab.datasets.tasks import describe_task_files, load_tasks, split_tasks
 from trimtab.envs.contract import Environment, temporary_env
-from trimtab.episodes import Episode, Group, StopReason, Task, ToolCall, Turn, episodes_of
+from trimtab.episodes import Episode, Group, StopReason, Task, ToolCall, Turn, episodes_of, turns_of
 from trimtab.errors import DataError, SettingsError, TrimtabError
 from trimtab.rollout.env_runner import EnvCall, EnvRunnerFactory
 from trimtab.rollout.scheduler import Rollouts
@@ -159,7 +160,8 @@ class Checker:
     def _check_random_actions(self) -> str:
         episodes = self._played["random"] = self._rollout(_random_action)
         parts = sorted({name for episode in episodes for name in episode.reward_parts})
-        return f"{_describe_wins(episodes)}; rewards: {', '.join(parts) or 'none'}"
+        rewards = ", ".join(parts) or "none"
+        return f"{_describe_wins(episodes)}; rewards: {rewards}{describe_images(episodes)}"
 
     def _check_nonsense(self) -> str:
         self._played["nonsense"] = self._rollout(_nonsense_action)
@@ -226,9 +228,17 @@ def _describe_wins(episodes: list[Episode]) -> str:
     return f"won {sum(episode.success for episode in episodes)} of {len(episodes)}"
 
 
+def describe_images(episodes: Sequence[Episode]) -> str:
+    """Returns a clause on the episodes' pictures, or nothing if they have none."""
+    if not (images := {image for turn in turns_of(episodes) for image in turn.images}):
+        return ""
+    width, height = max(((each.width, each.height) for each in images), key=math.prod)
+    return f"; {len(images)} distinct pictures, of up to {width}x{height} pixels"
+
+
 def _describe_difference(first: Episode, second: Episode) -> str:
     for number, (one, other) in enumerate(zip(first.turns, second.turns, strict=False), start=1):
-        for name in ("observation", "rewards", "state_key", "messages"):
+        for name in ("observation", "images", "rewards", "state_key", "messages"):
             if getattr(one, name) != getattr(other, name):
                 values = (f"{getattr(turn, name)!r:.80}" for turn in (one, other))
                 return f"turn {number} had the {name} {' and then '.join(values)}"

@@ -125,6 +125,8 @@ class Environment(ABC):
     """The task field whose hash decides the split. Tasks with equal values share a split."""
     deterministic: bool = True
     """Whether the same task, seed and actions always give the same outcome."""
+    shows_images: bool = False
+    """Whether observations hold pictures. Set it to have a text-only model refused at the start."""
     reward_names: ClassVar[tuple[str, ...]] = ("env",)
     """The names of the rewards that `step` and the tools return."""
     reply_format: ClassVar[Literal["tags", "tools", "code"]] = "tags"

@@ -89,6 +89,10 @@ class FrozenLake(Environment):
     split_by = "lake"
     in_process = True
 
+    def __init__(self, settings: FrozenLakeSettings) -> None:
+        super().__init__(settings)
+        self.shows_images = settings.view == "image"
+
     @property
     def instructions(self) -> str:
         parts = ["Cross the ice to the goal. Never step into a hole."]

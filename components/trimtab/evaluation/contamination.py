@@ -7,8 +7,8 @@ from trimtab.utils.hashing import derive_seed
 
 
 def observation_hashes(episodes: Sequence[Episode]) -> set[int]:
-    """Returns a hash of each distinct observation in the episodes."""
-    return set(map(derive_seed, {turn.observation for turn in turns_of(episodes)}))
+    """Returns a hash of each distinct observation in the episodes, pictures included."""
+    return set(map(derive_seed, {turn.observation_key for turn in turns_of(episodes)}))
 
 
 def count_contamination(tested: Sequence[Episode], trained_on: set[int]) -> dict[str, int]:

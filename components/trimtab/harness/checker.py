@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median_low
 
 from trimtab.algorithms.filters import is_flat
-from trimtab.envs.checker import Check
+from trimtab.envs.checker import Check, describe_images
 from trimtab.episodes import (
     Episode,
     Group,
@@ -35,6 +35,7 @@ def check_episodes(
         return
     crashed = [each for each in episodes if each.stop_reason is StopReason.CRASHED]
     note = f"{len(episodes)} ran, and {sum(each.success for each in episodes)} won"
+    note += describe_images(episodes)
     if crashed:
         note += f". {len(crashed)} crashed, and so lost. The first time, {crashed[0].error}"
     if len(crashed) == len(episodes):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from trimtab.episodes import Message, StopReason, Turn
 from trimtab.errors import EpisodeError
+from trimtab.images import images_of
 from trimtab.rollout.episode import EpisodeState
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.rollout.source import ActorRequest
@@ -15,6 +16,7 @@ from trimtab.serving.app import Session
 from trimtab.serving.chat_model import TEMPLATE_ERROR, ChatModel, Sample, to_completion
 from trimtab.serving.protocol import (
     CONTEXT_EXCEEDED,
+    INVALID_IMAGE,
     UNSUPPORTED,
     ApiError,
     ChatRequest,
@@ -25,7 +27,7 @@ from trimtab.serving.relay import RELAY_ERROR, Relay
 from trimtab.utils.hashing import derive_seed, digest, digest_text
 
 _ACTOR_ERROR = "model_error"
-_NOT_THE_POLICYS_FAULT = (UNSUPPORTED, TEMPLATE_ERROR, RELAY_ERROR, _ACTOR_ERROR)
+_NOT_THE_POLICYS_FAULT = (UNSUPPORTED, INVALID_IMAGE, TEMPLATE_ERROR, RELAY_ERROR, _ACTOR_ERROR)
 
 
 @dataclass(eq=False)
@@ -94,7 +96,7 @@ class EpisodeRecorder(Session):
                 "invalid_api_key",
                 401,
             )
-        key = digest(request.model_dump(exclude={"sampling"}))
+        key = digest({name: value for name, value in request if name != "sampling"})
         if is_retry and key in self._latest:
             return self._latest[key].answer
         self._check_limits()
@@ -185,7 +187,10 @@ def _used(call: _Call, later: Sequence[_Call]) -> list[bool]:
 def _message_key(message: Message) -> str:
     """Hashes a message without its reasoning and call ids."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return digest([message["role"], message["content"].strip(), calls])
+    content = message["content"]
+    return digest(
+        [message["role"], content.strip() if isinstance(content, str) else content, calls]
+    )
 
 
 def _state_key(request: ActorRequest) -> str:
@@ -222,4 +227,5 @@ def _to_turn(sample: Sample, train: bool, limits: RolloutSettings) -> Turn:
         policy_version=reply.policy_version,
         train=train,
         tools=request.tools,
+        images=tuple(images_of(request.new_messages)),
     )

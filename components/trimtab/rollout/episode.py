@@ -11,7 +11,7 @@ from typing import Any
 from trimtab.chat.formats import why_invalid
 from trimtab.chat.prompts import PromptBuilder, PromptObservation
 from trimtab.envs.contract import Observation, Step
-from trimtab.episodes import Episode, StopReason, Task, ToolCall, Turn
+from trimtab.episodes import Episode, StopReason, Task, ToolCall, Turn, observation_key
 from trimtab.errors import EpisodeError
 from trimtab.images import with_images
 from trimtab.rollout.env_runner import EnvCall, TurnResult
@@ -95,7 +95,7 @@ def _run_turns(
     state.observation = PromptObservation(
         first.text, first.actions, first.goal, images=tuple(first.images)
     )
-    state.state_key = first.state_key or _shown_key(state.observation)
+    state.state_key = first.state_key or observation_key(first.text, first.images)
     while len(state.turns) < config.limits.max_turns and _actions_left(config, state) != 0:
         request = _next_request(config, state)
         if follows_expert:  # Also in a replay, since an expert may keep state of its own.
@@ -140,7 +140,7 @@ def _act(
     elif settings.format != "tags":
         state.state_key = _history_key(state.state_key, result.executed)
     elif result.executed:
-        state.state_key = _shown_key(state.observation)
+        state.state_key = observation_key(text, images)
 
 
 def _history_key(key: str, executed: Sequence[tuple[str | ToolCall, Observation]]) -> str:
@@ -152,11 +152,6 @@ def _history_key(key: str, executed: Sequence[tuple[str | ToolCall, Observation]
         done = action if isinstance(action, str) else [action.name, dict(action.arguments)]
         key = digest([key, done, digest_text(result.text), [each.hash for each in result.images]])
     return key
-
-
-def _shown_key(shown: PromptObservation) -> str:
-    """Returns the text and the hashes of any pictures, as a state key."""
-    return "\n".join([shown.text, *(image.hash for image in shown.images)])
 
 
 def _actions_left(config: EpisodeConfig, state: EpisodeState) -> int | None:
@@ -215,4 +210,14 @@ def _to_episode(state: EpisodeState, stop_reason: StopReason, error: str | None 
         turns = tuple(replace(turn, train=False) for turn in turns)
     score = sum(turn.reward for turn in turns) if last.score is None else last.score
     ending = "" if error else state.observation.text[:_MAX_ENDING_CHARACTERS]
-    return Episode(state.task.id, turns, stop_reason, last.success, score, error, ending=ending)
+    images = () if error else state.observation.images
+    return Episode(
+        state.task.id,
+        turns,
+        stop_reason,
+        last.success,
+        score,
+        error,
+        ending=ending,
+        ending_images=images,
+    )

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, SupportsFloat
 
 from trimtab.chat.markup import split_reasoning
-from trimtab.episodes import Episode, StopReason, Task
+from trimtab.episodes import Episode, Message, StopReason, Task
 from trimtab.errors import EpisodeError, SettingsError
+from trimtab.images import Content, content_of, join_contents
 from trimtab.rollout.settings import JudgeSettings, RewardSettings
 from trimtab.transcripts import observations
 from trimtab.utils import plugins
@@ -104,17 +105,19 @@ class Judge:
     def _score(self, task: Task, episode: Episode, turns: int) -> float:
         if missing := set(self.settings.task_fields) - set(task.data):
             raise SettingsError(f"rewards.{self.name}: task {task.id} has no {sorted(missing)}.")
-        blocks = [f"{key}: {json.dumps(task.data[key])}" for key in self.settings.task_fields]
-        texts = observations(episode)
+        blocks: list[Content] = [
+            f"{key}: {json.dumps(task.data[key])}" for key in self.settings.task_fields
+        ]
+        shown = observations(episode)
         for number, turn in enumerate(episode.turns[:turns], start=1):
             is_judged = self.per_turn and number == turns
             reply = turn.reply if is_judged else split_reasoning(turn.reply)[1].strip()
-            blocks += [f"[environment]\n{texts[number - 1]}", f"[agent]\n{reply}"]
+            blocks += [content_of("[environment]\n", shown[number - 1]), f"[agent]\n{reply}"]
         subject = "the agent's last reply" if self.per_turn else "the agent's whole episode"
         system = f"{self.settings.prompt}\n\nJudge {subject}. {_JUDGE_INSTRUCTION}"
-        messages = [
+        messages: list[Message] = [
             {"role": "system", "content": system},
-            {"role": "user", "content": "\n\n".join(blocks)},
+            {"role": "user", "content": join_contents("\n\n", blocks)},
         ]
         # The request is the key of the answer cache, whose entries have 0 and not 0.0.
         temperature = 0 if self.settings.temperature == 0 else self.settings.temperature

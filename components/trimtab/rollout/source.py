@@ -38,10 +38,15 @@ class ActorRequest:
     """A `temperature` and other parameters that replace the actor's. Training never sets them."""
 
     @property
-    def new_inputs(self) -> list[str]:
-        """The texts of the user and tool messages with which the prompt ends."""
+    def new_messages(self) -> list[Message]:
+        """The user and tool messages with which the prompt ends."""
         last = takewhile(lambda message: message["role"] in ("user", "tool"), self.messages[::-1])
-        return [content_text(message["content"]) for message in last][::-1]
+        return list(last)[::-1]
+
+    @property
+    def new_inputs(self) -> list[str]:
+        """The texts of `new_messages`, without their pictures."""
+        return [content_text(message["content"], "") for message in self.new_messages]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from itertools import groupby
 
-from trimtab.chat.tool_calls import as_error
 from trimtab.serving.protocol import (
     ApiError,
     ChatRequest,
@@ -80,9 +79,8 @@ def _add_inputs(conversation: Conversation, role: str, blocks: list[Json]) -> No
             conversation.add(role, list(run))
             continue
         for block in run:
-            text = read_text(block.get("content"))
-            result = as_error(text) if block.get("is_error") else text
-            conversation.add_result(block["tool_use_id"], result)
+            is_error = bool(block.get("is_error"))
+            conversation.add_result(block["tool_use_id"], block.get("content"), is_error)
 
 
 def write_response(body: Json, completion: Completion) -> Json:

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from pydantic import ValidationError
 from pydantic_core import from_json
@@ -13,14 +14,26 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from trimtab.chat.image_parts import image_urls
+from trimtab.errors import ImageError
+from trimtab.images import refuse_address
 from trimtab.serving import anthropic_messages, chat_completions, responses
 from trimtab.serving.chat_model import ChatModel
-from trimtab.serving.protocol import UNSUPPORTED, Api, ApiError, ChatRequest, Completion, Json
+from trimtab.serving.protocol import (
+    INVALID_IMAGE,
+    UNSUPPORTED,
+    Api,
+    ApiError,
+    ChatRequest,
+    Completion,
+    Json,
+)
 from trimtab.serving.relay import Relay
 
 MAX_BODY_BYTES = 16 << 20
 KEEP_ALIVE_SECONDS = 5.0
 
+_IMAGE_TYPE = re.compile(rb'"(?:input_)?image(?:_url)?"')
 _COUNT_ROUTES: dict[str, Api] = {
     "/v1/messages/count_tokens": anthropic_messages,
     "/v1/responses/input_tokens": responses,
@@ -87,13 +100,16 @@ async def _route(request: Request, session: Session) -> Response:
     path, content = request.url.path, await _read_content(request)
     api = _ROUTES.get(path) if request.method == "POST" else None
     if not api and session.fallback and not session.forward:
-        return await session.fallback.send(request, content)
+        return await _fall_back(session.fallback, request, content)
     body = _read_json(content) if request.method == "POST" else {}
     if relay := session.forward.get(str(body.get("model"))):
         return await relay.send(request, content)
     try:
         if api:
-            return await _answer(request, session, api, {"model": session.name} | body)
+            may_have_images = bool(_IMAGE_TYPE.search(content) or body.get("previous_response_id"))
+            return await _answer(
+                request, session, api, {"model": session.name} | body, may_have_images
+            )
         if path == "/v1/models" and not session.fallback:
             return JSONResponse(_list_models(session))
         raise ApiError(
@@ -105,8 +121,16 @@ async def _route(request: Request, session: Session) -> Response:
         )
     except ApiError as error:
         if error.code == UNSUPPORTED and session.fallback and api in (None, chat_completions):
-            return await session.fallback.send(request, content)
+            return await _fall_back(session.fallback, request, content)
         raise
+
+
+async def _fall_back(fallback: Relay, request: Request, content: bytes) -> Response:
+    """Passes a request on to vLLM, which would fetch a picture that is given by its address."""
+    with _reading_request(), suppress(ValueError):  # Some of its routes take other data than JSON.
+        for url in image_urls(from_json(content)):
+            refuse_address(url)
+    return await fallback.send(request, content)
 
 
 async def _read_content(request: Request) -> bytes:
@@ -115,7 +139,8 @@ async def _read_content(request: Request) -> bytes:
         content += chunk
         if len(content) > MAX_BODY_BYTES:
             message = f"A request may have {MAX_BODY_BYTES >> 20} MB at most."
-            raise ApiError(message, "request_too_large", 413)
+            code = INVALID_IMAGE if _IMAGE_TYPE.search(content) else "request_too_large"
+            raise ApiError(message, code, 413)
     return bytes(content)
 
 
@@ -137,6 +162,8 @@ def _reading_request() -> Iterator[None]:
     except ValidationError as error:
         problem = error.errors()[0]
         raise ApiError(f"Invalid '{problem['loc'][0]}': {problem['msg']}.") from error
+    except ImageError as error:
+        raise ApiError(f"Invalid image: {error}.", INVALID_IMAGE) from error
     except KeyError as error:
         raise ApiError(f"The request lacks a field {error}.") from error
     except (AttributeError, TypeError, ValueError) as error:
@@ -151,10 +178,15 @@ def _list_models(session: Session) -> Json:
     return {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
 
 
-async def _answer(request: Request, session: Session, api: Api, body: Json) -> Response:
+async def _answer(
+    request: Request, session: Session, api: Api, body: Json, may_have_images: bool
+) -> Response:
     with _reading_request():
         body = session.responses.with_history(body) if api is responses else body
-        chat = api.read_request(body)
+        if may_have_images:  # Decoding them would hold up the other clients.
+            chat = await asyncio.to_thread(api.read_request, body)
+        else:
+            chat = api.read_request(body)
     if request.url.path in _COUNT_ROUTES:
         return JSONResponse({"input_tokens": await session.model.count_tokens(chat)})
     answer = await session.start(chat, request.headers.get("x-stainless-retry-count", "0") != "0")

@@ -6,13 +6,17 @@ from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt, field_validator
 
-from trimtab.chat.tool_calls import as_call, calls_message, result_message
+from trimtab.chat.image_parts import is_image_part, join_parts, read_image_part
+from trimtab.chat.tool_calls import as_call, as_error, calls_message, result_message
 from trimtab.episodes import Message, ToolCall
+from trimtab.errors import ImageError
+from trimtab.images import Content, ImageBudget
 
 Json = dict[str, Any]
 
 UNSUPPORTED = "unsupported_parameter"
 CONTEXT_EXCEEDED = "context_length_exceeded"
+INVALID_IMAGE = "invalid_image"
 
 
 class ApiError(Exception):
@@ -118,6 +122,8 @@ def read_text(content: Any) -> str:
         return content or ""
     texts = []
     for part in content:
+        if is_image_part(part):
+            raise ImageError("only a user's message or a tool's result can hold a picture")
         if part["type"] not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
             raise unsupported(f"content of the type '{part['type']}'")
         texts.append(part["refusal" if part["type"] == "refusal" else "text"])
@@ -154,13 +160,15 @@ class Conversation:
 
     messages: list[Message] = field(default_factory=list)
     _calls: dict[str, Json] = field(default_factory=dict)
+    _images: ImageBudget = field(default_factory=ImageBudget)
 
     def add(self, role: str, content: Any) -> None:
         """Adds a system or user message."""
         if role not in ("system", "developer", "user"):
             raise unsupported(f"the role '{role}'")
         role = "user" if role == "user" else "system"
-        self.messages.append({"role": role, "content": read_text(content)})
+        read = self._read_content if role == "user" else read_text
+        self.messages.append({"role": role, "content": read(content)})
 
     def add_reply(self, content: str, reasoning: str, calls: Sequence[tuple[str, Json]]) -> None:
         """Adds an assistant message. Each call is its id, and its `name` and `arguments`."""
@@ -168,8 +176,17 @@ class Conversation:
         self._calls.update(zip(dict(calls), message.get("tool_calls", ()), strict=False))
         self.messages.append(message | ({"reasoning_content": reasoning} if reasoning else {}))
 
-    def add_result(self, call_id: str, content: Any) -> None:
+    def add_result(self, call_id: str, content: Any, is_error: bool = False) -> None:
         """Adds the result of an earlier call."""
         if call_id not in self._calls:
             raise ApiError(f"A tool result answers '{call_id}', which is no earlier call's id.")
-        self.messages.append(result_message(self._calls[call_id], read_text(content)))
+        result = as_error(self._read_content(content)) if is_error else self._read_content(content)
+        self.messages.append(result_message(self._calls[call_id], result))
+
+    def _read_content(self, content: Any) -> Content:
+        if not isinstance(content, list) or not any(map(is_image_part, content)):
+            return read_text(content)
+        return join_parts(
+            self._images.add(read_image_part(part)) if is_image_part(part) else read_text([part])
+            for part in content
+        )

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import groupby
 
+from trimtab.chat.image_parts import image_urls
 from trimtab.serving.chat_completions import read_tools, write_error
 from trimtab.serving.protocol import (
     ApiError,
@@ -25,7 +26,7 @@ _FIELDS = (
     *("input", "instructions", "previous_response_id", "tools", "tool_choice"),
     *("parallel_tool_calls", "text", "max_output_tokens", "include", "truncation"),
 )
-_MAX_STORED = 4096
+_MAX_STORED, _MAX_STORED_IMAGE_BYTES = 4096, 512 << 20
 
 
 class ResponseStore:
@@ -33,6 +34,7 @@ class ResponseStore:
 
     def __init__(self) -> None:
         self._items = OrderedDict[str, list[Json]]()
+        self._image_bytes: dict[str, int] = {}
 
     def with_history(self, body: Json) -> Json:
         """Returns the request with the whole conversation as its `input`."""
@@ -47,8 +49,13 @@ class ResponseStore:
         """Stores a response. `body` is what `with_history` returned."""
         if body.get("store") is not False:
             self._items[response["id"]] = [*body["input"], *response["output"]]
-        if len(self._items) > _MAX_STORED:
-            self._items.popitem(last=False)
+            if size := sum(map(len, image_urls(body["input"]))):
+                self._image_bytes[response["id"]] = size
+        while (
+            len(self._items) > _MAX_STORED
+            or sum(self._image_bytes.values()) > _MAX_STORED_IMAGE_BYTES
+        ):
+            self._image_bytes.pop(self._items.popitem(last=False)[0], None)
 
 
 def read_request(body: Json) -> ChatRequest:

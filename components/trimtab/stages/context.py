@@ -191,7 +191,9 @@ class Context:
         if self.stage == "tasks":
             paths += settings.env.task_files().values()
         if self.stage == "collect" and settings.cloning.logs:
-            paths.append(settings.cloning.logs)
+            from trimtab.datasets.importers.image_files import image_files  # It imports PyArrow.
+
+            paths += [settings.cloning.logs, *image_files(settings.cloning.logs.expanduser())]
         if "model" in sections or settings.is_continual:
             models = (Path(name).expanduser() for name in settings.model.sources.values())
             paths += filter(Path.is_dir, models)

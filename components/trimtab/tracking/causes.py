@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from trimtab.chat.formats import ToolFormat
 from trimtab.chat.tool_calls import as_call
 from trimtab.episodes import Episode, Message, StopReason, ToolCall, Turn
+from trimtab.images import content_text, images_of, with_images
 
 CauseKind = Literal[
     "tool_error",
@@ -63,11 +64,21 @@ class Call(BaseModel):
 
 
 def text_of(message: Message) -> str:
-    """Returns a message's text. OpenAI's API also allows a list of parts, or none."""
+    """Returns a message's text, with a label for each picture.
+
+    OpenAI's API also allows a list of other parts, or no content.
+    """
     content = message.get("content") or ""
+    if images_of([message]):
+        return content_text(content)
     if isinstance(content, list):
         return "\n".join(part.get("text", f"[{part.get('type')}]") for part in content)
     return str(content)
+
+
+def observation_of(turn: Turn) -> str:
+    """Returns a turn's observation, with a label for each picture."""
+    return content_text(with_images(turn.observation, turn.images))
 
 
 def is_error(result: str) -> bool:
@@ -89,7 +100,7 @@ def calls_of(episode: Episode, index: int) -> list[Call]:
     # An agent may make other requests between a call and the one that holds its result.
     results = next(filter(None, (_results_in(each.messages, calls) for each in later)), [])
     if not results and later and len(calls) == 1 and _is_answered_as_text(turn, later[0]):
-        results = [later[0].observation]
+        results = [observation_of(later[0])]
     # A turn gets its actions once they have run, so this one's only call raised.
     has_raised = episode.stop_reason is StopReason.ERROR and not later and not turn.actions
     if has_raised and len(calls) == 1:
@@ -159,7 +170,7 @@ def _cause_of_error(episode: Episode, last_calls: Sequence[Call]) -> Cause:
 
 
 def _causes_in_turns(episode: Episode, calls: Sequence[Sequence[Call]]) -> Iterator[Cause]:
-    outcomes = [*(turn.observation for turn in episode.turns[1:]), None]
+    outcomes = [*map(observation_of, episode.turns[1:]), None]
     tried: Counter[tuple[tuple[str, ...], str | None]] = Counter()
     for turn, own_calls, outcome in zip(episode.turns, calls, outcomes, strict=False):
         was_run = bool(turn.actions) or outcome is not None or not episode.error
@@ -171,11 +182,11 @@ def _causes_in_turns(episode: Episode, calls: Sequence[Sequence[Call]]) -> Itera
         elif failed:
             for call in failed:
                 yield Cause(kind="tool_error", tool=call.name, example=_start(call.result or ""))
-        elif outcome and outcome != turn.observation and not own_calls and is_error(outcome):
+        elif outcome and outcome != observation_of(turn) and not own_calls and is_error(outcome):
             yield Cause(kind="tool_error", example=_start(outcome))
         elif turn.actions:
             # The last turn's outcome is not recorded, so it is taken to repeat the one before.
-            key = turn.actions, turn.observation if outcome is None else outcome
+            key = turn.actions, observation_of(turn) if outcome is None else outcome
             tried[key] += 1
             if tried[key] == REPEATS:
                 yield Cause(kind="repeated_action", example=_start(", ".join(turn.actions)))

@@ -4,9 +4,11 @@
 const MODELS = { base: "Base", sft: "Warm start", rl: "RL" };
 const ROWS_AT_ONCE = 50;
 const TASKS_AT_ONCE = 8;
+const PICTURE_LABEL = /(\[picture [0-9a-f]+, \d+x\d+\])/;
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
+const pictures = JSON.parse(byId("pictures").textContent);
 const chunks = document.querySelectorAll("script.chunk");
 const filters = byId("filters");
 const byTask = new Map();
@@ -20,6 +22,12 @@ function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
   made.append(...children.filter(Boolean));
   return made;
+}
+
+/** Returns a text's pieces, with each picture that fitted the page in place of its label. */
+function withPictures(text) {
+  const toImage = (label) => Object.assign(new Image(), { src: pictures[label], alt: label, title: label });
+  return text.split(PICTURE_LABEL).map((piece, at) => (at % 2 && pictures[piece] ? toImage(piece) : piece));
 }
 
 const short = (value) => String(Number(value.toPrecision(3)));
@@ -52,7 +60,7 @@ async function episodeOf(entry) {
 }
 
 function message(label, text, className = "", open = true) {
-  const shown = element("details", `message ${className}`, element("summary", "", label), element("pre", "", text));
+  const shown = element("details", `message ${className}`, element("summary", "", label), element("pre", "", ...withPictures(text)));
   return Object.assign(shown, { open });
 }
 
@@ -76,6 +84,9 @@ function showTurn(turn, index) {
   );
 }
 
+const lacksPictures = (episode) =>
+  JSON.stringify(episode ?? "").split(PICTURE_LABEL).some((piece, at) => at % 2 && !pictures[piece]);
+
 async function showEpisode(entry) {
   const episode = await episodeOf(entry);
   const turns = episode?.turns ?? [];
@@ -88,6 +99,7 @@ async function showEpisode(entry) {
     element("h3", "", `${sourceOf(entry)}: `, element("span", entry.result, entry.result)),
     element("p", "muted", `${factsOf(entry)} · ${entry.stop} `, ...causeTags(entry)),
     note && element("p", "muted", note),
+    lacksPictures(episode) && element("p", "muted", "This page had no room for some pictures. `trimtab episodes --images FOLDER` saves them."),
     ...turns.map(showTurn),
     Boolean(episode?.ending) && message("ended with", episode.ending),
     episode?.error && message("error", episode.error, "failed"),
@@ -117,7 +129,7 @@ function row(entry, ...cells) {
   return Object.assign(element("button", "row", ...cells), { onclick: () => open(entry) });
 }
 
-const previewOf = (entry) => element("span", "preview", entry.preview || entry.task);
+const previewOf = (entry) => element("span", "preview", ...withPictures(entry.preview || entry.task));
 
 /** Shows the first items, and a button for more, so that a long list costs no time. */
 function appendRows(parent, items, toRow, count) {

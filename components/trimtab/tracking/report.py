@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from trimtab.tracking.charts import Chart, curve, render
 from trimtab.tracking.failures import group_failures, most_telling, success_by_task, title_of
 from trimtab.tracking.stored_episodes import MODELS, StoredEpisode, by_interest
+from trimtab.tracking.thumbnails import Thumbnails
 from trimtab.tracking.transcripts import new_messages, text_with_calls
 from trimtab.training.reward_hacking import hacking_warnings
 from trimtab.training.state import events_of
@@ -87,6 +88,7 @@ def render_report(
             "chunkSize": _EPISODES_PER_CHUNK,
         },
         chunks=_compress(episodes),
+        pictures=_pictures(episodes),
     )
 
 
@@ -145,6 +147,7 @@ def _previews(episodes: Sequence[StoredEpisode]) -> list[str]:
     """Returns the start of each episode's opening, without a long start that they all share."""
     openings = [episode.opening for episode in episodes]
     shared = commonprefix(list(filter(None, openings)))  # noqa: RUF071
+    shared = shared.partition("[picture ")[0]  # A label that is cut shows no picture.
     start = max(shared.rfind(" "), shared.rfind("\n")) + 1
     if start <= _MAX_SHARED_CHARACTERS or len(set(openings) - {""}) == 1:
         return [opening[:_PREVIEW_CHARACTERS] for opening in openings]
@@ -174,6 +177,13 @@ def _transcript(episode: StoredEpisode) -> dict[str, Any]:
         for turn, messages in zip(episode.turns, new_messages(episode), strict=True)
     ]
     return {"turns": turns, "ending": episode.ending, "error": episode.error}
+
+
+def _pictures(episodes: Sequence[StoredEpisode]) -> dict[str, str]:
+    """Returns the URLs of the pictures that fit, by the labels that stand for them in the text."""
+    thumbnails = Thumbnails()
+    images = (image for episode in episodes for image in episode.images)
+    return {str(image): url for image in images if (url := thumbnails.get(image))}
 
 
 def _compress(episodes: Sequence[StoredEpisode]) -> list[str]:

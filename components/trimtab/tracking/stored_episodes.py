@@ -1,8 +1,10 @@
 """Stores episodes for people and scripts to read, as one JSON object a line.
 
-Unlike the Parquet file of demonstrations, it holds no token ids, and cannot be trained on.
+Unlike the Parquet file of demonstrations, it holds no token ids, and cannot be trained on. Messages
+name their pictures by hash. Each PNG is under `pngs`, in base64, on the first line that shows it.
 """
 
+import base64
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +13,21 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_serializer
 
 from trimtab.episodes import Episode, Group, Message, Turn, mean
-from trimtab.errors import DataError
-from trimtab.tracking.causes import Call, Cause, calls_of, find_causes, text_of
+from trimtab.errors import DataError, ImageError
+from trimtab.images import (
+    Image,
+    ImageTable,
+    content_text,
+    image_part,
+    images_of,
+    map_images,
+    take_new,
+    with_images,
+)
+from trimtab.tracking.causes import Call, Cause, calls_of, find_causes, observation_of, text_of
 from trimtab.utils.files import FORMAT_VERSION, atomic_write, read_jsonl
 
 MODELS = ("base", "sft", "rl")
@@ -23,6 +35,7 @@ MODELS = ("base", "sft", "rl")
 _TEXT_FIELDS: dict[str, Any] = {
     "error": True,
     "ending": True,
+    "ending_images": True,
     "causes": {"__all__": {"example"}},
     "turns": {
         "__all__": {
@@ -54,6 +67,10 @@ class StoredTurn(BaseModel):
     prompt_tokens: int | None
     reply_tokens: int | None
 
+    @field_serializer("messages")
+    def _name_images(self, messages: list[Message]) -> list[Message]:
+        return map_images(messages, lambda image: image_part(image.hash))
+
 
 class StoredEpisode(BaseModel):
     """An episode, with its task and with what went wrong in it."""
@@ -75,8 +92,19 @@ class StoredEpisode(BaseModel):
     error: str | None = None
     ending: str = ""
     """The environment's last observation, or the agent's result."""
+    ending_images: list[Image] = []
     causes: list[Cause]
     turns: list[StoredTurn]
+
+    @field_serializer("ending_images")
+    def _name_images(self, images: list[Image]) -> list[str]:
+        return [image.hash for image in images]
+
+    @property
+    def images(self) -> list[Image]:
+        """The distinct pictures, in the order in which they were shown."""
+        shown = images_of(message for turn in self.turns for message in turn.messages)
+        return list(dict.fromkeys([*shown, *self.ending_images]))
 
     @property
     def is_scored(self) -> bool:
@@ -108,10 +136,12 @@ class StoredEpisode(BaseModel):
         """Returns a copy without anything that the model, the task or a tool said."""
         return StoredEpisode.model_validate(self.model_dump(exclude=_TEXT_FIELDS))
 
-    def to_json(self) -> str:
-        return json.dumps(
-            {"format_version": FORMAT_VERSION, **self.model_dump()}, ensure_ascii=False
-        )
+    def to_json(self, images: Sequence[Image] = ()) -> str:
+        """Returns one line, which holds the PNGs of `images` and only the hashes of the others."""
+        record = self.model_dump(exclude=None if self.ending_images else {"ending_images"})
+        if images:
+            record["pngs"] = {image.hash: base64.b64encode(image.png).decode() for image in images}
+        return json.dumps({"format_version": FORMAT_VERSION, **record}, ensure_ascii=False)
 
 
 def to_stored(
@@ -141,7 +171,8 @@ def to_stored(
                 rewards=dict(episode.reward_parts),
                 stop_reason=episode.stop_reason.value,
                 error=episode.error,
-                ending=episode.ending,
+                ending=content_text(with_images(episode.ending, episode.ending_images)),
+                ending_images=list(episode.ending_images),
                 causes=find_causes(episode, calls),
                 turns=list(_stored_turns(episode, calls)),
             )
@@ -169,7 +200,7 @@ def _stored_turn(turn: Turn, shared: int, calls: list[Call]) -> StoredTurn:
     return StoredTurn(
         shared_messages=shared,
         messages=list(turn.messages[shared:]),
-        observation=turn.observation,
+        observation=observation_of(turn),
         reply=turn.reply,
         actions=list(turn.actions),
         calls=calls,
@@ -190,15 +221,29 @@ def by_interest(episodes: Iterable[StoredEpisode]) -> list[StoredEpisode]:
 
 def write_stored(path: Path, episodes: Iterable[StoredEpisode]) -> None:
     """Writes episodes atomically."""
+    stored: set[str] = set()
     with atomic_write(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.writelines(f"{episode.to_json()}\n" for episode in episodes)
+        file.writelines(f"{each.to_json(take_new(each.images, stored))}\n" for each in episodes)
 
 
 def read_stored(path: Path) -> list[StoredEpisode]:
     """Reads a file that `write_stored` wrote."""
+    records = read_jsonl(path)
     try:
-        return list(map(StoredEpisode.model_validate, read_jsonl(path)))
+        pngs = (pair for record in records for pair in record.pop("pngs", {}).items())
+        images = ImageTable({name: base64.b64decode(png) for name, png in pngs})
+        return [_restore(record, images) for record in records]
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
         raise DataError(f"{path} holds a damaged episode. {field}: {problem['msg']}.") from error
+    except (AttributeError, ImageError, TypeError, ValueError) as error:
+        raise DataError(f"{path} holds a damaged episode: {error}.") from error
+
+
+def _restore(record: dict[str, Any], images: ImageTable) -> StoredEpisode:
+    ending_images = list(map(images.get, record.get("ending_images", ())))
+    episode = StoredEpisode.model_validate(record | {"ending_images": ending_images})
+    for turn in episode.turns:
+        turn.messages = images.restore(turn.messages)
+    return episode

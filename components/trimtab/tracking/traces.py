@@ -23,9 +23,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.tracing.client import TracingClient
 from mlflow.tracing.constant import SpanAttributeKey, TraceMetadataKey, TraceTagKey
 
+from trimtab.episodes import Message
 from trimtab.errors import redact_passwords
+from trimtab.images import Image, map_images
 from trimtab.tracking.store import Store
 from trimtab.tracking.stored_episodes import StoredEpisode, StoredTurn, by_interest
+from trimtab.tracking.thumbnails import Thumbnails
 from trimtab.utils.hashing import digest
 
 _TRACES_PER_WRITE = 100
@@ -63,6 +66,7 @@ def log_traces(
 def _write(store: Store, run_id: str, episodes: Sequence[StoredEpisode], has_steps: bool) -> None:
     client, now = TracingClient(store.client.tracking_uri), int(time.time() * 1000)
     experiment = store.client.get_run(run_id).info.experiment_id
+    thumbnails = Thumbnails()
     for start in range(0, len(episodes), _TRACES_PER_WRITE):
         batch = {
             f"tr-{digest([run_id, index])}{digest(episode.to_json())}": episode
@@ -73,7 +77,7 @@ def _write(store: Store, run_id: str, episodes: Sequence[StoredEpisode], has_ste
         for trace_id, episode in batch.items():
             if trace_id not in logged:
                 client.start_trace(_trace_info(trace_id, episode, experiment, run_id, now))
-            spans += _spans(trace_id, episode, now, has_steps)
+            spans += _spans(trace_id, episode, now, has_steps, thumbnails)
         client.log_spans(experiment, spans)
 
 
@@ -122,7 +126,23 @@ def _trace_info(
     )
 
 
-def _spans(trace_id: str, episode: StoredEpisode, time_ms: int, has_steps: bool) -> Iterator[Span]:
+def _prompts(episode: StoredEpisode, thumbnails: Thumbnails) -> Iterator[list[Message]]:
+    """Yields each prompt. A picture is inline where it first appears, and a label after that."""
+    seen: set[Image] = set()
+
+    def to_part(image: Image) -> dict[str, Any]:
+        url = None if image in seen else thumbnails.get(image, is_copied=True)
+        seen.add(image)
+        if url:
+            return {"type": "image_url", "image_url": {"url": url}}
+        return {"type": "text", "text": str(image)}
+
+    return (map_images(prompt, to_part) for prompt in episode.prompts())
+
+
+def _spans(
+    trace_id: str, episode: StoredEpisode, time_ms: int, has_steps: bool, thumbnails: Thumbnails
+) -> Iterator[Span]:
     numbers = count(1)
 
     def span(
@@ -157,7 +177,8 @@ def _spans(trace_id: str, episode: StoredEpisode, time_ms: int, has_steps: bool)
 
     yield span(_name(episode), SpanType.AGENT, *_ends(episode), episode.error)
     outcomes = [*(turn.observation for turn in episode.turns[1:]), None]
-    for turn, prompt, outcome in zip(episode.turns, episode.prompts(), outcomes, strict=False):
+    prompts = _prompts(episode, thumbnails)
+    for turn, prompt, outcome in zip(episode.turns, prompts, outcomes, strict=False):
         reply = {"choices": [{"message": {"role": "assistant", "content": turn.reply}}]}
         asked, answered = ({"messages": prompt}, reply) if prompt else (None, None)
         fault = None if turn.valid else turn.invalid_reason or "The reply is invalid."

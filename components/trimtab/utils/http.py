@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import Any, TypeVar
 
 import httpx
@@ -25,6 +26,7 @@ from tenacity import (
 )
 
 from trimtab.errors import EpisodeError, SettingsError
+from trimtab.images import Image, content_of, content_text, images_of, map_images
 from trimtab.utils.hashing import digest
 from trimtab.utils.settings import Endpoint
 
@@ -168,7 +170,7 @@ class ChatClient:
             **options: More fields of the request, such as `temperature`. None is left out.
         """
         given = {name: value for name, value in options.items() if value is not None}
-        body = {"model": self.model, "messages": list(map(to_openai_message, messages)), **given}
+        body = {"model": self.model, "messages": to_openai_messages(messages), **given}
         key = digest([body, sample_id])
         if (cached := self.cache.get(key)) is not None:
             return parse(ChatCompletion(**cached))
@@ -189,6 +191,26 @@ class ChatClient:
             )
         except (LookupError, TypeError, AttributeError, ValueError):
             raise EpisodeError(f"endpoints.{self.client.name} sent no chat completion") from None
+
+
+def to_openai_messages(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Converts a chat to OpenAI's format, with its pictures inline.
+
+    Only a user's message may hold pictures there, so those of tool results follow in one.
+    """
+    converted: list[dict[str, Any]] = []
+    for are_results, group in groupby(messages, lambda message: message.get("role") == "tool"):
+        run = list(group)
+        if are_results and (images := images_of(run)):
+            run = [each | {"content": content_text(each["content"])} for each in run]
+            labelled = (piece for image in images for piece in (str(image), image))
+            run.append({"role": "user", "content": content_of(*labelled)})
+        converted += map(to_openai_message, map_images(run, _to_image_url))
+    return converted
+
+
+def _to_image_url(image: Any) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": Image.of(image).to_data_url()}}
 
 
 def to_openai_message(message: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def main(
     search: str | None,
     show: bool,
     as_json: bool,
+    images: Path | None = None,
 ) -> None:
     workspace = Workspace(Path.cwd())  # The folder of `trimtab.train` has no params.yaml.
     if iteration is None:
@@ -51,6 +52,8 @@ def main(
         and (not cause or any(cause in (each.kind, str(each)) for each in episode.causes))
         and (not search or search.casefold() in "\n".join(_in_full(episode)).casefold())
     ]
+    if images:
+        _save_images(chosen, images)
     if as_json:
         _print(episode.to_json() for episode in chosen)
         return
@@ -58,6 +61,17 @@ def main(
     # What a model or a tool said must not control the terminal.
     _print(_CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
     print(_summary(chosen, len(stored)), file=sys.stderr)
+
+
+def _save_images(episodes: Sequence[StoredEpisode], folder: Path) -> None:
+    images = {image for episode in episodes for image in episode.images}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for image in images:
+            (folder / f"{image.hash}.png").write_bytes(image.png)
+    except OSError as error:
+        raise DataError(f"Cannot write to {folder}: {error.strerror}.") from error
+    print(f"Saved {len(images)} pictures in {folder}, each under its hash.", file=sys.stderr)
 
 
 def _test_episodes(workspace: Workspace, listed: str) -> list[StoredEpisode]:

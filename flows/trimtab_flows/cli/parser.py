@@ -181,6 +181,7 @@ def _add_episodes(episodes: argparse.ArgumentParser) -> None:
     episodes.add_argument("--type", dest="task_type", metavar="NAME", help="only this task type")
     episodes.add_argument("--cause", metavar="NAME", help="such as tool_error or reply_limit")
     episodes.add_argument("--search", metavar="TEXT", help="only those that contain this text")
+    episodes.add_argument("--images", type=Path, metavar="FOLDER", help="save their pictures here")
     output = episodes.add_mutually_exclusive_group()
     output.add_argument("--show", action="store_true", help="print each episode in full")
     output.add_argument("--json", action="store_true", dest="as_json", help="one object a line")

@@ -128,7 +128,7 @@ def _read_conversations(path: Path, callback: Callback) -> Iterator[_Lines | Rej
     waiting: dict[int, dict[int, tuple[int, LoggedRecord]]] = {}
     for index, stored in enumerate(read_records(path, callback)):
         try:
-            record = read_record(stored.read())
+            record = read_record(stored.read(), path.parent)
         except RecordError as error:
             yield Rejection.of(stored.line, error)
             continue
@@ -148,7 +148,7 @@ def _read_conversations(path: Path, callback: Callback) -> Iterator[_Lines | Rej
 def _api_calls(path: Path) -> Iterator[tuple[int, LoggedRecord]]:
     for index, stored in enumerate(read_records(path)):
         with suppress(RecordError):  # The other pass reports it.
-            if (record := read_record(stored.read())).is_api_call:
+            if (record := read_record(stored.read(), path.parent)).is_api_call:
                 yield index, record
 
 
@@ -192,7 +192,7 @@ def _why_nothing_is_trained(records: Sequence[LoggedRecord], needs_react: bool) 
 def identity(episode: Episode) -> int:
     """Returns a hash that is equal for episodes that would train the same."""
     last = episode.turns[-1]
-    turns = [(turn.observation, turn.reply, turn.train) for turn in episode.turns]
+    turns = [(turn.observation_key, turn.reply, turn.train) for turn in episode.turns]
     return derive_seed(episode.task_id, turns, last.messages, last.tools)
 
 

@@ -2,9 +2,12 @@
 
 import math
 import unicodedata
+import weakref
+from functools import cached_property
 from typing import Any
 
 from trimtab.datasets.records import RecordError, parse_json
+from trimtab.images import ImageBudget
 
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
@@ -29,8 +32,14 @@ class Fields:
         self._unread = {"_".join(key.lower().split()): value for key, value in given.items()}
         self._prefix = f"{name}." if parent else ""
         self._children: list[Fields] = []
+        self._parent = parent and weakref.proxy(parent)
         if parent:
             parent._children.append(self)
+
+    @cached_property
+    def image_budget(self) -> ImageBudget:
+        """Counts the pictures of the whole record."""
+        return self._parent.image_budget if self._parent else ImageBudget()
 
     def peek(self, name: str) -> Any:
         """Returns a field, which still counts as unread."""
@@ -100,6 +109,17 @@ def as_flag(value: Any) -> bool | None:
 def decode_json(given: Any) -> Any:
     """Decodes JSON text, which is how tables store lists and objects."""
     return parse_json(given) if isinstance(given, str) and given.strip() else given
+
+
+def as_sources(given: Any) -> list[Any]:
+    """Returns the pictures that a field lists. Hugging Face's datasets have `bytes` or a `path`."""
+    if isinstance(given, str) and given.lstrip().startswith(("[", "{")):
+        given = parse_json(given)
+    listed = [] if is_empty(given) else given if isinstance(given, list) else [given]
+    return [
+        each.get("bytes") or each.get("path") or each.get("url") if isinstance(each, dict) else each
+        for each in listed
+    ]
 
 
 def as_list(given: Any, name: str) -> list[Any]:

@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from trimtab.datasets.importers.fields import Fields, as_list, decode_json, is_empty
+from trimtab.datasets.importers.image_files import place_images
 from trimtab.datasets.importers.messages import (
     MARKED,
     STOP_FIELDS,
@@ -18,6 +20,7 @@ from trimtab.datasets.importers.messages import (
     refuse_media,
 )
 from trimtab.datasets.records import RecordError
+from trimtab.errors import ImageError
 
 MAX_MESSAGES = 1000
 
@@ -25,7 +28,7 @@ _REQUESTS = ("request", "request_body", "inputs")
 _RESPONSES = ("response", "response_body", "completion", "outputs")
 _RESPONSE_MARKS = ("choices", "generations", "object", "role", "lc")
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
-_MEDIA = ("image", "video", "audio")
+_MEDIA = ("video", "audio")
 _SESSIONS = ("episode_id", "session_id", "conversation_id", "thread_id")
 
 
@@ -59,17 +62,19 @@ class LoggedRecord:
         return [each for each in self.chat[self.request_length :] if each.role == "assistant"]
 
 
-def read_record(given: Any) -> LoggedRecord:
-    """Reads a record in any layout, or raises a RecordError."""
+def read_record(given: Any, folder: Path = Path()) -> LoggedRecord:
+    """Reads a record in any layout, or raises a RecordError. Pictures' paths start at `folder`."""
     fields, record = (
         Fields({"messages": given} if isinstance(given, list) else given),
         LoggedRecord(),
     )
-    if fields.peek("instruction") and not _has_messages(fields):
-        _read_alpaca(fields, record)
-    else:
-        _read_chat(fields, record)
-    # A field such as `image` may also name a container, so it counts only with its placeholder.
+    is_alpaca = fields.peek("instruction") and not _has_messages(fields)
+    try:
+        (_read_alpaca if is_alpaca else _read_chat)(fields, record)
+        place_images(record.chat, fields, folder)
+    except ImageError as error:
+        raise RecordError(f"bad_content: {error}") from None
+    # A field such as `video` may mean something else, so it counts only with its placeholder.
     texts = [each.text for each in record.chat]
     refuse_media(fields, *(name for name in _MEDIA if any(f"<{name}>" in text for text in texts)))
     record.task_id = fields.take_id("task_id")

@@ -8,10 +8,19 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+from trimtab.chat.image_parts import is_image_part, join_parts, read_image_part, read_inline
 from trimtab.chat.tool_calls import as_call, as_error, read_calls
-from trimtab.datasets.importers.fields import Fields, as_flag, as_list, decode_json, is_empty
+from trimtab.datasets.importers.fields import (
+    Fields,
+    as_flag,
+    as_list,
+    as_sources,
+    decode_json,
+    is_empty,
+)
 from trimtab.datasets.records import RecordError
 from trimtab.episodes import ToolCall
+from trimtab.images import Content, Image, content_of, content_text, join_contents
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -43,6 +52,7 @@ _THINK = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _EXACT_THINK = re.compile(r"<think>\n(.+?)\n</think>\n\n(.*)", re.DOTALL)
 
 MARKED, TRUNCATED = "marked_bad", "truncated"
+IMAGE_PLACEHOLDER = "<image>"
 
 
 @dataclass
@@ -60,6 +70,18 @@ class LoggedMessage:
     """For a tool result, the name of its tool, if the log gives one."""
     untrained: str = ""
     """Why this reply stays out of the loss: `MARKED`, `TRUNCATED`, or empty if it is trained on."""
+    parts: list[dict[str, Any]] | None = None
+    """The content, if it has pictures. `text` then has a label in the place of each."""
+    awaits_image: bool = False
+    """Whether a part stands for a picture that the record lists."""
+
+    @property
+    def content(self) -> Content:
+        return self.parts or self.text
+
+    def set_content(self, content: Content) -> None:
+        self.text = content_text(content)
+        self.parts = None if isinstance(content, str) else content
 
 
 def read_messages(given: list[Any], record: Fields) -> list[LoggedMessage]:
@@ -106,10 +128,10 @@ def is_cut_off(fields: Fields, names: Sequence[str] = (*STOP_FIELDS, "status")) 
 
 
 def refuse_media(fields: Fields, *names: str) -> None:
-    """Raises a RecordError if a record or a message has images or the like beside its text."""
-    for name in ("images", "videos", "audios", *names):
+    """Raises a RecordError if a record or a message has video, audio or one of `names`."""
+    for name in ("videos", "audios", *names):
         if not is_empty(given := fields.take(name)) and given != "[]":
-            raise RecordError(f"bad_content: it has {name}, and only text can be trained on")
+            raise RecordError(f"bad_content: it has {name}, which cannot be trained on there")
 
 
 def read_text(content: Any) -> str:
@@ -121,6 +143,29 @@ def read_text(content: Any) -> str:
     if isinstance(content, list | dict):
         raise RecordError("bad_content: a message holds something other than text")
     return "" if content is None else str(content)
+
+
+def _read_input(role: str, content: Any, fields: Fields) -> LoggedMessage:
+    """Reads a user's message or a tool's result, which may hold pictures."""
+    message, parts = LoggedMessage(role), content if isinstance(content, list) else [content]
+    budget = fields.image_budget
+    listed = [budget.add(read_inline(each)) for each in as_sources(fields.take("images"))]  # Ollama
+    if not listed and not any(map(is_image_part, parts)):
+        message.text = read_text(content)
+        return message
+    runs: list[list[str | Image]] = [[]]  # No line break is put around a placeholder.
+    for part in parts:
+        if not is_image_part(part):
+            runs[-1].append(read_text([part]))
+        elif any(value is not None for key, value in part.items() if key not in ("type", "index")):
+            runs[-1].append(budget.add(read_image_part(part)))
+        else:  # TRL's datasets list the picture of such a part under `images`.
+            runs.append([])
+    message.awaits_image = len(runs) > 1
+    message.set_content(
+        content_of(*listed, join_contents(IMAGE_PLACEHOLDER, map(join_parts, runs)))
+    )
+    return message
 
 
 def _continues(reply: LoggedMessage, piece: LoggedMessage, following: LoggedMessage | None) -> bool:
@@ -148,7 +193,7 @@ def _read_message(fields: Fields) -> Iterator[LoggedMessage]:
     name = str(fields.take("role", "from") or kind).strip().lower().removesuffix("messagechunk")
     if (role := _ROLES.get(name)) is None:
         raise RecordError(f"unknown_role: '{name[:40]}'")
-    refuse_media(fields, "audio")
+    refuse_media(fields, "audio", *([] if role in ("user", "tool") else ["images"]))
     if role == "tool":
         yield _read_result(fields.take("content", "value", "output"), fields)
     elif role in ("system", "user"):
@@ -178,7 +223,12 @@ def _read_prompt(role: str, content: Any, fields: Fields) -> Iterator[LoggedMess
         else:
             rest.append(part)
     if rest or not content:
-        yield LoggedMessage(role, read_text(rest if isinstance(content, list) else content))
+        given = rest if isinstance(content, list) else content
+        yield (
+            _read_input(role, given, fields)
+            if role == "user"
+            else LoggedMessage(role, read_text(given))
+        )
 
 
 def _read_result(content: Any, fields: Fields) -> LoggedMessage:
@@ -187,10 +237,13 @@ def _read_result(content: Any, fields: Fields) -> LoggedMessage:
     # A tool may return any JSON value, which must not be mistaken for a list of content parts.
     has_parts = isinstance(content, list) and any(map(_is_content_part, content))
     is_text = has_parts or isinstance(content, str)
-    text = read_text(content) if is_text else json.dumps(content, ensure_ascii=False)
-    text = as_error(text) if fields.take_flag("is_error") else text
-    call_id = fields.take_id("tool_call_id", "tool_use_id", "call_id")
-    return LoggedMessage("tool", text, call_id=call_id, tool=fields.take_id("name", "tool_name"))
+    given = content if is_text else json.dumps(content, ensure_ascii=False)
+    result = _read_input("tool", given, fields)
+    if fields.take_flag("is_error"):
+        result.set_content(as_error(result.content))
+    result.call_id = fields.take_id("tool_call_id", "tool_use_id", "call_id")
+    result.tool = fields.take_id("name", "tool_name")
+    return result
 
 
 def _is_content_part(part: Any) -> bool:

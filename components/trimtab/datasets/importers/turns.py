@@ -16,7 +16,8 @@ from trimtab.datasets.importers.fields import decode_json
 from trimtab.datasets.importers.layouts import LoggedRecord
 from trimtab.datasets.importers.messages import LoggedMessage
 from trimtab.datasets.records import RecordError
-from trimtab.episodes import Message, Turn
+from trimtab.episodes import Message, Turn, observation_key
+from trimtab.images import Image, content_text, images_of
 
 _WRAPPED_RESULTS = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
 _BETWEEN_RESULTS = re.compile(r"\n?</tool_response>\s*<tool_response>\n?")
@@ -40,13 +41,15 @@ def build_turns(record: LoggedRecord, tags: TagFormat | None) -> Iterator[Turn]:
     messages: list[Message] = []
     calls, open_calls = list[_OpenCall](), list[_OpenCall]()
     own_replies = set(map(id, record.replies))
-    observation, has_user = "", False
+    observation, images, has_user = "", tuple[Image, ...](), False
     for is_reply, run in groupby(_whole_chat(record), lambda each: each.role == "assistant"):
         if not is_reply:
             added = _convert_inputs(list(run), open_calls)
             added = order_results([*messages[-1:], *added])[-len(added) :]
             messages += added
-            observation = "\n".join(each["content"] for each in added if each["role"] != "system")
+            inputs = [each["content"] for each in added if each["role"] != "system"]
+            observation = "\n".join(content_text(each, "") for each in inputs)
+            images = tuple(images_of(added))
             has_user = has_user or any(each["role"] == "user" for each in added)
             continue
         if open_calls != calls[len(calls) - len(open_calls) :]:
@@ -60,7 +63,7 @@ def build_turns(record: LoggedRecord, tags: TagFormat | None) -> Iterator[Turn]:
                 yield Turn(
                     messages=tuple(messages),
                     observation=observation,
-                    state_key=observation,
+                    state_key=observation_key(observation, images),
                     reply=reply,
                     actions=actions,
                     rewards={},
@@ -68,12 +71,13 @@ def build_turns(record: LoggedRecord, tags: TagFormat | None) -> Iterator[Turn]:
                     train=bool(actions) and not logged.untrained,
                     tools=record.tools,
                     invalid_reason="" if actions else _why_invalid(reply, tags),
+                    images=images,
                 )
             ids = (call_id for call_id, _ in logged.calls)
             calls = list(zip(ids, message.get("tool_calls", ()), strict=True))
             open_calls = calls.copy()
             messages.append(message)
-            observation = ""
+            observation, images = "", ()
 
 
 def _convert_reply(
@@ -106,11 +110,11 @@ def _convert_inputs(inputs: list[LoggedMessage], open_calls: list[_OpenCall]) ->
     for logged in inputs:
         if logged.role == "tool" and (calls or logged.call_id):
             converted.append(
-                result_message(_take_call(logged, open_calls, is_in_order), logged.text)
+                result_message(_take_call(logged, open_calls, is_in_order), logged.content)
             )
         else:  # In ReAct logs, a tool's result follows a reply in plain text.
             role = "system" if logged.role == "system" else "user"
-            converted.append({"role": role, "content": logged.text})
+            converted.append({"role": role, "content": logged.content})
     return converted
 
 
@@ -120,6 +124,9 @@ def _separate_results(inputs: list[LoggedMessage], calls: int) -> list[LoggedMes
     for logged in inputs:
         is_anonymous = logged.role == "tool" and not (logged.call_id or logged.tool)
         wrapped = _WRAPPED_RESULTS.fullmatch(logged.text)
+        if logged.parts:
+            separate.append(logged)
+            continue
         if wrapped and (is_anonymous or logged.role == "user"):
             texts = _BETWEEN_RESULTS.split(wrapped[1])
         elif is_anonymous and calls > 1 == sum(each.role == "tool" for each in inputs):

@@ -64,6 +64,10 @@ class Sokoban(Environment):
     split_by = "room"
     in_process = True
 
+    def __init__(self, settings: SokobanSettings) -> None:
+        super().__init__(settings)
+        self.shows_images = settings.view == "image"
+
     @property
     def instructions(self) -> str:
         rules = (
