@@ -7,7 +7,7 @@ of one task, and a `Row` is a token sequence that the model is trained on.
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal, Self
 
@@ -31,11 +31,32 @@ class Task:
     data: Mapping[str, Any]
     split: Split | None = None
     """A benchmark's official split. Without one, a hash of the id decides."""
+    part: str = ""
+    """The part of a mixture that it belongs to. Trimtab sets it, and an environment never does."""
 
     @classmethod
     def of(cls, /, **data: Any) -> Self:
         """Creates a task whose id is a hash of its data."""
         return cls(digest(data), data)
+
+    def in_part(self, part: str) -> Self:
+        """Returns the task as a mixture lists it, with the id `PART/ID`."""
+        return replace(self, id=in_part(part, self.id), part=part) if part else self
+
+    @property
+    def alone(self) -> Self:
+        """The task as its environment knows it, without its part."""
+        return replace(self, id=self.id.partition("/")[2], part="") if self.part else self
+
+
+def in_part(part: str, name: str) -> str:
+    """Returns `PART/NAME`. A run with one environment has the part "", which adds nothing."""
+    return f"{part}/{name}" if part else name
+
+
+def part_of(task_id: str) -> str:
+    """Returns the part in the id of a mixture's task."""
+    return task_id.partition("/")[0]
 
 
 @dataclass(frozen=True)
@@ -235,6 +256,15 @@ class Group:
 
 def episodes_of(groups: Sequence[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
+
+
+def by_part(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    """Returns the groups of each part of a mixture, by name. For one environment it is empty."""
+    parts: dict[str, list[Group]] = {}
+    for group in groups:
+        if group.task.part:
+            parts.setdefault(group.task.part, []).append(group)
+    return dict(sorted(parts.items()))
 
 
 def turns_of(episodes: Sequence[Episode]) -> list[Turn]:

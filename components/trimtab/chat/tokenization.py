@@ -58,6 +58,12 @@ class ChatTokenizer:
         # The episodes of a group ask for the same prompts over and over.
         self._encode_json = lru_cache(maxsize=1024)(self._encode_chat)
 
+    def for_prompt(self, prompt: PromptSettings) -> "ChatTokenizer":
+        """Returns the same model's tokenizer for another reply format, with these stop tokens."""
+        other = ChatTokenizer(self.tokenizer, prompt, self.stop_ids)
+        other.check()
+        return other
+
     def check(self) -> None:
         """Raises a SettingsError if the template cannot show the prompts of this reply format."""
         self.template.check(self._has_history)

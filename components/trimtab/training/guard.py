@@ -16,7 +16,15 @@ from trimtab.episodes import mean
 from trimtab.training.checkpoints import Checkpointable
 from trimtab.training.metrics import timed
 from trimtab.training.settings import RLSettings
-from trimtab.training.state import EVENTS, Event, Measure, Record, RLState, ValidationResult
+from trimtab.training.state import (
+    EVENTS,
+    Event,
+    Measure,
+    Record,
+    RLState,
+    ValidationResult,
+    part_metrics,
+)
 from trimtab.utils.distributed import Ranks
 from trimtab.utils.files import remove
 
@@ -122,6 +130,7 @@ class CollapseGuard:
             record |= _validation_metrics(result, "validation")
             self._save_as_best(result)
             self._save_as_last_good()
+            self._update_best_parts(result)
 
     def reopen(self) -> list[Event]:
         """Does what was left out because the run had spent its budget, if that has been raised.
@@ -240,12 +249,14 @@ class CollapseGuard:
         min_drop = self.settings.guard.min_drop * (1 if is_scheduled else _UNSCHEDULED_DROP_FACTOR)
         measure = find_regression(state.best, result, min_drop)
         finding = _describe_regression(state.best, result, measure) if measure else None
+        finding = self._find_collapsed_parts(result, min_drop) or finding
         if not finding and self._is_enabled and _has_no_finite_gradients(self._since_rollback):
             finding = "Collapse: no step has a finite gradient any more."
         # In the first record, the `validation_` keys already hold the warm start's result.
         prefix = "last_validation" if state.iteration == 1 else "validation"
         record |= _validation_metrics(result, prefix if is_scheduled or finding else "check")
         if is_scheduled and not finding:
+            self._update_best_parts(result)
             if result.sort_key >= state.best.sort_key:
                 self._save_as_best(result)
             if _is_as_good(state.best, result) and not self.is_budget_spent:
@@ -253,6 +264,21 @@ class CollapseGuard:
         if self._is_first_occurrence("collapse", bool(finding)) and finding:
             return self._choose_response(finding)
         return None
+
+    def _find_collapsed_parts(self, result: ValidationResult, min_drop: float) -> str:
+        """Describes each part of a mixture that has collapsed since its own best validation."""
+        return " ".join(
+            f"{_describe_regression(best, now, measure).removesuffix('.')} on the part '{name}'."
+            for name, best in self.state.guard.best_by_env.items()
+            if (now := result.by_env.get(name))
+            and (measure := find_regression(best, now, min_drop))
+        )
+
+    def _update_best_parts(self, result: ValidationResult) -> None:
+        bests = self.state.guard.best_by_env
+        for name, now in result.by_env.items():
+            if now.sort_key >= bests.get(name, now).sort_key:
+                bests[name] = now
 
     def _choose_response(self, finding: str) -> Event:
         """Chooses between a warning, a stop and a rollback. It records a rollback's remedies."""
@@ -364,7 +390,10 @@ def _describe_regression(best: ValidationResult, result: ValidationResult, measu
 
 
 def _validation_metrics(result: ValidationResult, prefix: str) -> Record:
-    return {f"{prefix}_success": result.mean("success"), f"{prefix}_reward": result.mean("reward")}
+    own = {f"{prefix}_success": result.mean("success"), f"{prefix}_reward": result.mean("reward")}
+    for name, part in result.by_env.items():
+        own |= part_metrics(name, _validation_metrics(part, prefix))
+    return own
 
 
 # Rules on training metrics

@@ -5,13 +5,14 @@ Some fields have an alias: it is the key in that file, and must not change.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import not_
 from statistics import fmean
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from trimtab.algorithms.schedules import ScheduleState
-from trimtab.episodes import Group, valid_share
+from trimtab.episodes import Group, by_part, valid_share
 
 Record = dict[str, Any]
 """The metrics of one iteration, which are one line of `rl.jsonl`."""
@@ -31,6 +32,11 @@ class Event:
     text: str
 
 
+def part_metrics(part: str, metrics: Mapping[str, float]) -> Record:
+    """Returns the metrics of one part of a mixture under their names in a record."""
+    return {f"env/{part}/{name}": value for name, value in metrics.items()}
+
+
 def events_of(records: Iterable[Mapping[str, Any]]) -> list[tuple[int, Event]]:
     """Returns the events in these records, each with its iteration."""
     return [
@@ -45,10 +51,18 @@ class ValidationResult(BaseModel):
 
     iteration: int
     by_task: dict[str, dict[Measure, float]]
+    by_env: "dict[str, ValidationResult]" = Field(default={}, exclude_if=not_)
+    """The same for each part of a mixture."""
 
     @classmethod
     def of(cls, groups: Sequence[Group], iteration: int) -> Self:
         """Summarises one group per task. A task whose episodes all raised is left out."""
+        parts = by_part(group for group in groups if group.episodes)
+        by_env = {name: cls._of_tasks(own, iteration) for name, own in parts.items()}
+        return cls._of_tasks(groups, iteration).model_copy(update={"by_env": by_env})
+
+    @classmethod
+    def _of_tasks(cls, groups: Sequence[Group], iteration: int) -> Self:
         by_task: dict[str, dict[Measure, float]] = {
             group.task.id: {
                 "success": fmean(episode.success for episode in group.episodes),
@@ -84,6 +98,8 @@ class GuardState(BaseModel):
     """The floor that a rollback switched on, if any."""
     announced: set[str] = set()
     """The ongoing conditions that have already been reported."""
+    best_by_env: dict[str, ValidationResult] = Field(default={}, exclude_if=not_)
+    """The best result so far on each part of a mixture. A rising mean cannot lower it."""
 
 
 class RLState(BaseModel):
