@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from trimtab.env_settings import PartSettings
 from trimtab.envs.contract import EnvSettings
 from trimtab.envs.registry import BUILT_IN, find_environment
 from trimtab.settings import Settings
@@ -50,6 +51,12 @@ def rows(
         yield f"| `{prefix}{name}` | {default} | {meaning} |"
 
 
+def part_rows() -> Iterator[str]:
+    for name, field in PartSettings.model_fields.items():
+        default = {"weight": f"`{field.default}`", "env": "required"}.get(name, "`{}`")
+        yield f"| `env.parts.NAME.{name}` | {default} | {field.description} |"
+
+
 def table(title: str, lines: Iterator[str]) -> str:
     return "\n".join([f"## {title}", "", "| key | default | meaning |", "|---|---|---|", *lines])
 
@@ -61,6 +68,7 @@ def sections() -> Iterator[str]:
             for env in BUILT_IN:
                 own = rows(find_environment(env).Settings, None, "env.", EnvSettings.model_fields)
                 yield table(f"env: {env}", own)
+            yield table("env: mix", part_rows())
         elif get_origin(field.annotation) is dict:
             yield table(name, rows(get_args(field.annotation)[1], None, f"{name}.NAME."))
         elif name == "seed":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -72,7 +73,7 @@ class Agent:
     def __init__(self, folder: Path) -> None:
         self._card = ModelCard.read(folder)
         self._policy = Policy.load(folder, self._card.prompt, ComputeSettings())
-        self._rollout_settings = RolloutSettings(**self._card.settings["rollout"])
+        self._parts: dict[str, _Part] = {}
 
     @classmethod
     def load(cls, source: str | PathLike[str]) -> Self:
@@ -88,20 +89,29 @@ class Agent:
         """
         return cls(locate_trained(str(source), Workspace(Path.cwd()).state))
 
-    def play(self, task: Task | None = None, *, seed: int = 0, temperature: float = 0.0) -> Episode:
+    def play(
+        self,
+        task: Task | None = None,
+        *,
+        seed: int = 0,
+        temperature: float = 0.0,
+        part: str | None = None,
+    ) -> Episode:
         """Runs one episode in the environment that the model was trained in.
 
         Args:
             task: The task to attempt. The default is the environment's first task.
             seed: The seed for the environment and for sampling.
             temperature: The sampling temperature. 0 is greedy decoding.
+            part: The environment to play, if the model was trained on a mixture.
 
         Returns:
             The episode, with its turns, rewards and success.
         """
-        task = task or next(iter(load_tasks(self._make_env())))
-        actor = local_actor(self._policy, self._rollout_settings, temperature)
-        return self._rollouts.rollout_one(actor, task, seed)
+        own = self._part(part or (task.part if task else None))
+        task = task.alone if task else next(iter(load_tasks(own.make_env())))
+        actor = local_actor(own.policy, own.limits, temperature)
+        return own.rollouts.rollout_one(actor, task, seed)
 
     def reply(
         self,
@@ -110,6 +120,7 @@ class Agent:
         images: Sequence[Any] = (),
         seed: int = 0,
         temperature: float = 0.0,
+        part: str | None = None,
     ) -> str:
         """Generates one reply, without an environment.
 
@@ -122,6 +133,7 @@ class Agent:
             images: Pictures to put at the end of the last message, as `Observation` takes them.
             seed: The seed for sampling.
             temperature: The sampling temperature. 0 is greedy decoding.
+            part: Whose prompt format to use, if the model was trained on a mixture.
 
         Returns:
             The text of the reply, including any reasoning, tags and tool calls.
@@ -130,36 +142,53 @@ class Agent:
             DataError: The chat is malformed, has a picture that cannot be read, or is longer than
                 `rollout.max_prompt_tokens`.
         """
+        own = self._part(part)
         messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
         if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
             raise DataError("A chat should be a list of messages, each with a role and content.")
-        if messages[0]["role"] not in ("system", "developer") and self._card.system:
-            messages.insert(0, {"role": "system", "content": self._card.system})
+        if messages[0]["role"] not in ("system", "developer") and own.card.system:
+            messages.insert(0, {"role": "system", "content": own.card.system})
         try:
             prompt = _with_pictures(list(map(from_openai_message, messages)), images)
         except ImageError as error:
             raise DataError(f"The chat cannot be read: {error}.") from error
         except (KeyError, TypeError, ValueError) as error:
             raise DataError(f"The chat has a tool call that cannot be read: {error}.") from error
-        actor = local_actor(self._policy, self._rollout_settings, temperature)
-        (reply,) = actor([ActorRequest(prompt, self._card.tools, None, seed)])
+        actor = local_actor(own.policy, own.limits, temperature)
+        (reply,) = actor([ActorRequest(prompt, own.card.tools, None, seed)])
         if isinstance(reply, Exception):
             raise reply
         if not isinstance(reply, Reply):
-            raise DataError(
-                f"The chat is longer than {self._rollout_settings.max_prompt_tokens} tokens."
-            )
+            raise DataError(f"The chat is longer than {own.limits.max_prompt_tokens} tokens.")
         return reply.text
 
-    @cached_property
-    def _make_env(self) -> EnvFactory:
-        return EnvFactory(self._card.settings["env"], _workspace_endpoints())
+    def _part(self, name: str | None) -> "_Part":
+        if (name := name or "") not in self._parts:
+            card, policy = self._card.for_part(name, "part="), self._policy
+            if self._card.parts:
+                chat_tokenizer = policy.chat_tokenizer.for_prompt(card.prompt)
+                policy = replace(policy, chat_tokenizer=chat_tokenizer, prompt=card.prompt)
+            self._parts[name] = _Part(card, policy, RolloutSettings(**card.settings["rollout"]))
+        return self._parts[name]
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Holds the model as it was trained in one environment."""
+
+    card: ModelCard
+    policy: Policy
+    limits: RolloutSettings
 
     @cached_property
-    def _rollouts(self) -> GroupRollouts:
-        prompt, limits = self._card.prompt, self._rollout_settings
-        if not isinstance(env := self._make_env().settings, AgentSettings):
-            return Rollouts(self._make_env, prompt, limits)
-        factory, endpoints = AgentFactory(env, {}), self._make_env.endpoints
+    def make_env(self) -> EnvFactory:
+        return EnvFactory(self.card.settings["env"], _workspace_endpoints())
+
+    @cached_property
+    def rollouts(self) -> GroupRollouts:
+        prompt, limits = self.card.prompt, self.limits
+        if not isinstance(env := self.make_env().settings, AgentSettings):
+            return Rollouts(self.make_env, prompt, limits)
+        factory, endpoints = AgentFactory(env, {}), self.make_env.endpoints
         harness = Harness(factory, WorkerSettings(), endpoints, NO_CALLBACK)
         return AgentRollouts(harness, prompt, limits)

@@ -10,7 +10,7 @@ from typing import Any
 
 from trimtab.build import Builder
 from trimtab.callbacks import Callback, CallbackList
-from trimtab.datasets.tasks import read_tasks, split_tasks, write_tasks
+from trimtab.datasets.tasks import read_tasks, write_tasks
 from trimtab.envs.contract import Environment
 from trimtab.errors import SettingsError
 from trimtab.progress import ProgressCallback
@@ -113,7 +113,7 @@ def evaluate(
         build = Builder(checked, Workspace(Path.cwd()).state, callback)
         # Tasks go through a file, as in the pipeline, where a tuple in their data becomes a list.
         path = Path(scratch, "test.jsonl")
-        write_tasks(path, split_tasks(build.make_env(), checked.tasks, callback)["test"])
+        write_tasks(path, build.task_lists()["test"])
         results = build.evaluate(build.policy(str(model)), read_tasks(path), str(model))
     return results.summary() | build.versions()
 

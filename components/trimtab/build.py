@@ -6,7 +6,7 @@ here. PyTorch is imported only by the methods that need it, since it takes secon
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -18,14 +18,17 @@ from diskcache import Cache
 from trimtab.callbacks import NO_CALLBACK, Callback, CallbackList
 from trimtab.chat.prompts import PromptBuilder
 from trimtab.chat.settings import PromptSettings
+from trimtab.datasets.tasks import split_tasks
 from trimtab.envs.agent import AgentSettings
+from trimtab.envs.contract import Environment, temporary_env
 from trimtab.envs.registry import EnvFactory
-from trimtab.episodes import Task
-from trimtab.errors import SettingsError
+from trimtab.episodes import SPLITS, Split, Task, in_part
+from trimtab.errors import SettingsError, naming_part
 from trimtab.evaluation.results import Results, evaluate
 from trimtab.models.card import CARD_NAME, ModelCard
 from trimtab.models.settings import SCRATCH, ComputeSettings, LoraSettings, VisionSettings
 from trimtab.registry.sources import locate_model
+from trimtab.rollout.mixture import MixedActor, MixedRollouts
 from trimtab.rollout.rewards import Judge
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.rollout.settings import RolloutSettings
@@ -45,7 +48,7 @@ if TYPE_CHECKING:
     from trimtab.inference.base import Sampler
     from trimtab.inference.vllm.pool import ServerPool
     from trimtab.models.policy import Policy
-    from trimtab.rollout.actors import ModelActor
+    from trimtab.rollout.actors import ModelActor, Part
     from trimtab.rollout.groups import GroupRollouts
     from trimtab.rollout.source import Actor, EpisodeSource
     from trimtab.training.learner import Learner
@@ -77,6 +80,39 @@ class Builder:
             pool.close()
         if harness := vars(self).pop("_harness", None):
             harness.close()
+        for part in vars(self).pop("_parts_of_mixture", {}).values():
+            part.__exit__()
+
+    # Parts and tasks
+
+    @property
+    def parts(self) -> dict[str, Builder]:
+        """Returns a builder for each of `Settings.parts`. Only these have an environment."""
+        return self._parts_of_mixture if self.settings.is_mixture else {"": self}
+
+    @cached_property
+    def _parts_of_mixture(self) -> dict[str, Builder]:
+        parts = self.settings.parts.items()
+        return {name: replace(self, settings=own, ranks=SINGLE_PROCESS) for name, own in parts}
+
+    def task_lists(self) -> dict[Split, list[Task]]:
+        """Returns the three task lists. A mixture's are those of its parts, one after another."""
+        lists: dict[Split, list[Task]] = {split: [] for split in SPLITS}
+        for name, part in self.parts.items():
+            with naming_part(name), temporary_env(part.make_env) as env:
+                for split, tasks in split_tasks(env, part.settings.tasks, self.callback).items():
+                    lists[split] += [task.in_part(name) for task in tasks]
+        return lists
+
+    def tasks_of_parts(
+        self, draw: Callable[[str, Environment, Settings], Iterable[Task]]
+    ) -> list[Task]:
+        """Calls `draw` with each part's name, environment and settings, and joins its tasks."""
+        tasks = []
+        for name, part in self.parts.items():
+            with naming_part(name), temporary_env(part.make_env) as env:
+                tasks += [task.in_part(name) for task in draw(name, env, part.settings)]
+        return tasks
 
     # Episodes
 
@@ -89,21 +125,34 @@ class Builder:
         return Rollouts(self.make_env, self.settings.prompt, self.settings.rollout).prompts
 
     def episode_source(
-        self, prompt: PromptSettings | None = None, limits: RolloutSettings | None = None
+        self, policy: Policy | None = None, limits: RolloutSettings | None = None
     ) -> GroupRollouts:
         """Builds the source of episodes, with its rewards and judges.
 
         Args:
-            prompt: Replaces the `prompt` section, for a model that was trained on another.
-            limits: Replaces the `rollout` section.
+            policy: A model whose prompt settings replace the `prompt` section.
+            limits: Replaces the `rollout` section. Of a mixture's, it replaces `max_error_share`.
         """
+        limits = limits or self.settings.rollout
+        if not self.settings.is_mixture:
+            return self._source(policy.prompt if policy else self.settings.prompt, limits)
+        sources, shared = {}, {"max_error_share": limits.max_error_share}
+        for name, part in self.parts.items():
+            with naming_part(name):
+                own = part.settings.rollout.model_copy(update=shared)
+                sources[name] = part._source(self._prompt_of(name, policy), own)
+        return MixedRollouts(sources, limits, self.ranks)
+
+    def _prompt_of(self, part: str, policy: Policy | None) -> PromptSettings:
+        return (policy.part_prompts if policy else {}).get(part, self.parts[part].settings.prompt)
+
+    def _source(self, prompt: PromptSettings, limits: RolloutSettings) -> GroupRollouts:
         settings = self.settings
         judges = [
             Judge(name, judge, reward.per == "turn", self.chat(judge.endpoint, judge.model))
             for name, reward in settings.rewards.items()
             if (judge := reward.judge)
         ]
-        prompt, limits = prompt or settings.prompt, limits or settings.rollout
         if isinstance(settings.env, AgentSettings):
             from trimtab.harness.source import AgentRollouts
 
@@ -126,13 +175,19 @@ class Builder:
     def versions(self) -> dict[str, Any]:
         """Returns the versions of the environment and the judges, which go with every score."""
         return {
-            "env": {"name": self.settings.env.name, "version": self.make_env().version},
+            "env": {"name": self.settings.env.name, "version": self.env_version()},
             "judges": {
-                name: {"model": reward.judge.model, "prompt": digest(reward.judge.prompt)}
-                for name, reward in self.settings.rewards.items()
-                if reward.judge
+                in_part(part, name): {"model": judge.model, "prompt": digest(judge.prompt)}
+                for part, settings in self.settings.parts.items()
+                for name, reward in settings.rewards.items()
+                if (judge := reward.judge)
             },
         }
+
+    def env_version(self) -> str:
+        """Returns the environment's version, or a mixture's as in `lake/1, rooms/2`."""
+        versions = (in_part(name, part.make_env().version) for name, part in self.parts.items())
+        return ", ".join(map(str, versions))
 
     def chat(self, endpoint: str, model: str) -> ChatClient:
         """Connects to a chat model. An endpoint has one client, so `max_calls` counts all calls."""
@@ -162,13 +217,17 @@ class Builder:
         from trimtab.models import scratch
         from trimtab.models.policy import Policy
 
-        prompts = self.prompts
-        words = [prompts.system, *(self.make_env().actions or ()), *map(str, prompts.tools)]
+        words = []
+        for part in self.parts.values():
+            prompts = part.prompts
+            words += [prompts.system, *(part.make_env().actions or ()), *map(str, prompts.tools)]
         has_tower = model.scratch.tower is not None
         tokenizer = scratch.build_tokenizer(" ".join(words), model.scratch.tokens, has_tower)
         built = scratch.build_model(model.scratch, tokenizer, settings.seed)
         return self._prepare(
-            Policy.of(built, tokenizer, settings.prompt, self.compute, self.callback, has_tower)
+            Policy.of(
+                built, tokenizer, settings.policy_prompt, self.compute, self.callback, has_tower
+            )
         )
 
     def base_chat_tokenizer(self) -> ChatTokenizer:
@@ -198,7 +257,7 @@ class Builder:
         if source is None:
             return self.base_policy().chat_tokenizer
         self._check_vision(source, revision)
-        prompt, image_options = self.settings.prompt, self.settings.model.vision.processor
+        prompt, image_options = self.settings.policy_prompt, self.settings.model.vision.processor
         chat_tokenizer = load_chat_tokenizer(source, prompt, revision, image_options)
         chat_tokenizer.check()
         return chat_tokenizer
@@ -211,7 +270,8 @@ class Builder:
     @property
     def _needs_vision(self) -> bool:
         """Whether the settings say that the model will be shown pictures."""
-        shows_images = getattr(self.settings.env, "view", None) == "image"
+        parts = self.settings.parts.values()
+        shows_images = any(getattr(part.env, "view", None) == "image" for part in parts)
         return shows_images or self.settings.model.vision != VisionSettings()
 
     def _check_vision(self, source: Path | str | None, revision: str | None = None) -> None:
@@ -242,11 +302,15 @@ class Builder:
         """
         if name == self.settings.model.name == SCRATCH:
             return self.base_policy()
-        source, prompt = locate_model(str(name), self.state), self.settings.prompt
+        source, prompts = locate_model(str(name), self.state), {}
         if is_trained := isinstance(source, Path) and (source / CARD_NAME).exists():
-            trained_on = ModelCard.read(Path(source)).prompt
-            prompt = trained_on if trained_on.format == prompt.format else prompt
-        return self.policy_from(source, prompt, is_start=not is_trained)
+            card = ModelCard.read(Path(source))
+            for part, own in self.settings.parts.items():
+                trained_on = card.prompt_for(part, own.env.name)
+                if trained_on and trained_on.format == own.prompt.format:
+                    prompts[part] = trained_on
+        policy = self.policy_from(source, prompts.pop("", None), is_start=not is_trained)
+        return replace(policy, part_prompts=prompts)
 
     def policy_from(
         self,
@@ -263,7 +327,11 @@ class Builder:
         from trimtab.models.policy import Policy
 
         self._check_vision(source, revision)
-        prompt, compute, model = prompt or self.settings.prompt, self.compute, self.settings.model
+        prompt, compute, model = (
+            prompt or self.settings.policy_prompt,
+            self.compute,
+            self.settings.model,
+        )
         options = model.vision.processor if is_start else {}
         vision = VisionSettings(train_tower=model.trains_tower, processor=options)
         return self._prepare(Policy.load(source, prompt, compute, self.callback, revision, vision))
@@ -289,12 +357,27 @@ class Builder:
         from trimtab.rollout.actors import ModelActor
 
         (sampler := self._sampler(policy)).update_weights(0)
-        return ModelActor(policy.chat_tokenizer, sampler, self.settings.rollout, temperature)
+        limits, parts = self.settings.rollout, self.parts_for(policy)
+        return ModelActor(policy.chat_tokenizer, sampler, limits, temperature, parts=parts)
+
+    def parts_for(self, policy: Policy) -> dict[str, Part]:
+        """Returns the policy's tokenizer for each part of a mixture, with its limits and weight."""
+        from trimtab.rollout.actors import Part
+
+        parts, tokenizers = {}, dict[object, "ChatTokenizer"]()
+        for name, weight in self.settings.weights.items():
+            prompt = self._prompt_of(name, policy)
+            # Most parts can share a tokenizer, which takes a while to check and to hash.
+            if (key := (prompt.format, prompt.thinking, prompt.history)) not in tokenizers:
+                with naming_part(name):
+                    tokenizers[key] = policy.chat_tokenizer.for_prompt(prompt)
+            parts[name] = Part(tokenizers[key], self.parts[name].settings.rollout, weight)
+        return parts
 
     def evaluate(self, policy: Policy, tasks: Sequence[Task], name: str) -> Results:
         """Evaluates a policy as the `evaluate` section says. `name` labels the progress bar."""
         actor = self.actor(policy, self.settings.evaluate.temperature)
-        return self._evaluate(self.episode_source(policy.prompt), actor, tasks, name)
+        return self._evaluate(self.episode_source(policy), actor, tasks, name)
 
     def evaluate_endpoint(
         self, endpoint: str, model: str, options: Mapping[str, Any], tasks: Sequence[Task]
@@ -305,7 +388,8 @@ class Builder:
         # No answer is cached, since another model may have the same name tomorrow.
         chat = ChatClient(Client(endpoint, find_endpoint(self.settings.endpoints, endpoint)), model)
         options = {"temperature": self.settings.evaluate.temperature, **options}
-        actor = EndpointActor(chat, self.prompts.format, options)
+        formats = {name: part.prompts.format for name, part in self.parts.items()}
+        actor = MixedActor({name: EndpointActor(chat, formats[name], options) for name in formats})
         return self._evaluate(self.episode_source(), actor, tasks, model)
 
     def _evaluate(
@@ -323,9 +407,11 @@ class Builder:
         from trimtab.inference.vllm.sampler import VllmSampler
         from trimtab.rollout.actors import check_context
 
-        check_context(policy.model.config, self.settings.rollout)
+        for name, part in self.settings.parts.items():
+            with naming_part(name):
+                check_context(policy.model.config, part.rollout)
         if self.settings.sampler.engine == "vllm":
-            return VllmSampler(self._server_pool, policy, self.settings.rollout.max_total_tokens)
+            return VllmSampler(self._server_pool, policy, self.settings.max_total_tokens)
         if load_copy and self.settings.sampler_needs_copy(self.ranks.size):
             return CopySampler(policy, load_copy())
         return local_sampler(policy)
@@ -337,9 +423,7 @@ class Builder:
         settings, logs = self.settings.sampler, (self.server_folder or self.state).resolve()
         store = settings.folder.expanduser().resolve() if settings.folder else logs
         weights = store / f"sampler-{digest(str(logs))}"
-        return ServerPool(
-            settings, self.settings.rollout.max_total_tokens, weights, logs, self.ranks
-        )
+        return ServerPool(settings, self.settings.max_total_tokens, weights, logs, self.ranks)
 
     # Training
 
@@ -397,7 +481,11 @@ class Builder:
                 tracker.on_log("rl", record["iteration"], record)
             yield RLTrainer(
                 settings=settings.rl,
-                limits=settings.rollout,
+                # They bound a row's length, which some losses divide by.
+                limits=max(
+                    (part.rollout for part in settings.parts.values()),
+                    key=lambda limits: limits.max_turns * limits.max_reply_tokens,
+                ),
                 seed=settings.seed,
                 source=source or self.episode_source(),
                 train_tasks=train_tasks,
@@ -409,6 +497,7 @@ class Builder:
                 export=partial(export, policy),
                 state=state,
                 callback=CallbackList(tracker, self.callback),
+                parts=self.parts_for(policy),
             )
 
     def _learner(self, policy: Policy, load_policy: Callable[[], Policy]) -> Learner:

@@ -15,7 +15,7 @@ from trimtab.datasets.tasks import describe_task_files
 from trimtab.dry_run import DryRun, endings
 from trimtab.envs.contract import temporary_env
 from trimtab.episodes import Episode, turns_of
-from trimtab.errors import DataError, SettingsError
+from trimtab.errors import DataError, SettingsError, naming_part
 from trimtab.inference.vllm.client import VllmClient
 from trimtab.inference.vllm.pool import MEMORY_SHARE, check_length
 from trimtab.inference.vllm.process import server_command
@@ -54,14 +54,15 @@ class Doctor:
 
     def checks(self) -> dict[str, Callable[[], str]]:
         """Returns the checks by name. Each returns a note, or raises a `TrimtabError`."""
-        stages: list[Stage] = ["rl"] if self._settings.cloning.source == "none" else ["sft", "rl"]
+        stages: list[Stage] = ["sft", "rl"] if self._settings.has_sft else ["rl"]
         has_sft = "sft" in stages
+        demonstrations = partial(self._check_each_part, self._check_demonstrations)
         return {
             "settings": self._check_settings,
             "data": self._check_data,
             "model": self._check_model,
-            "episodes": self._check_episodes,
-            **({"demonstrations": self._check_demonstrations} if has_sft else {}),
+            "episodes": partial(self._check_each_part, self._check_episodes),
+            **({"demonstrations": demonstrations} if has_sft else {}),
             "devices": self._check_devices,
             **{f"{stage} memory": partial(self._check_memory, stage) for stage in stages},
             "disk": self._check_disk,
@@ -78,50 +79,69 @@ class Doctor:
         return ModelShapes(self.context.build)
 
     @cached_property
-    def _dry_run(self) -> DryRun:
-        return DryRun(self.context.build, _EPISODES)
+    def _dry_runs(self) -> dict[str, DryRun]:
+        return {
+            name: DryRun.of(self.context.build, name, _EPISODES) for name in self._settings.parts
+        }
+
+    def _check_each_part(self, check: Callable[[DryRun], str]) -> str:
+        notes = []
+        for name, dry_run in self._dry_runs.items():
+            with naming_part(name):
+                notes.append(f"{name and f'{name}: '}{check(dry_run)}")
+        return ". ".join(notes)
 
     def _check_settings(self) -> str:
         check_that_dvc_can_read(self.context)
-        return f"{self._settings.rl.algorithm} on {self._settings.env.name}"
+        weights = self._settings.weights
+        shares = (f"{name} ({each / sum(weights.values()):.0%})" for name, each in weights.items())
+        return f"{self._settings.rl.algorithm} on {', '.join(shares) or self._settings.env.name}"
 
     def _check_data(self) -> str:
         check_data(self.context)
-        with temporary_env(self.context.build.make_env) as env:
-            describe_task_files(env, notes := MessageList())
+        notes = MessageList()
+        for part in self.context.build.parts.values():
+            with temporary_env(part.make_env) as env:
+                describe_task_files(env, notes)
         return f"the environment has tasks, and its code and files load{notes}"
 
     def _check_model(self) -> str:
         config, (source, _) = self._shapes.config, self.context.build.locate_initial_model()
-        check_context(config, self._settings.rollout)
+        for name, part in self._settings.parts.items():
+            with naming_part(name):
+                check_context(config, part.rollout)
         self._shapes.of("sft")
         if isinstance(source, Path) and not any(any(source.glob(each)) for each in _WEIGHT_FILES):
             raise DataError(f"{source} has no weights ({' or '.join(_WEIGHT_FILES)}).")
         parameters = self._shapes.of("rl").parameters
         return f"{config.get_text_config().model_type}, {parameters:,} parameters"
 
-    def _check_episodes(self) -> str:
-        episodes = self._dry_run.scripted_episodes()
-        return f"random replies gave {endings(episodes)}; {self._describe_prompts(episodes)}"
+    def _check_episodes(self, dry_run: DryRun) -> str:
+        episodes = dry_run.scripted_episodes()
+        prompts = self._describe_prompts(dry_run, episodes)
+        return f"random replies gave {endings(episodes)}; {prompts}"
 
-    def _check_demonstrations(self) -> str:
-        if teacher := self._settings.cloning.teacher:
+    def _check_demonstrations(self, dry_run: DryRun) -> str:
+        settings = dry_run.build.settings.cloning
+        if settings.source == "none":
+            return "it collects none"
+        if teacher := settings.teacher:
             chat = self.context.build.chat(teacher.endpoint, teacher.model)
-            options = {"temperature": self._settings.collect.temperature} | teacher.options
+            options = {"temperature": settings.temperature} | teacher.options
             # Without the cache, since an earlier answer says nothing about the endpoint today.
             replace(chat, cache={}).ask([{"role": "user", "content": "Say OK."}], bool, **options)
             return f"{teacher.model} answers"
-        if not (found := self._dry_run.demonstrations(notes := MessageList())):
+        if not (found := dry_run.demonstrations(notes := MessageList())):
             return "the policy will write them, which takes its weights and was not tried"
         rejected = "".join(f", {count} {why}" for why, count in found.rejected.most_common())
-        prompts = self._describe_prompts(found.kept)
+        prompts = self._describe_prompts(dry_run, found.kept)
         return f"the first few gave {len(found.kept)} kept{rejected}; {prompts}{notes}"
 
-    def _describe_prompts(self, episodes: list[Episode]) -> str:
-        encode = self._dry_run.chat_tokenizer.encode_prompt
+    def _describe_prompts(self, dry_run: DryRun, episodes: list[Episode]) -> str:
+        encode = dry_run.chat_tokenizer.encode_prompt
         trained = (turn for turn in turns_of(episodes) if turn.train)
         longest = max((len(encode(turn.messages, turn.tools)) for turn in trained), default=0)
-        limit = self._settings.rollout.max_prompt_tokens
+        limit = dry_run.build.settings.rollout.max_prompt_tokens
         return f"the longest prompt has {longest:,} of the {limit:,} tokens allowed"
 
     def _check_devices(self) -> str:
@@ -177,7 +197,7 @@ class Doctor:
             return f"stages will start {' '.join(server_command(sampler))}"
         for url in sampler.servers:
             with closing(VllmClient(url, min(sampler.timeout, _SECONDS_TO_ANSWER))) as client:
-                check_length(client, self._settings.rollout.max_total_tokens)
+                check_length(client, self._settings.max_total_tokens)
                 client.call("/is_paused", method="GET")
         return f"all {len(sampler.servers)} vLLM servers answer, and can take new weights"
 
@@ -205,7 +225,7 @@ class Doctor:
 
     def _estimate(self, stage: Stage) -> Estimate:
         settings, training, rl = self._settings, self._training_settings(stage), self._settings.rl
-        shape, longest = self._shapes.of(stage), settings.rollout.max_total_tokens
+        shape, longest = self._shapes.of(stage), settings.max_total_tokens
         gpu_bytes = self._gpu_bytes_for(stage)
         if stage == "sft":
             return estimate(shape, self._compute, training.processes, longest, gpu_bytes=gpu_bytes)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from trimtab.build import Builder
 from trimtab.callbacks import Callback
@@ -25,9 +26,18 @@ class DryRun:
     build: Builder
     count: int
     """How many episodes to make."""
+    mixture: Builder | None = None
+    """The whole run, if `build` is one part of it. A new model's vocabulary covers all parts."""
+
+    @classmethod
+    def of(cls, build: Builder, part: str, count: int) -> Self:
+        """Makes the dry run of one of `build.parts`."""
+        return cls(build.parts[part], count, build if part else None)
 
     @cached_property
     def chat_tokenizer(self) -> ChatTokenizer:
+        if self.mixture:
+            return self.mixture.initial_chat_tokenizer().for_prompt(self.build.settings.prompt)
         return self.build.initial_chat_tokenizer()
 
     def scripted_episodes(self) -> list[Episode]:

@@ -39,6 +39,12 @@ class Task:
         """Creates a task whose id is a hash of its data."""
         return cls(digest(data), data)
 
+    @property
+    def type(self) -> str | None:
+        """The `type` in its data, by which results are broken down. A mixture's is `PART/TYPE`."""
+        kind = self.data.get("type")
+        return None if kind is None else in_part(self.part, str(kind))
+
     def in_part(self, part: str) -> Self:
         """Returns the task as a mixture lists it, with the id `PART/ID`."""
         return replace(self, id=in_part(part, self.id), part=part) if part else self

@@ -1,6 +1,8 @@
 """Defines the errors that a user can act on. The command line prints them without a traceback."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class TrimtabError(Exception):
@@ -33,6 +35,17 @@ class EpisodeError(TrimtabError):
 
 class ImageError(EpisodeError):
     """A picture is corrupt, past a limit, or given by its address."""
+
+
+@contextmanager
+def naming_part(part: str) -> Iterator[None]:
+    """Starts the message of an error in the block with the part of a mixture, if there is one."""
+    try:
+        yield
+    except TrimtabError as error:
+        if part:
+            error.args = (f"Part '{part}': {error}",)
+        raise
 
 
 def redact_passwords(text: str) -> str:

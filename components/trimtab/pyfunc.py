@@ -22,7 +22,7 @@ class PyfuncModel:
         Args:
             model_input: An observation as text, a mapping with `messages`, a list of either, or a
                 DataFrame with a `messages` column. Messages may hold pictures inline.
-            params: Keyword arguments of `Agent.reply`: `seed` and `temperature`.
+            params: Keyword arguments of `Agent.reply`: `seed`, `temperature` and `part`.
         """
         if hasattr(model_input, "columns"):
             model_input = model_input.to_dict("records")

@@ -11,8 +11,6 @@ from pydantic import (
     NonNegativeInt,
     SerializeAsAny,
     ValidationError,
-    ValidationInfo,
-    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails
@@ -29,9 +27,17 @@ from trimtab.datasets.settings import (
     RolloutThresholds,
     TaskSettings,
 )
+from trimtab.env_settings import (
+    AGENT_DEFAULTS,
+    PART_SECTIONS,
+    MixSettings,
+    WithEnv,
+    inherit_sections,
+    is_agent,
+)
 from trimtab.envs.agent import AgentSettings
 from trimtab.envs.contract import EnvSettings
-from trimtab.envs.registry import find_environment, read_env_settings
+from trimtab.envs.registry import find_environment
 from trimtab.errors import SettingsError
 from trimtab.evaluation.settings import METRICS, EvaluationSettings, PromotionSettings
 from trimtab.inference.settings import SamplerSettings
@@ -49,7 +55,6 @@ from trimtab.tracking.settings import (
     is_movable_version,
 )
 from trimtab.training.settings import CheckpointSettings, LaunchSettings, RLSettings, SFTSettings
-from trimtab.utils.callables import to_reference
 from trimtab.utils.files import read_text
 from trimtab.utils.settings import Endpoint, Section, suggest
 from trimtab.utils.yaml_aliases import load_yaml
@@ -58,7 +63,7 @@ AnySection = TypeVar("AnySection", bound=Section)
 _MAX_QUOTED = 200
 
 
-class Settings(Section):
+class Settings(WithEnv):
     """All settings of a run. Its fields are the sections of `params.yaml`."""
 
     seed: NonNegativeInt = 0
@@ -86,6 +91,49 @@ class Settings(Section):
     workers: WorkerSettings = WorkerSettings()
     endpoints: dict[str, Endpoint] = Field(default={})
     checkpoints: CheckpointSettings = CheckpointSettings()
+
+    @property
+    def is_mixture(self) -> bool:
+        return isinstance(self.env, MixSettings)
+
+    @property
+    def parts(self) -> dict[str, Self]:
+        """Returns, for each part of a mixture, the settings that would train it alone.
+
+        With one environment, these settings are the only part, and its name is "".
+        """
+        if not isinstance(self.env, MixSettings):
+            return {"": self}
+        for_agent = AGENT_DEFAULTS["workers"] | self.workers.model_dump(exclude_unset=True)
+        return {
+            name: self.model_copy(
+                update={section: getattr(part, section) for section in PART_SECTIONS}
+                | ({"workers": WorkerSettings(**for_agent)} if is_agent(dict(part)) else {})
+            )
+            for name, part in self.env.parts.items()
+        }
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Returns the weight of each part of a mixture. With one environment it is empty."""
+        parts = self.env.parts if isinstance(self.env, MixSettings) else {}
+        return {name: part.weight for name, part in parts.items()}
+
+    @property
+    def policy_prompt(self) -> PromptSettings:
+        """The prompt settings to load a model with. Its sampler must stop at any part's calls."""
+        prompts = (part.prompt for part in self.parts.values())
+        return max(prompts, key=lambda prompt: prompt.format == "tools")
+
+    @property
+    def max_total_tokens(self) -> int:
+        """The most tokens that a prompt and its reply can have, in any part."""
+        return max(part.rollout.max_total_tokens for part in self.parts.values())
+
+    @property
+    def has_sft(self) -> bool:
+        """Whether any part collects demonstrations."""
+        return any(part.cloning.source != "none" for part in self.parts.values())
 
     @property
     def is_continual(self) -> bool:
@@ -117,53 +165,67 @@ class Settings(Section):
 
     def check_metric(self, name: str, where: str) -> None:
         """Raises a ValueError that starts with `where`, unless models can be ranked by `name`."""
-        rewards = [*find_environment(self.env.name).reward_names, *self.rewards]
-        known = [*dict.fromkeys([*METRICS, *rewards])]
-        # An agent's check names its rewards as it runs.
-        if name not in known and not isinstance(self.env, AgentSettings):
-            raise ValueError(f"{where}: no metric or reward '{name}'. {suggest(name, known)}")
-        if name not in METRICS and name in self.rewards and self.rewards[name].weight < 0:
-            raise ValueError(f"{where}: '{name}' has a negative weight, so higher is not better.")
+        if name in METRICS:
+            return
+        if (rewards := self._reward_names) is not None and name not in rewards:
+            hint = suggest(name, [*dict.fromkeys([*METRICS, *rewards])])
+            raise ValueError(f"{where}: no metric or reward '{name}'. {hint}")
+        for part in self.parts.values():
+            if name in part.rewards and part.rewards[name].weight < 0:
+                raise ValueError(
+                    f"{where}: '{name}' has a negative weight, so higher is not better."
+                )
+
+    @property
+    def _reward_names(self) -> list[str] | None:
+        """Is None if there is an agent, whose check names its rewards as it runs."""
+        names: list[str] = []
+        for part in self.parts.values():
+            if isinstance(part.env, AgentSettings):
+                return None
+            names += [*find_environment(part.env.name).reward_names, *part.rewards]
+        return [*dict.fromkeys(names)]
 
     @model_validator(mode="before")
     @classmethod
-    def _take_an_agents_defaults(cls, given: Any) -> Any:
+    def _fill_in_what_depends_on_the_environment(cls, given: Any) -> Any:
         match given:
-            case {"env": {"name": "agent"} | AgentSettings()}:
-                return _with_agent_defaults(given)
-        return given
-
-    @field_validator("env", mode="before")
-    @classmethod
-    def _use_the_environments_own_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if not given.get("name"):
-            return {}  # Validating this reports the missing name.
-        return read_env_settings(given | {"name": to_reference(given["name"])})
-
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _take_the_environments_format(cls, given: Any, info: ValidationInfo) -> Any:
-        if isinstance(given, PromptSettings):
-            given = given.model_dump(exclude_unset=True)
-        if "env" not in info.data or not isinstance(given := given or {}, dict):
-            return given
-        name = info.data["env"].name
-        needed = find_environment(name).reply_format
-        if given.get("format", needed) != needed:
-            raise ValueError(f"{name} needs the {needed} format. Leave 'format' out")
-        return given | {"format": needed}
-
-    @field_validator("rewards", "endpoints", mode="before")
-    @classmethod
-    def _allow_an_empty_section(cls, given: Any) -> Any:
-        return {} if given is None else given
+            case {"env": {"name": "mix", "parts": dict(parts)} as env}:
+                parts = {name: inherit_sections(part, given) for name, part in parts.items()}
+                given = given | {"env": {**env, "parts": parts}}
+                return _with_agent_baseline(given) if any(map(is_agent, parts.values())) else given
+        return _with_agent_defaults(given) if is_agent(given) else given
 
     @model_validator(mode="after")
-    def _every_reward_has_one_source(self) -> Self:
+    def _sections_fit_the_environment(self) -> Self:
+        if self.is_mixture and self.collect.logs:
+            raise ValueError("collect.logs: logs belong to one part. Set env.parts.NAME.collect.")
+        for name, part in self.parts.items():
+            try:
+                for key in ("temperature", "max_error_share"):
+                    if getattr(part.rollout, key) != getattr(self.rollout, key):
+                        raise ValueError(f"all parts share rollout.{key}. Set it at the top level.")
+                part._every_reward_has_one_source()
+                part._every_endpoint_has_an_address()
+                part._collection_fits_the_format()
+                part._an_agent_gets_what_is_asked()
+            except ValueError as error:
+                raise ValueError(f"env.parts.{name}: {error}" if name else str(error)) from error
+        return self
+
+    @model_validator(mode="after")
+    def _the_gate_knows_its_rewards(self) -> Self:
+        for name in self.promotion.min_rewards:
+            if (known := self._reward_names) is not None and name not in known:
+                raise ValueError(
+                    f"promotion.min_rewards: no reward '{name}'. {suggest(name, known)}"
+                )
+        self.check_metric(self.promotion.metric, "promotion.metric")
+        return self
+
+    def _every_reward_has_one_source(self) -> None:
         if isinstance(self.env, AgentSettings):
-            return self  # Its check names the rewards as it runs.
+            return  # Its check names the rewards as it runs.
         from_env = find_environment(self.env.name).reward_names
         for name, reward in self.rewards.items():
             if name in from_env and (reward.function or reward.judge):
@@ -173,38 +235,21 @@ class Settings(Section):
                     f"rewards.{name} has no function or judge, and is not among the environment's "
                     f"reward_names. {suggest(name, [*from_env])}"
                 )
-        known = [*dict.fromkeys([*from_env, *self.rewards])]
-        for name in self.promotion.min_rewards:
-            if name not in known:
-                raise ValueError(
-                    f"promotion.min_rewards: no reward '{name}'. {suggest(name, known)}"
-                )
-        return self
 
-    @model_validator(mode="after")
-    def _the_gate_has_a_metric(self) -> Self:
-        self.check_metric(self.promotion.metric, "promotion.metric")
-        return self
-
-    @model_validator(mode="after")
-    def _every_endpoint_has_an_address(self) -> Self:
+    def _every_endpoint_has_an_address(self) -> None:
         names = [reward.judge.endpoint for reward in self.rewards.values() if reward.judge]
         names += self.env.forward.values() if isinstance(self.env, AgentSettings) else []
         for name in names + ([self.collect.teacher.endpoint] if self.collect.teacher else []):
             if name not in self.endpoints:
                 raise ValueError(f"'{name}' has no address. Set endpoints.{name}.url.")
-        return self
 
-    @model_validator(mode="after")
-    def _collection_fits_the_format(self) -> Self:
+    def _collection_fits_the_format(self) -> None:
         if self.prompt.format != "tags" and self.collect.replies == "react":
             raise ValueError("collect.replies: react writes tags, which this format does not use.")
-        return self
 
-    @model_validator(mode="after")
-    def _an_agent_gets_what_is_asked(self) -> Self:
+    def _an_agent_gets_what_is_asked(self) -> None:
         if not isinstance(self.env, AgentSettings):
-            return self
+            return
         refused = {
             "prompt.system: an agent sends its own system message": self.prompt.system,
             "workers.enabled: an agent always runs in worker processes": not self.workers.enabled,
@@ -214,7 +259,6 @@ class Settings(Section):
         for problem, is_given in refused.items():
             if is_given:
                 raise ValueError(f"{problem}.")
-        return self
 
     @model_validator(mode="after")
     def _engines_can_do_what_is_asked(self) -> Self:
@@ -244,10 +288,15 @@ class Settings(Section):
 
 def _with_agent_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """Fills in the defaults that differ for `env.name: agent`."""
-    defaults: dict[str, dict[str, Any]] = {
-        "rollout": {"max_turns": 30, "max_prompt_tokens": 4096},
-        "workers": {"episodes": 64},  # Each holds a copy of the agent.
+    sections = {name: given.get(name) or {} for name in AGENT_DEFAULTS}
+    return _with_agent_baseline(given) | {
+        name: AGENT_DEFAULTS[name] | each
+        for name, each in sections.items()
+        if isinstance(each, dict)
     }
+
+
+def _with_agent_baseline(given: dict[str, Any]) -> dict[str, Any]:
     if isinstance(rl := given.get("rl") or {}, dict):
         with suppress(ValueError, TypeError):  # The section's own validation will say so.
             advantage = apply_preset(str(rl.get("algorithm", "sampo")), rl)["advantage"]
@@ -255,10 +304,7 @@ def _with_agent_defaults(given: dict[str, Any]) -> dict[str, Any]:
             if dict(advantage).get("name", "grpo") in BY_EPISODE:
                 own = {"stats_over": "episode"} | (rl.get("advantage") or {})
                 given = given | {"rl": rl | {"advantage": own}}
-    sections = {name: given.get(name) or {} for name in defaults}
-    return given | {
-        name: defaults[name] | each for name, each in sections.items() if isinstance(each, dict)
-    }
+    return given
 
 
 def load_settings(path: Path) -> Settings:
@@ -318,7 +364,9 @@ def check_section(kind: type[AnySection], given: Any, where: str) -> AnySection:
 
 def _explain(problem: ErrorDetails) -> str:
     # Pydantic adds the name of a union's member, which is no key, to the location.
-    key = ".".join(part for part in map(str, problem["loc"]) if part.isidentifier())
+    location = list(map(str, problem["loc"]))
+    named = 3 if location[:2] == ["env", "parts"] else 0
+    key = ".".join([*location[:named], *filter(str.isidentifier, location[named:])])
     text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if problem["type"] == "missing":
         return f"{key} is required."

@@ -33,7 +33,7 @@ def log(connect, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("It went online."))
 
     def log(episodes, limit=9, has_steps=True, **search):
-        said = log_traces(store, run_id, list(episodes), limit, has_steps)
+        said = log_traces(store, run_id, list(episodes), limit, () if has_steps else {""})
         experiment = [store.experiment_id("agent")]
         return said, store.client.search_traces(locations=experiment, run_id=run_id, **search)
 

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from trimtab.algorithms.advantages import Values, episode_scores
+from trimtab.algorithms.reward_scales import multiply_rewards, reward_factors, reward_scales
 from trimtab.algorithms.settings import FLAT_TOLERANCE, AdvantageSettings, FilterSettings
 from trimtab.episodes import Group, Turn
 
@@ -88,7 +89,9 @@ def variance_filter(
     groups: Sequence[Group], settings: FilterSettings, advantage: AdvantageSettings
 ) -> RolloutBatch:
     """Keeps the groups whose scores vary most, as StarPO-S does. No group is sampled again."""
-    kept = select_by_variance(score_stds(groups, advantage), settings)
+    # The parts of a mixture are ranked on the scale of their deviations, also with a critic.
+    factors = reward_factors(groups, reward_scales(groups, AdvantageSettings(), {}))
+    kept = select_by_variance(score_stds(multiply_rewards(groups, factors), advantage), settings)
     dropped = [group for index, group in enumerate(groups) if index not in kept]
     return RolloutBatch([groups[index] for index in kept], dropped, rounds=1)
 

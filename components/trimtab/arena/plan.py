@@ -1,5 +1,6 @@
 """Reads an arena file, and expands it into the settings of every run."""
 
+import re
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice, product
@@ -9,9 +10,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from trimtab.algorithms.presets import PRESETS
+from trimtab.build import Builder
 from trimtab.datasets.tasks import load_tasks
-from trimtab.envs.contract import temporary_env
-from trimtab.envs.registry import EnvFactory
+from trimtab.envs.registry import MIX
 from trimtab.episodes import Task
 from trimtab.errors import SettingsError
 from trimtab.recipes import arena_names, arena_text
@@ -260,7 +261,8 @@ class RunMatrix:
         for spec in self.all_runs():
             settings = spec.settings
             _check_single_process(settings)
-            functions = (reward.function for reward in settings.rewards.values())
+            parts = settings.parts.values()
+            functions = (reward.function for part in parts for reward in part.rewards.values())
             for reference in filter(None, (*settings.rl.code(), *functions)):
                 plugins.load(reference)
             if settings.env != base.env and _first_tasks(settings) != _first_tasks(base):
@@ -308,12 +310,14 @@ def _check_single_process(settings: Settings) -> None:
 
 
 def _first_tasks(settings: Settings) -> list[Task]:
-    with temporary_env(EnvFactory(settings.env.model_dump(mode="json"), settings.endpoints)) as env:
-        return list(islice(load_tasks(env), _TASKS_COMPARED))
+    build = Builder(settings, Path())  # Listing tasks writes no state.
+    return build.tasks_of_parts(lambda _, env, __: islice(load_tasks(env), _TASKS_COMPARED))
 
 
 def _check_key(key: str, value: Any) -> None:
     section = key.partition(".")[0]
+    if of_part := re.fullmatch(r"env\.parts\.[^.]+\.(?!weight$)(.+)", key):
+        _check_key(of_part[1], value)  # A part's sections follow the rules of the top-level ones.
     if key in _FIXED_KEYS:
         raise SettingsError(f"The arena cannot set {key}: {_FIXED_KEYS[key]}.")
     if section in Settings.model_fields and section not in _RUN_SECTIONS:
@@ -329,6 +333,8 @@ def _put(params: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.split(".")
     if (key, value) == _NO_CLONING:
         params["collect"] = {}
+        for part in params["env"]["parts"].values() if params["env"]["name"] == MIX else ():
+            part["collect"] = {}
     for section in sections:
         if params.get(section) is None:
             params[section] = {}

@@ -1,5 +1,6 @@
 """The files and the MLflow run of each of an arena's runs."""
 
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +9,9 @@ from typing import Any
 
 from trimtab.arena.plan import RunSpec
 from trimtab.datasets.tasks import split_tasks, write_tasks
-from trimtab.envs.contract import temporary_env
+from trimtab.envs.contract import Environment
+from trimtab.episodes import Task
+from trimtab.settings import Settings
 from trimtab.stages.context import Context
 from trimtab.stages.first_release import ARENA_HASH, dump_for_hashing
 from trimtab.tracking.callback import MlflowCallback
@@ -39,7 +42,7 @@ class Trial:
 
     @property
     def starts_from_sft(self) -> bool:
-        return self.context.settings.cloning.source != "none"
+        return self.context.settings.has_sft
 
     @cached_property
     def key(self) -> str:
@@ -97,9 +100,13 @@ def draw_fresh_tasks(context: Context, count: int) -> Path:
     path = context.workspace.arena / f"tasks-{digest([context.key, count])}.jsonl"
     if not path.exists():
         listed = context.tasks("validation")
-        sizes = {"train": 1, "draw": 0, "validation": len(listed) + count, "test": 1}
-        with temporary_env(context.build.make_env) as env:
-            drawn = split_tasks(env, context.settings.tasks.model_copy(update=sizes))["validation"]
-        taken = {task.id for task in listed}
-        write_tasks(path, [task for task in drawn if task.id not in taken][:count] or listed)
+        taken, share = {task.id for task in listed}, math.ceil(count / len(context.settings.parts))
+
+        def draw(name: str, env: Environment, settings: Settings) -> list[Task]:
+            own = [task.alone for task in listed if task.part == name]
+            sizes = {"train": 1, "draw": 0, "validation": len(own) + share, "test": 1}
+            drawn = split_tasks(env, settings.tasks.model_copy(update=sizes))["validation"]
+            return [task for task in drawn if task.in_part(name).id not in taken][:share] or own
+
+        write_tasks(path, context.build.tasks_of_parts(draw))
     return path

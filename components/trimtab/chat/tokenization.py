@@ -60,7 +60,7 @@ class ChatTokenizer:
 
     def for_prompt(self, prompt: PromptSettings) -> "ChatTokenizer":
         """Returns the same model's tokenizer for another reply format, with these stop tokens."""
-        other = ChatTokenizer(self.tokenizer, prompt, self.stop_ids)
+        other = ChatTokenizer(self.tokenizer, prompt, self.stop_ids, self.image_processor)
         other.check()
         return other
 

@@ -11,7 +11,7 @@ from trimtab.chat.formats import TagFormat
 from trimtab.chat.prompts import PromptBuilder
 from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.datasets.importers import Rejection, identity, import_logs
-from trimtab.episodes import Episode, Group, Row, StopReason, Task, Turn
+from trimtab.episodes import Episode, Group, Row, StopReason, Task, Turn, in_part
 from trimtab.errors import DataError, EpisodeError
 from trimtab.rollout.groups import EpisodeCache, GroupRollouts
 from trimtab.rollout.settings import CollectSettings, RolloutSettings
@@ -49,6 +49,11 @@ class Demonstrations:
     rejected: Counter[str] = field(default_factory=Counter)
     lines: list[int] = field(default_factory=list)
     """For logs, the line of each kept episode."""
+
+    def in_part(self, part: str) -> "Demonstrations":
+        """Returns them with the task ids that a mixture gives to this part's tasks."""
+        kept = [replace(each, task_id=in_part(part, each.task_id)) for each in self.kept]
+        return replace(self, kept=kept)
 
     def require_any(self, details: str = "") -> None:
         """Raises a DataError if no episode was kept, with a hint for the most common reason."""

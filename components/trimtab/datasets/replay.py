@@ -25,6 +25,15 @@ class Mix(Generic[Item]):
     left_out: int = 0
     """How many new items there was no room for."""
 
+    @classmethod
+    def join(cls, mixes: Sequence["Mix[Item]"]) -> "Mix[Item]":
+        """Joins the choices for the parts of a mixture of environments."""
+        return cls(
+            [item for mix in mixes for item in mix.new],
+            [item for mix in mixes for item in mix.earlier],
+            sum(mix.left_out for mix in mixes),
+        )
+
     @property
     def items(self) -> list[Item]:
         """Lists the new items last, where the rollout validation takes its sample."""

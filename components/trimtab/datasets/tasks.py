@@ -3,7 +3,8 @@
 A hash decides each task's split, so adding or reordering tasks never moves one to another split.
 """
 
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
@@ -229,6 +230,12 @@ def find_tasks(env: Environment, ids: Sequence[str], listed: Iterable[Task]) -> 
     return {id: known[id] for id in ids if id in known}
 
 
+def alternate_parts(tasks: Sequence[Task]) -> list[Task]:
+    """Orders a mixture's tasks so that its parts take turns, while each has any left."""
+    ranks = defaultdict[str, Iterator[int]](itertools.count)
+    return sorted(tasks, key=lambda task: next(ranks[task.part]))
+
+
 def _cyclic_slice(tasks: list[Task], start: int, count: int) -> list[Task]:
     if len(tasks) <= count:
         return tasks
@@ -270,15 +277,21 @@ def _fill_splits(
 def write_tasks(path: Path, tasks: Sequence[Task]) -> None:
     """Writes each task's id and data as one line of JSON."""
     try:
-        write_jsonl(path, ({"id": task.id, "data": task.data} for task in tasks))
+        write_jsonl(path, map(_as_record, tasks))
     except (TypeError, ValueError) as error:
         raise DataError(f"A task's data cannot be stored as JSON: {error}.") from error
+
+
+def _as_record(task: Task) -> dict[str, Any]:
+    return {"id": task.id, "data": task.data} | ({"part": task.part} if task.part else {})
 
 
 def read_tasks(path: Path) -> list[Task]:
     """Reads a task list that `write_tasks` wrote."""
     try:
-        tasks = [Task(record["id"], record["data"]) for record in read_jsonl(path)]
+        tasks = [
+            Task(each["id"], each["data"], part=each.get("part", "")) for each in read_jsonl(path)
+        ]
     except KeyError as error:
         raise DataError(f"A task in {path} has no {error}.") from error
     if not tasks:

@@ -15,6 +15,7 @@ from typing import Any
 
 import great_expectations as gx
 import pandas as pd
+import pyarrow as pa
 from great_expectations import expectations as gxe
 from great_expectations.data_context.types.base import ProgressBarsConfig
 from great_expectations.expectations import ExpectColumnValuesToBeInSet
@@ -25,8 +26,8 @@ from trimtab.chat.formats import ReplyFormat
 from trimtab.datasets.settings import DemoThresholds, RolloutThresholds
 from trimtab.datasets.storage import NULLABLE, OPTIONAL, SCHEMA, read_table, stored_images
 from trimtab.datasets.verdicts import DOCS_NAME, Finding
-from trimtab.episodes import Group, StopReason, count_invalid_reasons
-from trimtab.errors import ImageError
+from trimtab.episodes import Group, StopReason, by_part, count_invalid_reasons, in_part, part_of
+from trimtab.errors import DataError, ImageError
 from trimtab.images import ImageTable, images_of
 from trimtab.rollout.settings import CollectSettings, RolloutSettings
 from trimtab.utils.files import atomic_write, write_jsonl
@@ -67,14 +68,13 @@ class DemoSuite:
     """The ids of the validation and test tasks, which no demonstration may use."""
 
     def check(self, path: Path, folder: Path, show_text: bool = True) -> dict[str, Finding]:
-        """Validates an episode file, and returns the findings by the name of their check.
+        """Validates the demonstrations of one environment, as `check_demos` does."""
+        return check_demos({"": self}, path, folder, show_text)
 
-        Args:
-            path: The Parquet file of demonstrations.
-            folder: The report folder, in which the Data Docs are written.
-            show_text: Whether examples of failing rows may include episode text.
-        """
-        table = read_table(path)
+    def _expect(
+        self, table: pa.Table, numbers: Sequence[int], images: ImageTable
+    ) -> tuple[pd.DataFrame, Suite]:
+        """Returns the frame to validate and its checks. `numbers` are its rows in the file."""
         schema = gxe.ExpectTableColumnsToMatchSet(
             column_set=_COLUMNS, exact_match=False, description="Every column is there."
         )
@@ -82,13 +82,12 @@ class DemoSuite:
         frame = table.select([name for name in table.column_names if name != "pngs"]).to_pandas()
         if set(_COLUMNS) <= set(frame) and self.collect.source != "none":
             rows = table.to_pylist()
-            images = _readable_images(rows)
             derived = pd.DataFrame(
                 (self._derived_columns(row, images) for row in rows), columns=_DERIVED_COLUMNS
             )
             frame = frame.assign(**derived, duplicate=_duplicates(frame))
             suite |= self._structure_checks() | self._content_checks()
-        return _run_suite(frame, suite, folder, _DEMO_COLUMNS, show_text)
+        return frame.set_axis(numbers), suite
 
     def _derived_columns(self, row: dict[str, Any], images: ImageTable) -> tuple[Any, ...]:
         values = [row["score"], *(reward["value"] for reward in row["rewards"] or ())]
@@ -153,6 +152,37 @@ class DemoSuite:
         return suite
 
 
+def check_demos(
+    suites: Mapping[str, DemoSuite], path: Path, folder: Path, show_text: bool = True
+) -> dict[str, Finding]:
+    """Validates an episode file, and returns the findings by the name of their check.
+
+    Args:
+        suites: The checks for each part of a mixture, or under "" those for one environment.
+        path: The Parquet file of demonstrations.
+        folder: The report folder, in which the Data Docs are written.
+        show_text: Whether examples of failing rows may include episode text.
+    """
+    table = read_table(path)
+    # A picture is stored once, in a row that may be another part's.
+    images = _readable_images(table.select([*{"pngs"} & {*table.column_names}]).to_pylist())
+    if "" in suites or "task_id" not in table.column_names:
+        checks = {
+            name: each._expect(table, range(len(table)), images) for name, each in suites.items()
+        }
+        return _run_suites(checks, folder, _DEMO_COLUMNS, show_text)
+    rows: dict[str, list[int]] = {name: [] for name in suites}
+    for row, task_id in enumerate(map(str, table["task_id"].to_pylist())):
+        if part_of(task_id) not in rows:
+            raise DataError(f"{path}, row {row}: the task {task_id} is in no part of the mixture.")
+        rows[part_of(task_id)].append(row)
+    checks = {
+        name: suites[name]._expect(table.take(pa.array(own, pa.int64())), own, images)
+        for name, own in rows.items()
+    }
+    return _run_suites(checks, folder, _DEMO_COLUMNS, show_text)
+
+
 def _readable_images(rows: list[dict[str, Any]]) -> ImageTable:
     table = stored_images(rows)
     for name, image in list(table.images.items()):
@@ -194,16 +224,34 @@ def _duplicates(frame: pd.DataFrame) -> pd.Series:
 
 
 def check_rollouts(
-    groups: Sequence[Group], thresholds: RolloutThresholds, folder: Path, show_text: bool = True
+    groups: Sequence[Group],
+    thresholds: RolloutThresholds | Mapping[str, RolloutThresholds],
+    folder: Path,
+    show_text: bool = True,
 ) -> dict[str, Finding]:
     """Checks that RL can learn from these rollouts, and returns the findings by name.
 
     Args:
         groups: Sample rollouts of the policy that RL will start from.
-        thresholds: The shares at which each check fails.
+        thresholds: The shares at which each check fails, or those of each part of a mixture.
         folder: The report folder, in which the Data Docs are written.
         show_text: Whether examples of failing rows may include episode text.
     """
+    parts = by_part(groups) or {"": list(groups)}
+    if not isinstance(thresholds, Mapping):
+        thresholds = dict.fromkeys(parts, thresholds)
+    checks = {name: _expect_rollouts(own, thresholds[name]) for name, own in parts.items()}
+    findings = _run_suites(checks, folder, _ROLLOUT_COLUMNS, show_text)
+    for name, own in parts.items():
+        if not (finding := findings[in_part(name, "valid_format")]).passed:
+            finding.observed += f". {count_invalid_reasons(own)}"
+    write_jsonl(folder / INVALID_REPLIES, _invalid_replies(groups, show_text))
+    return findings
+
+
+def _expect_rollouts(
+    groups: Sequence[Group], thresholds: RolloutThresholds
+) -> tuple[pd.DataFrame, Suite]:
     frame = pd.DataFrame(
         (row for group in groups for row in _rollout_rows(group)),
         columns=[*_ROLLOUT_COLUMNS, *_ROLLOUT_FLAGS],
@@ -243,11 +291,7 @@ def check_rollouts(
             mostly=thresholds.min_contrast,
         ),
     }
-    findings = _run_suite(frame, suite, folder, _ROLLOUT_COLUMNS, show_text)
-    if not findings["valid_format"].passed:
-        findings["valid_format"].observed += f". {count_invalid_reasons(groups)}"
-    write_jsonl(folder / INVALID_REPLIES, _invalid_replies(groups, show_text))
-    return findings
+    return frame, suite
 
 
 def _invalid_replies(groups: Sequence[Group], show_text: bool) -> Iterator[dict[str, Any]]:
@@ -289,29 +333,37 @@ def _expect_flag(column: str, value: bool, description: str, mostly: float = 1.0
     )
 
 
-def _run_suite(
-    frame: pd.DataFrame, suite: Suite, folder: Path, shown: Sequence[str], show_text: bool
+def _run_suites(
+    checks: Mapping[str, tuple[pd.DataFrame, Suite]],
+    folder: Path,
+    shown: Sequence[str],
+    show_text: bool,
 ) -> dict[str, Finding]:
-    """Runs a suite and writes its Data Docs. Examples of failing rows have the `shown` columns."""
+    """Runs each part's suite, and writes their Data Docs. Examples have the `shown` columns."""
     shown = [column for column in shown if show_text or column not in _TEXT_COLUMNS]
-    for name, expectation in suite.items():
-        expectation.meta = {"name": name}  # Results come back in any order.
+    findings = {}
     with TemporaryDirectory() as project:
         context = gx.get_context(mode="file", project_root_dir=project)
         context.variables.progress_bars = ProgressBarsConfig(globally=False)
-        asset = context.data_sources.add_pandas("trimtab").add_dataframe_asset(folder.name)
-        definition = gx.ValidationDefinition(
-            name=folder.name,
-            data=asset.add_batch_definition_whole_dataframe("all"),
-            suite=context.suites.add(gx.ExpectationSuite(folder.name, list(suite.values()))),
-        )
-        validation = context.validation_definitions.add(definition)
-        results: list[Any] = validation.run(batch_parameters={"dataframe": frame}).results
+        source = context.data_sources.add_pandas("trimtab")
+        for part, (frame, suite) in checks.items():
+            for name, expectation in suite.items():
+                expectation.meta = {"name": name}  # Results come back in any order.
+            title = f"{folder.name}-{part}" if part else folder.name
+            definition = gx.ValidationDefinition(
+                name=title,
+                data=source.add_dataframe_asset(title).add_batch_definition_whole_dataframe("all"),
+                suite=context.suites.add(gx.ExpectationSuite(title, list(suite.values()))),
+            )
+            validation = context.validation_definitions.add(definition)
+            results: list[Any] = validation.run(batch_parameters={"dataframe": frame}).results
+            by_name = {result.expectation_config.meta["name"]: result for result in results}
+            for name in suite:
+                findings[in_part(part, name)] = _finding(suite[name], by_name[name], frame, shown)
         context.build_data_docs()
         with atomic_write(folder / DOCS_NAME) as draft:
             shutil.copytree(Path(project, "gx/uncommitted/data_docs/local_site"), draft)
-    by_name = {result.expectation_config.meta["name"]: result for result in results}
-    return {name: _finding(suite[name], by_name[name], frame, shown) for name in suite}
+    return findings
 
 
 def _finding(

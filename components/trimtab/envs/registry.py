@@ -13,6 +13,8 @@ from trimtab.utils import plugins
 from trimtab.utils.settings import Endpoint, suggest
 
 ENTRY_POINTS = "trimtab.environments"
+MIX = "mix"
+"""The `env.name` of a mixture. It has no class, since each of its parts has its own."""
 # References are strings, so that only the environment in use is imported.
 BUILT_IN = {
     "agent": "trimtab.envs.agent:AgentTasks",
@@ -41,7 +43,7 @@ def env_reference(name: str) -> str:
         return name
     if found := BUILT_IN.get(name) or _installed().get(name):
         return found
-    hint = suggest(name, [*BUILT_IN, *_installed()])
+    hint = suggest(name, [*BUILT_IN, MIX, *_installed()])
     raise ValueError(f"unknown environment '{name}'. {hint} Name your own as my_env.py:MyEnv.")
 
 

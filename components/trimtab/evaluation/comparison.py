@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Self
@@ -33,15 +33,19 @@ class Scorecard:
     """The sampled tokens. Like `turns` and `rewards`, it is a mean per episode."""
     broken: Mapping[str, float] = field(default_factory=dict)
     """The share of episodes in which the environment failed, for each task that has any."""
+    parts: Mapping[str, str] = field(default_factory=dict)
+    """The part of each task, in a mixture."""
 
     @classmethod
     def of(cls, results: Results, metric: str = "success") -> Self:
         """Summarises results. `metric` is `success`, `score`, `return` or a reward's name."""
         summary = results.summary()
+        # A reward's floor must hold in each part that has the reward, and in no other.
+        by_env = [part["rewards"] for part in summary.get("by_env", {"": summary}).values()]
         return cls(
             results.by_task,
             summary["valid_format"],
-            summary["rewards"],
+            {name: min(own[name] for own in by_env if name in own) for name in summary["rewards"]},
             results.types,
             None if metric == "success" else _metric_by_task(results, metric),
             summary["turns"],
@@ -51,6 +55,7 @@ class Scorecard:
                 for group in results.groups
                 if group.errors
             },
+            {group.task.id: group.task.part for group in results.groups if group.task.part},
         )
 
     @property
@@ -119,7 +124,20 @@ class Comparison:
     @cached_property
     def by_type(self) -> dict[str, Interval]:
         """Returns the gain on each type of task. The intervals hold together at 95%."""
-        types, grouped = self.new.types, defaultdict[str, list[float]](list)
+        return self._by(self.new.types)
+
+    @cached_property
+    def by_env(self) -> dict[str, Interval]:
+        """Returns the gain on each part of a mixture. The intervals hold together at 95%."""
+        return self._by(self.new.parts)
+
+    @property
+    def in_success(self) -> "Comparison":
+        """The same comparison with success as its metric."""
+        return Comparison(*(replace(card, metric_by_task=None) for card in (self.new, self.old)))
+
+    def _by(self, types: Mapping[str, str]) -> dict[str, Interval]:
+        grouped = defaultdict[str, list[float]](list)
         for task in sorted(types.keys() & self.gains.keys()):
             grouped[types[task]].append(self.gains[task])
         # This is a Bonferroni correction: among many types, one would often regress by chance.

@@ -56,7 +56,8 @@ def check_sequentially(
         if number == len(looks):
             ending = "That is all that the budget and the held-out tasks allow."
         elif gain.passed:
-            is_behind = any(each.estimate < 0 for each in comparison.by_type.values())
+            subsets = comparison.by_type, comparison.by_env, comparison.in_success.by_env
+            is_behind = any(each.estimate < 0 for gains in subsets for each in gains.values())
             if look.tasks >= test_size or (verdict.passed and not is_behind):
                 ending = "That was clear enough to stop early."
         elif is_futile(comparison.gain(), look, looks[-1], settings.min_gain):
@@ -111,7 +112,12 @@ def _compare(comparison: Comparison, settings: PromotionSettings, error: float) 
         text = f"{missing} {text}"
     measured = {"gain": gain.estimate, "low": gain.low, "high": gain.high}
     return GateResult(
-        [Check(is_shown, text), *limits.checks, *_check_types(comparison)],
+        [
+            Check(is_shown, text),
+            *limits.checks,
+            *_check_types(comparison),
+            *_check_parts(comparison),
+        ],
         limits.measured | measured | {"champion_success": fmean(old.values())},
     )
 
@@ -148,3 +154,19 @@ def _check_types(comparison: Comparison) -> Iterator[Check]:
         yield Check(False, f"Tasks of the type '{name}' regress: {comparison.describe(gain)}.")
     if comparison.by_type and not regressed:
         yield Check(True, f"None of {len(comparison.by_type)} task types regresses clearly.")
+
+
+def _check_parts(comparison: Comparison) -> list[Check]:
+    """Refuses a clear loss on any part of a mixture, in the gate's metric or in success."""
+    compared = {"": comparison.in_success}
+    if not comparison.is_success:
+        compared[" in promotion.metric"] = comparison
+    losses = [
+        Check(False, f"The part '{name}' regresses{metric}: {each.describe(gain)}.")
+        for metric, each in compared.items()
+        for name, gain in each.by_env.items()
+        if gain.high < 0
+    ]
+    if losses or not comparison.by_env:
+        return losses
+    return [Check(True, f"None of {len(comparison.by_env)} parts regresses clearly.")]

@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import comb
 from statistics import fmean
 from typing import Any
 
 from trimtab.callbacks import NO_CALLBACK, Callback
-from trimtab.episodes import Episode, Group, Task, episodes_of, reward_parts, valid_share
+from trimtab.episodes import Episode, Group, Task, by_part, episodes_of, reward_parts, valid_share
 from trimtab.errors import TrimtabError
 from trimtab.evaluation.intervals import paired_interval, success_interval
 from trimtab.rollout.source import Actor, EpisodeSource
@@ -37,8 +37,17 @@ class Results:
 
     @property
     def types(self) -> dict[str, str]:
-        kinds = {group.task.id: group.task.data.get("type") for group in self.groups}
-        return {task: str(kind) for task, kind in kinds.items() if kind is not None}
+        tasks = (group.task for group in self.groups)
+        return {task.id: task.type for task in tasks if task.type is not None}
+
+    @property
+    def by_env(self) -> dict[str, "Results"]:
+        """Returns the results on each part of a mixture in which any episode finished."""
+        return {
+            name: Results([replace(group, task=group.task.alone) for group in groups])
+            for name, groups in by_part(self.groups).items()
+            if episodes_of(groups)
+        }
 
     @property
     def success(self) -> float:
@@ -47,6 +56,7 @@ class Results:
     def summary(self) -> dict[str, Any]:
         """Returns the figures that `evaluation.json` stores for one model."""
         episodes = self.episodes
+        by_env = {name: part.summary() for name, part in self.by_env.items()}
         return {
             **_success_of(list(self.by_task.values())),
             "valid_format": valid_share(episodes),
@@ -57,6 +67,7 @@ class Results:
             "turns": fmean(len(episode.turns) for episode in episodes),
             "errors": sum(len(group.errors) for group in self.groups),
             "stop_reasons": dict(Counter(episode.stop_reason.value for episode in episodes)),
+            **({"by_env": by_env} if by_env else {}),
         }
 
     def _pass_at_k(self) -> dict[str, float]:
@@ -79,13 +90,16 @@ class Results:
                 shares[kind].append(by_task[task])
         return {name: _success_of(shares[name]) for name in sorted(shares)}
 
-    def gain_over(self, other: "Results") -> dict[str, float]:
+    def gain_over(self, other: "Results") -> dict[str, Any]:
         """Returns the difference in success and its 95% interval, paired by task."""
         mine, theirs = self.by_task, other.by_task
         difference, low, high = paired_interval(
             [mine[id] - theirs[id] for id in mine if id in theirs]
         )
-        return {"difference": difference, "low": low, "high": high}
+        others = other.by_env
+        by_env = {name: part.gain_over(others[name]) for name, part in self.by_env.items()}
+        gain = {"difference": difference, "low": low, "high": high}
+        return gain | ({"by_env": by_env} if by_env else {})
 
 
 def _success_of(shares: list[float]) -> dict[str, float]:
@@ -125,6 +139,8 @@ def evaluate(
     for start in range(0, len(tasks), at_once):
         groups += source.rollout(actor, tasks[start : start + at_once], episodes_per_task, seed)
         callback.on_progress(label, len(groups), len(tasks))
-    if not episodes_of(groups):
-        raise TrimtabError(f"The environment failed in every episode: {groups[0].errors[0].error}")
+    for name, own in (by_part(groups) or {"": groups}).items():
+        if not episodes_of(own):
+            failed = f"The part '{name}'" if name else "The environment"
+            raise TrimtabError(f"{failed} failed in every episode: {own[0].errors[0].error}")
     return Results(groups)

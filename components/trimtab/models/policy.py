@@ -1,6 +1,7 @@
 """Loads the policy and prepares it for sampling and training."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -35,6 +36,8 @@ class Policy:
     logprob_model: LogprobModel
     prompt: PromptSettings
     compute: ComputeSettings
+    part_prompts: Mapping[str, PromptSettings] = field(default_factory=dict)
+    """The prompt settings that it was trained with, for the parts of a mixture that it knows."""
 
     @classmethod
     def of(

@@ -1,12 +1,13 @@
 """Plays the gate's episodes: a version and the champion, on the same tasks with the same seeds."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 
 from trimtab.datasets.storage import read_table
-from trimtab.datasets.tasks import extra_held_out_tasks, find_tasks
-from trimtab.envs.contract import temporary_env
-from trimtab.episodes import SPLITS, Group, Task, Turn
+from trimtab.datasets.tasks import alternate_parts, extra_held_out_tasks, find_tasks
+from trimtab.envs.contract import Environment
+from trimtab.episodes import SPLITS, Group, Task, Turn, in_part
 from trimtab.errors import DataError, SettingsError
 from trimtab.evaluation.comparison import Comparison, Scorecard
 from trimtab.evaluation.gate import (
@@ -18,6 +19,7 @@ from trimtab.evaluation.gate import (
 from trimtab.evaluation.results import Results
 from trimtab.evaluation.sequential import Look, plan_looks, task_budget
 from trimtab.registry.versions import download, uri_of
+from trimtab.settings import Settings
 from trimtab.stages.context import Context
 from trimtab.tracking.store import Store
 from trimtab.utils.hashing import derive_seed, digest
@@ -33,11 +35,12 @@ class GateEvaluation:
         self._context, self._store, self._challenger = context, store, challenger
         self._settings = context.settings
         self._is_sampled = context.settings.evaluate.temperature > 0
+        self._test_size = sum(part.tasks.test for part in self._settings.parts.values())
         self._played: dict[tuple[str, Look], Results] = {}
 
     def judge(self, champion: str | None) -> GateResult:
         """Returns the verdict on the challenger. Without a champion, only its limits count."""
-        promotion, test_size = self._settings.promotion, self._settings.tasks.test
+        promotion, test_size = self._settings.promotion, self._test_size
         checks = []
         if promotion.regression_tasks:
             card = Scorecard.of(self._regression_results)
@@ -62,23 +65,33 @@ class GateEvaluation:
         settings, demos = self._settings, self._context.workspace.demos
         draw = int(self._challenger) - 1
         draw = draw if settings.promotion.tasks else draw % _SEQUENTIAL_DRAWS
-        count = task_budget(settings.promotion, settings.tasks.test)
+        count = task_budget(settings.promotion, self._test_size)
         self._context.callback.on_message(f"Drawing up to {count:,} held-out tasks.")
-        with temporary_env(self._context.build.make_env) as env:
-            tasks = extra_held_out_tasks(env, settings.tasks, "test", draw, count)
+        each = math.ceil(count / len(settings.parts))
+        tasks = self._context.build.tasks_of_parts(
+            lambda _, env, part: extra_held_out_tasks(env, part.tasks, "test", draw, each)
+        )
         # Validation keeps only the listed test tasks out of imported demonstrations.
         cloned = set(read_table(demos)["task_id"].to_pylist()) if demos.exists() else set()
         if not (unseen := [task for task in tasks if task.id not in cloned]):
             raise DataError(f"The gate has no task: all {len(tasks)} are in the demonstrations.")
         # An early look must be a random sample, and a benchmark may list its tasks by type.
-        return sorted(unseen, key=lambda task: digest([draw, task.id]))
+        unseen.sort(key=lambda task: digest([draw, task.id]))
+        return alternate_parts(unseen)[:count]  # Every look needs enough of a small part.
 
     @cached_property
     def _regression_results(self) -> Results:
         context, ids = self._context, self._settings.promotion.regression_tasks
         made = [split for split in SPLITS if context.workspace.tasks(split).exists()]
-        with temporary_env(context.build.make_env) as env:
-            found = find_tasks(env, ids, (task for split in made for task in context.tasks(split)))
+        listed = [task for split in made for task in context.tasks(split)]
+
+        def find(name: str, env: Environment, _: Settings) -> list[Task]:
+            prefix = in_part(name, "")
+            own_ids = [id.removeprefix(prefix) for id in ids if id.startswith(prefix)]
+            own = (task.alone for task in listed if task.part == name)
+            return list(find_tasks(env, own_ids, own).values())
+
+        found = {task.id: task for task in context.build.tasks_of_parts(find)}
         if unknown := [id for id in ids if id not in found]:
             raise SettingsError(
                 f"promotion.regression_tasks: no task has the id {', '.join(unknown)}. "

@@ -37,7 +37,7 @@ def publish(workspace: Workspace, settings: Settings) -> str:
         if version := registered_version(store, name, folder):
             return version
         _copy_definition(workspace.root, Path(extras, LINEAGE))
-        _write_pyfunc_flavor(Path(extras))
+        _write_pyfunc_flavor(Path(extras), bool(card.parts))
         return register(store, name, folder, _tags(workspace, settings), Path(extras))
 
 
@@ -64,8 +64,9 @@ def _copy_definition(root: Path, target: Path) -> None:
             shutil.copyfile(root / name, target / name)
 
 
-def _write_pyfunc_flavor(folder: Path) -> None:
-    params = ParamSchema([ParamSpec("temperature", "double", 0.0), ParamSpec("seed", "long", 0)])
+def _write_pyfunc_flavor(folder: Path, is_mixture: bool) -> None:
+    specs = [ParamSpec("temperature", "double", 0.0), ParamSpec("seed", "long", 0)]
+    params = ParamSchema([*specs, ParamSpec("part", "string", "")] if is_mixture else specs)
     model = Model(signature=ModelSignature(params=params))
     pyfunc.add_to_model(model, loader_module="trimtab.pyfunc")
     model.save(str(folder / "MLmodel"))

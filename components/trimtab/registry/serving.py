@@ -69,6 +69,8 @@ class Service:
     host: str
     port: int
     log: Callable[[str], object]
+    part: str | None = None
+    """The part whose reply format to serve, for a model that was trained on a mixture."""
 
     def run(self, locate: Callable[[], Path], every: float | None) -> NoReturn:
         """Serves until the process is stopped.
@@ -121,7 +123,7 @@ class Service:
     def _serving(self, folder: Path) -> Iterator[ManagedProcess | None]:
         """Serves one model. It yields vLLM's process, if there is one."""
         listen(self.host, self.port).close()  # Fail now, since loading takes long.
-        card = ModelCard.read(folder)
+        card = self._card(folder)
         if not self.vllm:
             with self._serving_locally(folder, card):
                 yield None
@@ -143,6 +145,14 @@ class Service:
             relay = Relay("vLLM", f"{client.url}/v1", trust_env=False)
             with self._apis(card.prompt, chat_tokenizer, sampler, limits, relay):
                 yield process
+
+    def _card(self, folder: Path) -> ModelCard:
+        """A mixture needs no `part` if its parts agree on how replies are written."""
+        card = ModelCard.read(folder)
+        parts = [card.for_part(name, "--part") for name in card.parts]
+        if self.part or len({(each.prompt.format, each.prompt.thinking) for each in parts}) != 1:
+            return card.for_part(self.part, "--part")
+        return max(parts, key=lambda each: each.settings["rollout"]["max_reply_tokens"])
 
     def _why_vllm_alone(self) -> str | None:
         flags = (flag.partition("=")[0].replace("_", "-") for flag in self.flags)
@@ -205,7 +215,7 @@ class Service:
                 str(folder),
                 *(f"--served-model-name={self.name}", f"--host={host}", f"--port={port}"),
                 "--generation-config=vllm",
-                *_prompt_flags(chat_tokenizer, ModelCard.read(folder).prompt, Path(scratch)),
+                *_prompt_flags(chat_tokenizer, self._card(folder).prompt, Path(scratch)),
                 *_rope_flags(folder),
                 # Only Trimtab's own front end uses the routes that these flags add.
                 *(IMAGE_FLAGS if chat_tokenizer.image_processor and port != self.port else ()),

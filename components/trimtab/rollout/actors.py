@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from transformers import PretrainedConfig
 
@@ -26,6 +26,14 @@ _SEED_LIMIT = 2**31  # Every server accepts seeds below this.
 _CODE_FENCE = "```"
 
 
+class Part(NamedTuple):
+    """Holds what sampling and training need to know of one part of a mixture."""
+
+    chat_tokenizer: ChatTokenizer
+    limits: RolloutSettings
+    weight: float = 1.0
+
+
 @dataclass(frozen=True)
 class ModelActor(Actor):
     """Samples replies from a model, and records their token ids and log-probabilities."""
@@ -36,29 +44,42 @@ class ModelActor(Actor):
     temperature: float
     grammars: Grammars | None = None
     """If given, it constrains each reply to the format and the admissible actions."""
+    parts: Mapping[str, Part] = field(default_factory=dict)
+    """The tokenizer and limits for each part of a mixture. All parts share the sampler's batch."""
 
     @property
     def concurrency(self) -> int | None:
         return self.sampler.concurrency
 
+    def for_part(self, name: str) -> "ModelActor":
+        """Returns the actor for one part of a mixture, or this one if `name` is empty."""
+        if not name:
+            return self
+        chat_tokenizer, limits, _ = self.parts[name]
+        return replace(self, chat_tokenizer=chat_tokenizer, limits=limits, parts={})
+
     def count_tokens(self, request: ActorRequest) -> int:
-        return _count_tokens(request, self.chat_tokenizer, self.limits)
+        own = self.for_part(request.part)
+        return _count_tokens(request, own.chat_tokenizer, own.limits)
 
     def __call__(self, requests: Sequence[ActorRequest]) -> list[Response]:
         responses: dict[int, Response] = {}
         by_temperature = defaultdict[float, dict[int, SamplingRequest]](dict)
+        actors = {name: self.for_part(name) for name in {request.part for request in requests}}
         for index, request in enumerate(requests):
-            prompt = _encode_prompt(request, self.chat_tokenizer, self.limits)
+            own = actors[request.part]
+            prompt = _encode_prompt(request, own.chat_tokenizer, own.limits)
             if isinstance(prompt, tuple):
                 temperature = request.sampling.get("temperature", self.temperature)
-                by_temperature[temperature][index] = self._sampling_request(request, prompt)
+                by_temperature[temperature][index] = own._sampling_request(request, prompt)
             else:
                 responses[index] = prompt
         for temperature, batch in by_temperature.items():
             longest = max(each.max_tokens or 0 for each in batch.values())
             results = self.sampler.sample(list(batch.values()), temperature, longest)
             for (index, asked), result in zip(batch.items(), results, strict=True):
-                responses[index] = self._reply(requests[index], asked.prompt, result)
+                own = actors[requests[index].part]
+                responses[index] = own._reply(requests[index], asked.prompt, result)
         return [responses[index] for index in range(len(requests))]
 
     def _sampling_request(self, request: ActorRequest, prompt: Ids) -> SamplingRequest:

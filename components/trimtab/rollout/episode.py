@@ -91,7 +91,7 @@ def run_episode(
 def _run_turns(
     config: EpisodeConfig, state: EpisodeState, prefix: Sequence[Turn], follows_expert: bool
 ) -> Generator[EnvCall | ActorRequest, Any, StopReason]:
-    first: Observation = yield EnvCall("reset", (state.task, state.seed))
+    first: Observation = yield EnvCall("reset", (state.task.alone, state.seed))
     state.observation = PromptObservation(
         first.text, first.actions, first.goal, images=tuple(first.images)
     )
@@ -167,6 +167,7 @@ def _next_request(config: EpisodeConfig, state: EpisodeState) -> ActorRequest:
         admissible=config.fixed_actions if actions is None else actions,
         seed=derive_seed(state.seed, state.index, len(state.turns)),
         group=state.seed,
+        part=state.task.part,
     )
 
 

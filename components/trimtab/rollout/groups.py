@@ -107,7 +107,9 @@ class GroupRollouts(EpisodeSource):
     ) -> list[Episode]:
         """Runs, judges and weights episodes. `total` counts the episodes of all ranks."""
         episodes = self._run_episodes(actor, states, total, {} if cache is None else cache)
-        tasks = [state.task for state in states]
+        return self._score([state.task for state in states], episodes, total)
+
+    def _score(self, tasks: Sequence[Task], episodes: list[Episode], total: int) -> list[Episode]:
         for judge in self._judges:
             episodes = judge(list(zip(tasks, episodes, strict=True)))
             self._check_errors(episodes, total)
@@ -131,12 +133,16 @@ class GroupRollouts(EpisodeSource):
         return [episodes[slot] for slot in range(len(states))]
 
     def _check_errors(self, episodes: Sequence[Episode], total: int) -> None:
-        errors = [episode.error for episode in episodes if episode.is_error]
+        errors = [episode for episode in episodes if episode.is_error]
         if len(errors) > self.limits.max_error_share * total:
             raise TrimtabError(
                 f"At least {len(errors)} of {total} episodes ended in an error, more than "
-                f"rollout.max_error_share allows. The first error: {errors[0]}"
+                f"rollout.max_error_share allows. The first error: "
+                f"{self._describe_error(errors[0])}"
             )
+
+    def _describe_error(self, episode: Episode) -> str:
+        return str(episode.error)
 
 
 def initial_states(tasks: Sequence[Task], group_size: int, seed: int) -> list[list[EpisodeState]]:

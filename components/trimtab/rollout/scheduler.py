@@ -58,11 +58,11 @@ class Rollouts(GroupRollouts):
         with temporary_env(make_env) as env, wrap_errors("Cannot read the environment's rules"):
             tools = Toolbox(env.tools()).schemas
             self.prompts = PromptBuilder(prompt, env.instructions, env.actions, tools)
-            self._config = EpisodeConfig(self.prompts, limits, env.actions, has_functions)
+            self.config = EpisodeConfig(self.prompts, limits, env.actions, has_functions)
             self._in_process = not workers.enabled or (env.in_process and not has_functions)
 
     @cached_property
-    def _env_pool(self) -> EnvPool:
+    def env_pool(self) -> EnvPool:
         if self._in_process:
             return InProcessEnvPool(self._factory)
         return WorkerPool(self._factory, self._workers)
@@ -72,7 +72,7 @@ class Rollouts(GroupRollouts):
 
     def clone(self) -> Self:
         clone = super().clone()
-        vars(clone).pop("_env_pool", None)
+        vars(clone).pop("env_pool", None)
         return clone
 
     def rollout_from(self, actor: Actor, states: Sequence[EpisodeState]) -> list[Episode]:
@@ -93,10 +93,10 @@ class Rollouts(GroupRollouts):
         self, actor: Actor, states: Mapping[int, EpisodeState]
     ) -> Generator[tuple[int, Episode]]:
         generators = {
-            slot: run_episode(self._config, state, actor.follows_expert)
+            slot: run_episode(self.config, state, actor.follows_expert)
             for slot, state in states.items()
         }
-        with closing(RolloutScheduler(self._env_pool, actor, generators)) as scheduler:
+        with closing(RolloutScheduler(self.env_pool, actor, generators)) as scheduler:
             yield from scheduler.run()
 
 

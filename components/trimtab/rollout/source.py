@@ -36,6 +36,8 @@ class ActorRequest:
     required_tool: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """A `temperature` and other parameters that replace the actor's. Training never sets them."""
+    part: str = ""
+    """The part of a mixture that the episode belongs to."""
 
     @property
     def new_messages(self) -> list[Message]:

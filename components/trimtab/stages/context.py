@@ -13,10 +13,11 @@ from uuid import uuid4
 from trimtab.build import Builder
 from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.datasets.tasks import read_tasks
+from trimtab.env_settings import PART_SECTIONS
 from trimtab.envs.registry import env_reference
-from trimtab.episodes import Split, Task
+from trimtab.episodes import Split, Task, in_part
 from trimtab.errors import SettingsError
-from trimtab.models.card import ModelCard
+from trimtab.models.card import ModelCard, PromptCard
 from trimtab.settings import Settings, parse_yaml
 from trimtab.stages.first_release import STAGE_HASHES, dump_for_hashing, hash_plugin
 from trimtab.stages.versions import VERSIONS
@@ -94,11 +95,14 @@ class Context:
 
     def model_card(self, iteration: int | None = None) -> ModelCard:
         """Describes a model that this stage exports. `iteration` is the RL iteration it is from."""
-        prompts = self.build.prompts
+        prompts = {name: part.prompts for name, part in self.build.parts.items()}
+        parts = {
+            name: PromptCard(prompt=own.settings, system=own.system, tools=own.tools)
+            for name, own in prompts.items()
+        }
         return ModelCard(
-            prompt=self.settings.prompt,
-            system=prompts.system,
-            tools=prompts.tools,
+            **dict(parts.pop("", PromptCard(prompt=self.settings.policy_prompt))),
+            parts=parts,
             stage=self.stage,
             key=self.key,
             settings=self.hashed_settings,
@@ -138,7 +142,7 @@ class Context:
 
     def version_tags(self) -> dict[str, str]:
         """Returns MLflow tags for the versions of the libraries, the environment and the code."""
-        env_version = self.build.make_env().version
+        env_version = self.build.env_version()
         return version_tags(self.workspace.root, self.fingerprint["code"], env_version)
 
     def tasks(self, split: Split) -> list[Task]:
@@ -153,12 +157,27 @@ class Context:
     @cached_property
     def hashed_settings(self) -> dict[str, Any]:
         """Returns `own_settings` without the newer settings that are at their default."""
-        sections = {name: dump_for_hashing(self.settings, name) for name in self.own_settings}
-        if (settings := self.settings).is_continual:
+        settings = self.settings
+        by_part = self.own_settings.keys() & PART_SECTIONS if settings.is_mixture else set()
+        sections = {
+            name: dump_for_hashing(settings, name)
+            for name in self.own_settings
+            if name not in by_part
+        }
+        if settings.is_mixture:
+            # Of each part, a stage depends only on the sections that it reads.
+            parts = {
+                name: {section: dump_for_hashing(part, section) for section in sorted(by_part)}
+                | ({"weight": settings.weights[name]} if self.stage == "rl" else {})
+                for name, part in settings.parts.items()
+            }
+            sections["env"] = {"name": settings.env.name, "parts": parts}
+        if settings.is_continual:
             # They reach DVC through the fingerprint, so any `dvc.yaml` follows them.
             continual = {"from": settings.model.warm_start, "replay": settings.continual.replay}
             if self.stage == "collect":
-                continual["min_episodes"] = settings.validate_demos.min_episodes
+                for name, part in settings.parts.items():
+                    continual[in_part(name, "min_episodes")] = part.validate_demos.min_episodes
             sections["continual"] = continual
         return _without_processes(sections)
 
@@ -174,10 +193,11 @@ class Context:
     def plugins(self) -> list[str]:
         """Returns the references to code in the stage's settings, such as `my_env.py:MyEnv`."""
         settings, sections, references = self.settings, sections_of(self.stage), []
-        if "env" in sections:
-            references += [env_reference(settings.env.name), *settings.env.code()]
-        if "rewards" in sections:
-            references += [each.function for each in settings.rewards.values() if each.function]
+        for part in settings.parts.values():
+            if "env" in sections:
+                references += [env_reference(part.env.name), *part.env.code()]
+            if "rewards" in sections:
+                references += [each.function for each in part.rewards.values() if each.function]
         if "rl" in sections:
             references += settings.rl.code()
         return references
@@ -186,14 +206,16 @@ class Context:
     def data_files(self) -> list[Path]:
         """Returns the user's data files and model folders that the stage reads."""
         settings, sections, paths = self.settings, sections_of(self.stage), []
-        if "env" in sections:
-            paths += settings.env.files()
-        if self.stage == "tasks":
-            paths += settings.env.task_files().values()
-        if self.stage == "collect" and settings.cloning.logs:
-            from trimtab.datasets.importers.image_files import image_files  # It imports PyArrow.
+        for part in settings.parts.values():
+            if "env" in sections:
+                paths += part.env.files()
+            if self.stage == "tasks":
+                paths += part.env.task_files().values()
+            if self.stage == "collect" and part.cloning.logs:
+                # It imports PyArrow.
+                from trimtab.datasets.importers.image_files import image_files
 
-            paths += [settings.cloning.logs, *image_files(settings.cloning.logs.expanduser())]
+                paths += [part.cloning.logs, *image_files(part.cloning.logs.expanduser())]
         if "model" in sections or settings.is_continual:
             models = (Path(name).expanduser() for name in settings.model.sources.values())
             paths += filter(Path.is_dir, models)

@@ -14,9 +14,10 @@ from trimtab.datasets.demonstrations import Demonstrations, LogCollector
 from trimtab.datasets.importers import Rejection
 from trimtab.datasets.replay import Mix, hash_demo, hash_task, mix_with_earlier
 from trimtab.datasets.storage import read_episodes
-from trimtab.datasets.tasks import load_tasks, split_tasks
+from trimtab.datasets.tasks import alternate_parts, load_tasks, split_tasks
 from trimtab.envs.contract import temporary_env
-from trimtab.episodes import Episode, Split, Task
+from trimtab.episodes import SPLITS, Episode, Split, Task
+from trimtab.errors import naming_part
 from trimtab.models.card import TrainedOn
 from trimtab.registry.sources import locate_model
 from trimtab.stages.context import Context
@@ -34,37 +35,43 @@ def warm_starts_data(context: Context) -> TrainedOn:
 
 def choose_tasks(context: Context) -> tuple[dict[Split, list[Task]], Mix[Task]]:
     """Returns the three task lists, and the mix that the training list consists of."""
-    settings, start = context.settings.tasks, context.settings.tasks.draw
-    with temporary_env(context.build.make_env) as env:
-        is_finite = bool(env.settings.task_files()) or isinstance(load_tasks(env), Sequence)
-        count = sys.maxsize if is_finite else (start + 1) * settings.train
-        everything = settings.model_copy(update={"train": count, "draw": 0})
-        lists = split_tasks(env, everything, context.callback)
-    mix = mix_with_earlier(
-        lists["train"],
-        hash_task,
-        warm_starts_data(context).tasks,
-        context.settings.continual.replay,
-        settings.train,
-        start * settings.train,
-    )
-    return lists | {"train": mix.items}, mix
+    lists: dict[Split, list[Task]] = {split: [] for split in SPLITS}
+    mixes, trained_on = [], warm_starts_data(context).tasks
+    for name, part in context.build.parts.items():
+        settings, start = part.settings.tasks, part.settings.tasks.draw
+        with naming_part(name), temporary_env(part.make_env) as env:
+            is_finite = bool(env.settings.task_files()) or isinstance(load_tasks(env), Sequence)
+            count = sys.maxsize if is_finite else (start + 1) * settings.train
+            everything = settings.model_copy(update={"train": count, "draw": 0})
+            alone = split_tasks(env, everything, context.callback)
+        own = {split: [task.in_part(name) for task in tasks] for split, tasks in alone.items()}
+        replay, skipped = context.settings.continual.replay, start * settings.train
+        mix = mix_with_earlier(own["train"], hash_task, trained_on, replay, settings.train, skipped)
+        mixes.append(mix)
+        for split in SPLITS:
+            lists[split] += mix.items if split == "train" else own[split]
+    return lists, Mix.join(mixes)
 
 
-def read_logs(context: Context) -> tuple[Demonstrations, list[Rejection]]:
-    """Reads `collect.logs`. In continual learning, a night without a usable log is no error."""
-    settings, source = context.settings, context.build.episode_source()
+def read_logs(context: Context, part: str) -> tuple[Demonstrations, list[Rejection]]:
+    """Reads a part's `collect.logs`. In continual learning, a night without one is no error."""
+    build = context.build.parts[part]
+    settings, source = build.settings, build.episode_source()
     assert settings.collect.logs
     tokenizer = context.build.initial_chat_tokenizer()
+    if part:
+        tokenizer = tokenizer.for_prompt(settings.prompt)
     collector = LogCollector(
         settings.collect, source.limits, source.prompts, tokenizer, context.callback
     )
-    return collector.collect(settings.collect.logs.expanduser(), may_be_empty=settings.is_continual)
+    path = settings.collect.logs.expanduser()
+    found, rejections = collector.collect(path, may_be_empty=settings.is_continual)
+    return found.in_part(part), rejections
 
 
-def choose_logs(context: Context, logs: Sequence[Episode]) -> tuple[Mix[Episode], str]:
-    """Returns the logs to clone, if there are enough new ones, and a phrase that describes them."""
-    settings, trained_on = context.settings, warm_starts_data(context).demos
+def choose_logs(context: Context, part: str, logs: Sequence[Episode]) -> tuple[Mix[Episode], str]:
+    """Returns a part's logs to clone, if enough are new, and a phrase that describes them."""
+    settings, trained_on = context.settings.parts[part], warm_starts_data(context).demos
     mix = mix_with_earlier(logs, hash_demo, trained_on, settings.continual.replay)
     if mix.new and len(mix.items) >= settings.validate_demos.min_episodes:
         return mix, mix.describe("logs")
@@ -82,11 +89,16 @@ def look_for_new_data(context: Context, last_version: str | None) -> tuple[bool,
     tasks = choose_tasks(context)[1]
     found = tasks.describe("tasks") if tasks.new else "no new tasks"
     logs: Mix[Episode] = Mix([], [])
-    if context.settings.cloning.logs:
-        read = read_logs(context)[0]
-        logs, described = choose_logs(context, read.kept)
+    for name, part in context.settings.parts.items():
+        if not part.cloning.logs:
+            continue
+        with naming_part(name):
+            read = read_logs(context, name)[0]
+        own, described = choose_logs(context, name, read.kept)
+        logs = Mix.join([logs, own])
         rejected = ", ".join(f"{count} {why}" for why, count in read.rejected.most_common())
-        found += f"; {described}" + (f" (rejected: {rejected})" if rejected else "")
+        found += f"; {name and f'{name}: '}{described}"
+        found += f" (rejected: {rejected})" if rejected else ""
     if not (tasks.new or logs.new):
         return False, f"There are {found}."
     if last_version and _was_tried(context, tasks, logs):
@@ -118,6 +130,7 @@ def _count_flat_tasks(context: Context, tasks: list[Task]) -> str | None:
     actor = build.actor(build.initial_policy(), settings.rollout.temperature)
     source, seed = build.episode_source(), derive_seed(settings.seed, "continual")
     groups = []
+    tasks = alternate_parts(tasks)
     for start in range(0, len(tasks), thresholds.groups)[:_MAX_CONTRAST_SAMPLES]:
         sample = tasks[start : start + thresholds.groups]
         groups += source.rollout(actor, sample, thresholds.group_size, seed)

@@ -45,7 +45,8 @@ def run(context: Context) -> None:
         each if settings.tracking.episode_text else each.without_text()
         for each in read_spread_samples(workspace.group_samples, records, _SHOWN_ITERATIONS)
     ]
-    title = f"{settings.model.name} on {PurePath(settings.env.name).name}"
+    envs = ", ".join(settings.weights) or PurePath(settings.env.name).name
+    title = f"{settings.model.name} on {envs}"
     write_text(workspace.reports / "index.html", render_report(title, measured, records, episodes))
     if context.in_pipeline:
         _log_to_mlflow(context, episodes)
@@ -66,7 +67,8 @@ def _log_to_mlflow(context: Context, episodes: list[StoredEpisode]) -> None:
             attach_evaluation(store, run_id, workspace.reports)
             if limit := context.settings.tracking.max_traces:
                 context.callback.on_message("The report is ready. Logging its episodes to MLflow.")
-                has_steps = not isinstance(context.settings.env, AgentSettings)
-                context.callback.on_message(log_traces(store, run_id, episodes, limit, has_steps))
+                parts = context.settings.parts.items()
+                agents = {name for name, part in parts if isinstance(part.env, AgentSettings)}
+                context.callback.on_message(log_traces(store, run_id, episodes, limit, agents))
     except TransientError:
         context.callback.on_message("MLflow is out of reach. It gets the results with the model.")

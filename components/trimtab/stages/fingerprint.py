@@ -1,10 +1,10 @@
 """Checks the settings before DVC deletes any output, and writes each stage's fingerprint."""
 
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from trimtab.datasets.tasks import load_tasks
-from trimtab.envs.contract import temporary_env
 from trimtab.errors import SettingsError
 from trimtab.inference.vllm.process import server_command
 from trimtab.registry.sources import locate_model
@@ -69,8 +69,7 @@ def _keep_record(context: Context, lock: dict[str, Any]) -> None:
 
 def check_data(context: Context) -> dict[str, dict[str, Any]]:
     """Loads the user's code and files to check them, and returns each stage's fingerprint."""
-    with temporary_env(context.build.make_env) as env:
-        next(iter(load_tasks(env)), None)
+    context.build.tasks_of_parts(lambda _, env, __: islice(load_tasks(env), 1))
     for reference in context.settings.rl.code():
         plugins.load(reference)
     fingerprints = {stage: replace(context, stage=stage).fingerprint for stage in stage_names()}

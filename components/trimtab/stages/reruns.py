@@ -133,7 +133,11 @@ def changed_data(context: Context) -> set[Path]:
     It is empty if that run is unfinished, or if its settings or code have changed too.
     """
     settings, lock = context.settings, locked_stages(context.workspace.root)
-    paths = [*settings.env.task_files().values(), *settings.env.files(), settings.collect.logs]
+    paths = [
+        path
+        for part in settings.parts.values()
+        for path in (*part.env.task_files().values(), *part.env.files(), part.collect.logs)
+    ]
     made: dict[str, str | None] = {}
     changed: set[Path] = set()
     for stage in stage_names():

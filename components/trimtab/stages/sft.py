@@ -8,6 +8,8 @@ from trimtab.datasets.demonstrations import training_rows
 from trimtab.datasets.replay import hash_demo
 from trimtab.datasets.storage import read_episodes
 from trimtab.datasets.verdicts import require_passed
+from trimtab.episodes import part_of
+from trimtab.errors import naming_part
 from trimtab.models.weights import export
 from trimtab.stages.context import Context
 from trimtab.stages.continual import warm_starts_data
@@ -22,7 +24,12 @@ def run(context: Context) -> None:
     with context.training_run("sft") as (tracker, checkpoints), ExitStack() as cleanup:
         build = context.build.resuming(checkpoints.folder)
         policy = build.initial_policy()
-        rows = training_rows(demos, policy.chat_tokenizer, context.callback)
+        parts = build.parts_for(policy)
+        rows = [] if parts else training_rows(demos, policy.chat_tokenizer, context.callback)
+        for name, part in parts.items():
+            own = [episode for episode in demos if part_of(episode.task_id) == name]
+            with naming_part(name):
+                rows += training_rows(own, part.chat_tokenizer, context.callback)
         if rows:
             callback = CallbackList(tracker, context.callback)
             callback.on_episodes("demonstrations", demos)

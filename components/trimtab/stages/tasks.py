@@ -1,6 +1,6 @@
 """Writes the training, validation and test task lists."""
 
-from trimtab.datasets.tasks import split_tasks, write_tasks
+from trimtab.datasets.tasks import write_tasks
 from trimtab.stages.context import Context
 
 
@@ -11,9 +11,9 @@ def run(context: Context) -> None:
         lists, mix = choose_tasks(context)
         context.callback.on_message(f"Training on {mix.describe('tasks')}.")
     else:
-        lists = split_tasks(context.build.make_env(), context.settings.tasks, context.callback)
+        lists = context.build.task_lists()
     for split, tasks in lists.items():
         write_tasks(context.workspace.tasks(split), tasks)
-    context.callback.on_message(
-        ", ".join(f"{len(lists[split])} {split}" for split in lists) + " tasks."
-    )
+    for name in context.settings.parts:
+        counts = (f"{sum(task.part == name for task in lists[each])} {each}" for each in lists)
+        context.callback.on_message(f"{name and f'{name}: '}{', '.join(counts)} tasks.")

@@ -9,17 +9,21 @@ from trimtab.utils.hashing import derive_seed
 
 def run(context: Context) -> None:
     settings, workspace = context.settings, context.workspace
-    thresholds = settings.validate_rollouts
-    if settings.is_continual:  # Cloned logs are worth keeping even if RL can add nothing to them.
-        thresholds = thresholds.model_copy(update={"min_contrast": 0.0})
+    # Cloned logs are worth keeping even if RL can add nothing to them.
+    lenient = {"min_contrast": 0.0} if settings.is_continual else {}
+    thresholds = {
+        name: part.validate_rollouts.model_copy(update=lenient)
+        for name, part in settings.parts.items()
+    }
     # Errors must not stop the rollouts, so that the validation's report shows them.
     limits = settings.rollout.model_copy(update={"max_error_share": 1.0})
-    # It takes the last tasks, since SFT trained on the first.
-    tasks = context.tasks("train")[-thresholds.groups :]
     actor = context.build.actor(context.build.policy(workspace.model("sft")), limits.temperature)
-    groups = context.build.episode_source(limits=limits).rollout(
-        actor, tasks, thresholds.group_size, derive_seed(settings.seed, "validate_rollouts")
-    )
+    source, train = context.build.episode_source(limits=limits), context.tasks("train")
+    seed, groups = derive_seed(settings.seed, "validate_rollouts"), []
+    for name, own in thresholds.items():
+        # It takes the last tasks, since SFT trained on the first.
+        tasks = [task for task in train if task.part == name][-own.groups :]
+        groups += source.rollout(actor, tasks, own.group_size, seed)
     folder = workspace.validation("rollouts")
     findings = check_rollouts(groups, thresholds, folder, settings.tracking.episode_text)
     if reasons := count_invalid_reasons(groups):

@@ -1,6 +1,7 @@
 """Turns a run's metrics into curves, for CSV files and for the charts of HTML pages."""
 
 import csv
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,9 @@ _PLOTTED = (
     "kl_reference",
 )
 
+_WARM_START = re.compile("(env/[^/]+/)?validation_")
+_AFTER_FIRST = re.compile("^(env/[^/]+/)?last_")
+
 Point = tuple[int, dict[str, float]]
 
 
@@ -32,10 +36,10 @@ def points(record: Mapping[str, Any]) -> list[Point]:
     values |= {f"guard/{event['kind']}": 1 for event in values.pop(EVENTS, ())}
     if step > 1:
         return [(step, values)]
-    warm_start = {name: values.pop(name) for name in record if name.startswith("validation_")}
+    warm_start = {name: values.pop(name) for name in record if _WARM_START.match(name)}
     return [
         (0, warm_start | {"env_steps": 0}),
-        (step, {name.removeprefix("last_"): v for name, v in values.items()}),
+        (step, {_AFTER_FIRST.sub(r"\1", name): v for name, v in values.items()}),
     ]
 
 

@@ -8,7 +8,7 @@ import base64
 import gzip
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from trimtab.tracking.stored_episodes import MODELS, StoredEpisode, by_interest
 from trimtab.tracking.thumbnails import Thumbnails
 from trimtab.tracking.transcripts import new_messages, text_with_calls
 from trimtab.training.reward_hacking import hacking_warnings
-from trimtab.training.state import events_of
+from trimtab.training.state import events_of, part_metric
 
 _CHARTS = {
     "validation_success": "Validation success",
@@ -70,7 +70,7 @@ def render_report(
     return render(
         "tracking/report.html",
         title=title,
-        verdict=verdict(evaluation),
+        verdict=verdict(evaluation) + _lost_parts(evaluation),
         evaluation=evaluation,
         tested=len(by_model["rl"]),
         failed=sum(not episode.success for episode in by_model["rl"]),
@@ -80,7 +80,9 @@ def render_report(
         stop_reasons=_count_stop_reasons(episodes),
         events=events,
         warnings=warnings,
-        charts=_charts(records, [(at, event.kind) for at, event in events]),
+        charts=_charts(
+            records, [(at, event.kind) for at, event in events], evaluation["rl"].get("by_env", ())
+        ),
         data={
             "episodes": list(map(_list_entry, episodes, _previews(episodes))),
             "causes": {key: row.title for key, row in causes.items()},
@@ -105,10 +107,24 @@ def verdict(evaluation: Mapping[str, Any]) -> str:
     return f"RL made no clear difference: success went {change}."
 
 
-def _charts(records: Sequence[Mapping[str, Any]], marks: list[tuple[float, str]]) -> list[Chart]:
+def _lost_parts(evaluation: Mapping[str, Any]) -> str:
+    gains = evaluation["rl_vs_sft"].get("by_env", {})
+    lost = [name for name, gain in gains.items() if gain["high"] < 0]
+    return f" Success fell on {', '.join(lost)}." if lost else ""
+
+
+def _charts(
+    records: Sequence[Mapping[str, Any]], marks: list[tuple[float, str]], parts: Iterable[str]
+) -> list[Chart]:
+    shown = [(label, name, name in _SHARES) for name, label in _CHARTS.items()]
+    shown += [
+        (f"{_CHARTS[name]}: {part}", part_metric(part, name), True)
+        for part in parts
+        for name in ("validation_success", "success")
+    ]
     charts = (
-        Chart(label, curve(records, name), is_share=name in _SHARES, marks=marks)
-        for name, label in _CHARTS.items()
+        Chart(label, curve(records, name), is_share=is_share, marks=marks)
+        for label, name, is_share in shown
     )
     return [chart for chart in charts if chart.line]
 

@@ -10,10 +10,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
+from operator import not_
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError, field_serializer
+from pydantic import BaseModel, Field, ValidationError, field_serializer
 
 from trimtab.episodes import Episode, Group, Message, Turn, mean
 from trimtab.errors import DataError, ImageError
@@ -77,6 +78,8 @@ class StoredEpisode(BaseModel):
 
     task_id: str
     task_type: str | None
+    part: str = Field(default="", exclude_if=not_)
+    """The part of a mixture that the task belongs to."""
     model: str | None
     """`base`, `sft` or `rl` for a test episode."""
     iteration: int | None
@@ -156,12 +159,12 @@ def to_stored(
         iteration: The iteration that trained on the groups.
     """
     for position, group in enumerate(groups):
-        task_type = group.task.data.get("type")
         for episode in map(_with_printable_error, (*group.episodes, *group.errors)):
             calls = [calls_of(episode, index) for index in range(len(episode.turns))]
             stored = StoredEpisode(
                 task_id=group.task.id,
-                task_type=None if task_type is None else str(task_type),
+                task_type=group.task.type,
+                part=group.task.part,
                 model=model,
                 iteration=iteration,
                 group=position,

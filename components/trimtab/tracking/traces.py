@@ -6,7 +6,7 @@ by one, through a global exporter that the user's own code may have configured.
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -37,7 +37,11 @@ _NS_PER_MS = 1_000_000
 
 
 def log_traces(
-    store: Store, run_id: str, episodes: Sequence[StoredEpisode], limit: int, has_steps: bool = True
+    store: Store,
+    run_id: str,
+    episodes: Sequence[StoredEpisode],
+    limit: int,
+    agents: Container[str] = (),
 ) -> str:
     """Logs episodes as traces of a run, and returns a message that says how many.
 
@@ -48,10 +52,11 @@ def log_traces(
         run_id: The run that trained the model.
         episodes: Test and training episodes.
         limit: The setting `tracking.max_traces`.
-        has_steps: Whether a reply without a tool call went to an environment's `step`.
+        agents: The parts that are agents, whose replies go to no environment's `step`. The
+            only part of a run that is no mixture is "".
     """
     try:
-        _write(store, run_id, by_interest(episodes)[:limit], has_steps)
+        _write(store, run_id, by_interest(episodes)[:limit], agents)
     except (MlflowException, NotImplementedError) as error:
         # An older server has no API for spans, and that must not cost the user an evaluation.
         return (
@@ -63,7 +68,9 @@ def log_traces(
     return f"Logged {len(episodes)} episodes as MLflow traces."
 
 
-def _write(store: Store, run_id: str, episodes: Sequence[StoredEpisode], has_steps: bool) -> None:
+def _write(
+    store: Store, run_id: str, episodes: Sequence[StoredEpisode], agents: Container[str]
+) -> None:
     client, now = TracingClient(store.client.tracking_uri), int(time.time() * 1000)
     experiment = store.client.get_run(run_id).info.experiment_id
     thumbnails = Thumbnails()
@@ -77,7 +84,7 @@ def _write(store: Store, run_id: str, episodes: Sequence[StoredEpisode], has_ste
         for trace_id, episode in batch.items():
             if trace_id not in logged:
                 client.start_trace(_trace_info(trace_id, episode, experiment, run_id, now))
-            spans += _spans(trace_id, episode, now, has_steps, thumbnails)
+            spans += _spans(trace_id, episode, now, episode.part not in agents, thumbnails)
         client.log_spans(experiment, spans)
 
 

@@ -1,7 +1,7 @@
 """Samples and filters each iteration's batch, synchronously or ahead of training."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from trimtab.episodes import Group, Task
 from trimtab.errors import TrimtabError
 from trimtab.rollout.source import Actor, ActorRequest, ActorWrapper, EpisodeSource, Response
 from trimtab.training.settings import RLSettings
-from trimtab.training.shuffling import index_at
+from trimtab.training.shuffling import task_stream
 from trimtab.training.state import RLState
 from trimtab.utils.hashing import derive_seed
 
@@ -46,8 +46,10 @@ class RolloutCollector:
         source: EpisodeSource,
         tasks: Sequence[Task],
         actor: Actor,
+        weights: Mapping[str, float] | None = None,
     ) -> None:
-        self._settings, self._seed, self._source, self._tasks = settings, seed, source, tasks
+        self._settings, self._seed, self._source = settings, seed, source
+        self._task_at = task_stream(tasks, weights or {}, seed)
         self._actor, self._size = CancellableActor(actor), settings.groups * settings.online_k
         workers = settings.max_staleness + 1
         self._worker_sources = [source.clone() for _ in range(workers)] if workers > 1 else []
@@ -87,11 +89,11 @@ class RolloutCollector:
         return [group for at in stale for group in self._pending.pop(at).batch.result().sampled]
 
     def _collect(self, source: EpisodeSource, iteration: int, cursor: int) -> RolloutBatch:
-        settings, tasks, size = self._settings, self._tasks, self._size
+        settings, size = self._settings, self._size
 
         def roll_out(round_: int) -> list[Group]:
             positions = range(cursor + round_ * size, cursor + (round_ + 1) * size)
-            chosen = [tasks[index_at(position, len(tasks), self._seed)] for position in positions]
+            chosen = list(map(self._task_at, positions))
             seed = derive_seed(self._seed, "rollout", iteration, round_)
             return source.rollout(self._actor, chosen, settings.group_size, seed)
 

@@ -1,20 +1,21 @@
 """The RL training loop, which all methods share. They differ only in their settings."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 from trimtab.algorithms.filters import RolloutBatch, skip_certain_turns
+from trimtab.algorithms.reward_scales import multiply_rewards, reward_factors, reward_scales
 from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.chat.tokenization import ChatTokenizer
-from trimtab.episodes import Task, episodes_of, turns_of
+from trimtab.episodes import Group, Task, by_part, episodes_of, turns_of
 from trimtab.errors import TransientError
 from trimtab.evaluation.contamination import observation_hashes
 from trimtab.evaluation.results import evaluate
 from trimtab.inference.base import Sampler
-from trimtab.rollout.actors import DivergenceSafeActor, ModelActor
+from trimtab.rollout.actors import DivergenceSafeActor, ModelActor, Part
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.rollout.source import EpisodeSource
 from trimtab.training.checkpoints import Checkpoints
@@ -34,7 +35,14 @@ from trimtab.training.metrics import (
 )
 from trimtab.training.reward_hacking import latest_warnings
 from trimtab.training.settings import RLSettings
-from trimtab.training.state import Record, RLState, ValidationResult, events_of
+from trimtab.training.state import (
+    Record,
+    RLState,
+    ValidationResult,
+    events_of,
+    latest_by_part,
+    part_metrics,
+)
 from trimtab.utils.hashing import derive_seed
 
 
@@ -57,6 +65,7 @@ class RLTrainer:
         export: Callable[[Path], None],
         state: RLState,
         callback: Callback = NO_CALLBACK,
+        parts: Mapping[str, Part] | None = None,
     ) -> None:
         """Assembles the trainer. `Builder.rl_trainer` builds these parts from a run's settings.
 
@@ -74,7 +83,9 @@ class RLTrainer:
             export: Writes the current policy to a Hugging Face folder.
             state: A new or restored state, which is updated in place.
             callback: Receives the metrics, progress, messages and validation episodes.
+            parts: The tokenizer, limits and weight of each part, if the source is a mixture.
         """
+        self.parts = parts or {}
         self.settings, self.limits, self.seed, self.state = settings, limits, seed, state
         self.source, self.validation_tasks = source, validation_tasks
         self.chat_tokenizer, self.sampler, self.learner = chat_tokenizer, sampler, learner
@@ -83,7 +94,8 @@ class RLTrainer:
             settings, state, learner, checkpoints.folder, self._validate, export, checkpoints.ranks
         )
         actor = self._actor(limits.temperature)
-        self.collector = RolloutCollector(settings, seed, source, train_tasks, actor)
+        weights = {name: part.weight for name, part in self.parts.items()}
+        self.collector = RolloutCollector(settings, seed, source, train_tasks, actor, weights)
 
     def train(self) -> Path:
         """Trains until the budget is spent or the guard ends the run.
@@ -163,6 +175,9 @@ class RLTrainer:
 
     def _measure_rollouts(self, batch: RolloutBatch, record: Record) -> None:
         record |= rollout_metrics(batch.sampled, self.settings.filter.tolerance)
+        for name, groups in by_part(batch.sampled).items():
+            own = rollout_metrics(groups, self.settings.filter.tolerance)
+            record |= part_metrics(name, own | {"groups_sampled": len(groups)})
         record |= self.sampler.metrics
         record |= policy_lags(batch, self.state.iteration, self.settings.max_staleness)
         with timed(record, "diagnostics"):
@@ -175,7 +190,7 @@ class RLTrainer:
             batch, skipped = skip_certain_turns(batch, settings.max_reply_prob)
             record["tokens_dropped_certain"] = skipped
         is_on_policy = self.sampler.is_exact and not settings.max_staleness
-        on_groups = partial(self.callback.on_groups, dict(record))
+        batch, on_groups = self._scale_rewards(batch, record)
         record |= self.learner.update(
             batch,
             settings,
@@ -186,6 +201,23 @@ class RLTrainer:
             is_on_policy,
             on_groups,
         )
+
+    def _scale_rewards(
+        self, batch: RolloutBatch, record: Record
+    ) -> tuple[RolloutBatch, Callable[[list[Group]], None]]:
+        """Puts a mixture's rewards on one scale. The function reports groups with their own."""
+        previous = latest_by_part(self.state.records, self.parts, "reward_scale")
+        scales = reward_scales(batch.sampled, self.settings.advantage, previous)
+        for name, scale in scales.items():
+            record |= part_metrics(name, {"reward_scale": scale})
+        factors, metrics = reward_factors(batch.sampled, scales), dict(record)
+        kept, dropped = (multiply_rewards(each, factors) for each in (batch.kept, batch.dropped))
+
+        def on_groups(groups: list[Group]) -> None:
+            inverse = {name: 1 / factor for name, factor in factors.items()}
+            self.callback.on_groups(metrics, multiply_rewards(groups, inverse))
+
+        return replace(batch, kept=kept, dropped=dropped), on_groups
 
     def _finish_iteration(
         self, collected: CollectedBatch, settings: RLSettings, record: Record
@@ -224,7 +256,14 @@ class RLTrainer:
     def _reasoning_metrics(self, batch: RolloutBatch) -> Record:
         state = self.state
         settings, turns = self.settings.diagnostics, turns_of(episodes_of(batch.sampled))
-        spans = extract_reasoning(turns, self.chat_tokenizer)
+        tokenizers = {name: part.chat_tokenizer for name, part in self.parts.items()}
+        spans = [
+            span
+            for group in batch.sampled
+            for span in extract_reasoning(
+                turns_of(group.episodes), tokenizers.get(group.task.part, self.chat_tokenizer)
+            )
+        ]
         record = {"reasoning_tokens": sum(len(each.ids) for each in spans) / max(len(turns), 1)}
         if settings.reasoning_every and state.iteration % settings.reasoning_every == 0:
             sizes = settings.reasoning_prompts, settings.reasoning_samples
@@ -248,5 +287,7 @@ class RLTrainer:
 
     def _actor(self, temperature: float) -> DivergenceSafeActor:
         return DivergenceSafeActor(
-            ModelActor(self.chat_tokenizer, self.sampler, self.limits, temperature)
+            ModelActor(
+                self.chat_tokenizer, self.sampler, self.limits, temperature, parts=self.parts
+            )
         )

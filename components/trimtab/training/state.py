@@ -32,9 +32,25 @@ class Event:
     text: str
 
 
+def part_metric(part: str, name: str) -> str:
+    """Returns the name that a metric of one part of a mixture has in a record."""
+    return f"env/{part}/{name}"
+
+
 def part_metrics(part: str, metrics: Mapping[str, float]) -> Record:
     """Returns the metrics of one part of a mixture under their names in a record."""
-    return {f"env/{part}/{name}": value for name, value in metrics.items()}
+    return {part_metric(part, name): value for name, value in metrics.items()}
+
+
+def latest_by_part(
+    records: Sequence[Record], parts: Iterable[str], metric: str
+) -> dict[str, float]:
+    """Returns each part's latest value of a metric, or 0 if no record has one."""
+    keys = {part: part_metric(part, metric) for part in parts}
+    return {
+        part: next((record[key] for record in reversed(records) if key in record), 0.0)
+        for part, key in keys.items()
+    }
 
 
 def events_of(records: Iterable[Mapping[str, Any]]) -> list[tuple[int, Event]]:

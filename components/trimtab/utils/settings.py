@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, get_args
 from urllib.parse import urlsplit
@@ -51,6 +51,25 @@ def suggest(word: str, known: list[str]) -> str:
     """Returns a sentence that suggests the name closest to `word`, or lists all `known` names."""
     nearest = get_close_matches(word, known, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def choose_part(parts: Collection[str], given: str | None, option: str) -> str:
+    """Returns the part of a mixture that a user named, which may be left out if there is only one.
+
+    Args:
+        parts: The names of the parts. Without a mixture there is one, named "".
+        given: What the user named.
+        option: How a user names a part, such as `--part`.
+    """
+    if not given and len(parts) == 1:
+        return next(iter(parts))
+    if not given:
+        raise SettingsError(f"This is a mixture. Name a part with {option}: {', '.join(parts)}.")
+    if "" in parts:
+        raise SettingsError(f"{option} is for a mixture, and this has one environment.")
+    if given not in parts:
+        raise SettingsError(f"The mixture has no part '{given}'. {suggest(given, [*parts])}")
+    return given
 
 
 _NAMES_IN_VERL_AND_TRL = {

@@ -11,26 +11,48 @@ from trimtab.callbacks import MessageList
 from trimtab.envs.agent import AgentSettings
 from trimtab.envs.checker import Check, Checker
 from trimtab.episodes import episodes_of
-from trimtab.errors import DataError, SettingsError
+from trimtab.errors import DataError, SettingsError, naming_part
 from trimtab.rollout.scheduler import Rollouts
 from trimtab.settings import Settings, check_settings, load_settings, parse_yaml
 from trimtab.stages.context import Context
 from trimtab.transcripts import trained_text
 from trimtab.utils.files import read_text
+from trimtab.utils.settings import choose_part
 from trimtab.workspace import Workspace
 
 _SPARE_EPISODES = 8
 
 
-def main(name: str | None, tasks: int, show: int | None, model: str | None) -> None:
+def main(
+    name: str | None, tasks: int, show: int | None, model: str | None, part: str | None = None
+) -> None:
     for flag, count in (("--tasks", tasks), ("--show", show)):
         if count is not None and count < 1:
             raise SettingsError(f"{flag} should be at least 1.")
     workspace = Workspace(Path.cwd()) if name else Workspace.current()
     settings = _settings_for(name, workspace)
-    is_agent = isinstance(settings.env, AgentSettings)
-    if model and not is_agent:
+    parts = settings.parts
+    names = [choose_part(parts, part, "--part")] if part else [*parts]
+    if model and not any(isinstance(parts[each].env, AgentSettings) for each in names):
         raise SettingsError("--model is for an agent. An environment is checked without a model.")
+    mixture = Context("tasks", workspace, settings).build if settings.is_mixture else None
+    for each in names:
+        if each:
+            print(f"Part {each} ({parts[each].env.name})")
+        with naming_part(each):
+            _check(workspace, parts[each], mixture, tasks, show, model)
+
+
+def _check(
+    workspace: Workspace,
+    settings: Settings,
+    mixture: Builder | None,
+    tasks: int,
+    show: int | None,
+    model: str | None,
+) -> None:
+    """Checks one environment or agent, which may be a part of `mixture`."""
+    is_agent = isinstance(settings.env, AgentSettings)
     # The checks report errors themselves. Judges are left out because they cost money.
     limits = settings.rollout.model_copy(update={"max_error_share": 1.0})
     free = {name: reward for name, reward in settings.rewards.items() if not reward.judge}
@@ -45,7 +67,7 @@ def main(name: str | None, tasks: int, show: int | None, model: str | None) -> N
         else:
             _report(checker.run(), f"{settings.env.name} breaks the contract")
         if show and (settings.cloning.logs or not is_agent):
-            _show_trained_text(build, show)
+            _show_trained_text(build, mixture, show)
 
 
 def _report(checks: Iterable[Check], problem: str) -> None:
@@ -80,11 +102,11 @@ def _check_agent(build: Builder, model: str | None, tasks: int, show: int, has_j
     _report(checks, "The agent is not ready to train")
 
 
-def _show_trained_text(build: Builder, count: int) -> None:
+def _show_trained_text(build: Builder, mixture: Builder | None, count: int) -> None:
     from trimtab.dry_run import DryRun  # It imports PyTorch, which the checks do not need.
 
     # A few more, since `collect` may reject some of an expert's episodes.
-    dry_run = DryRun(build, count + _SPARE_EPISODES)
+    dry_run = DryRun(build, count + _SPARE_EPISODES, mixture)
     if demonstrations := dry_run.demonstrations(notes := MessageList()):
         episodes, lines = demonstrations.kept, demonstrations.lines
         source = build.settings.collect.source

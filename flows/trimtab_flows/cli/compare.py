@@ -67,6 +67,8 @@ def _show_comparison(comparison: Comparison, metric: str) -> None:
         print(f"{'B' if gain.low > 0 else 'A'} is better.")
     else:
         print(f"These {len(gains)} tasks do not show which is better.")
+    for name, each in comparison.by_env.items():
+        print(f"  part {name}: {comparison.describe(each)}")
     for name, each in comparison.by_type.items():
         print(f"  type {name}: {comparison.describe(each)}")
     print(f"\nThey are level on {sum(each == 0 for each in gains.values())} tasks.")
@@ -84,7 +86,9 @@ def _as_record(comparison: Comparison) -> dict[str, Any]:
     def named(gain: Interval) -> dict[str, float]:
         return {"difference": gain.estimate, "low": gain.low, "high": gain.high}
 
+    by_env = {name: named(gain) for name, gain in comparison.by_env.items()}
     return named(comparison.gain()) | {
+        **({"by_env": by_env} if by_env else {}),
         "by_type": {name: named(gain) for name, gain in comparison.by_type.items()},
         "by_task": [{"task_id": task, "a": a, "b": b} for task, (a, b) in comparison.pairs.items()],
     }

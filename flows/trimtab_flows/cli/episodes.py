@@ -31,6 +31,7 @@ def main(
     show: bool,
     as_json: bool,
     images: Path | None = None,
+    part: str | None = None,
 ) -> None:
     workspace = Workspace(Path.cwd())  # The folder of `trimtab.train` has no params.yaml.
     if iteration is None:
@@ -41,6 +42,7 @@ def main(
         hint = " For a training task, add --iteration." if iteration is None else ""
         raise SettingsError(f"The stored episodes have no task '{task}'.{hint}")
     _require_known("task type", task_type, [each.task_type for each in stored if each.task_type])
+    _require_known("part", part, [each.part for each in stored if each.part])
     found = [str(each) for episode in stored for each in episode.causes]
     _require_known("cause", cause, [*get_args(CauseKind), *found])
     chosen = [
@@ -48,6 +50,7 @@ def main(
         for episode in stored
         if not (failed and episode.success)
         and task in (None, episode.task_id)
+        and part in (None, episode.part)
         and task_type in (None, episode.task_type)
         and (not cause or any(cause in (each.kind, str(each)) for each in episode.causes))
         and (not search or search.casefold() in "\n".join(_in_full(episode)).casefold())

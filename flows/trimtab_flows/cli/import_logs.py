@@ -16,6 +16,7 @@ from trimtab.episodes import Episode
 from trimtab.errors import DataError, SettingsError
 from trimtab.transcripts import trained_text
 from trimtab.utils.files import append_jsonl, atomic_write
+from trimtab.utils.settings import choose_part
 from trimtab.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -24,15 +25,14 @@ if TYPE_CHECKING:
 _SHOWN = 10
 
 
-def main(source: Path, out: Path, replies: str, show: int = 0) -> None:
-    if show < 0:
-        raise SettingsError("--show should be at least 1.")
+def main(source: Path, out: Path, replies: str, show: int = 0, part: str | None = None) -> None:
+    _check_flags(show, part)
     is_taken = out.exists() and out.stat().st_size
     if is_taken and (not is_episode_file(out) or (source.exists() and out.samefile(source))):
         raise DataError(f"{out} exists, and is no earlier import's output. Choose another --out.")
     report = out.with_name(f"{out.stem}.rejected.jsonl")
     kept, rejected = Counter[str](), Counter[str]()
-    collector = _collector() if show else None
+    collector = _collector(part) if show else None
 
     def episodes(rejections: Path) -> Iterator[Episode]:
         for item in import_logs(source, TagFormat() if replies == "react" else None, _Printer()):
@@ -61,12 +61,19 @@ def main(source: Path, out: Path, replies: str, show: int = 0) -> None:
         report.unlink()
 
 
+def _check_flags(show: int, part: str | None) -> None:
+    if show < 0:
+        raise SettingsError("--show should be at least 1.")
+    if part and not show:
+        raise SettingsError("--part is for --show. The imported file is the same for every part.")
+
+
 class _Printer(Callback):
     def on_message(self, text: str) -> None:
         print(text)
 
 
-def _collector() -> "LogCollector":
+def _collector(part: str | None) -> "LogCollector":
     """Returns what the `collect` stage would use. Only `--show` needs it, and it loads PyTorch."""
     from trimtab.build import Builder
     from trimtab.datasets.demonstrations import LogCollector
@@ -76,11 +83,11 @@ def _collector() -> "LogCollector":
         workspace = Workspace.current()
     except SettingsError as error:
         raise SettingsError(f"--show needs a workspace's model and settings. {error}") from error
-    settings = load_settings(workspace.params)
-    build = Builder(settings, workspace.state)
-    return LogCollector(
-        settings.cloning, settings.rollout, build.prompts, build.base_chat_tokenizer()
-    )
+    whole = Builder(load_settings(workspace.params), workspace.state)
+    build = whole.parts[choose_part(whole.parts, part, "--part")]
+    settings = build.settings
+    tokenizer = whole.base_chat_tokenizer().for_prompt(settings.prompt)
+    return LogCollector(settings.cloning, settings.rollout, build.prompts, tokenizer)
 
 
 def _show(collector: "LogCollector", line: int, episode: Episode) -> None:

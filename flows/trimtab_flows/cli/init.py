@@ -75,13 +75,22 @@ def make_repositories(folder: Path) -> None:
 
 def _check(params: Any, folder: Path, where: str) -> Settings | None:
     """Returns the checked settings, or None if the environment's file is not there yet."""
-    env = params.get("env")
-    if isinstance(env, dict) and isinstance(env.get("name"), str):
+    for env in _env_sections(params):
         if (name := _resolve_env_name(env["name"], folder)) is None:
             print(f"Put {env['name']} into {folder} before you run. The settings are checked then.")
             return None
         env["name"] = name
     return check_settings(params, where)
+
+
+def _env_sections(params: Any) -> list[dict[str, Any]]:
+    """Returns the `env` section, or those of a mixture's parts, as far as they have a name."""
+    match params:
+        case {"env": {"name": "mix", "parts": dict(parts)}}:
+            return [env for part in parts.values() for env in _env_sections(part)]
+        case {"env": {"name": str()} as env}:
+            return [env]
+    return []
 
 
 def _resolve_env_name(name: str, folder: Path) -> str | None:
@@ -125,7 +134,9 @@ def _apply(document: Any, change: str) -> None:
         if not isinstance(document, dict):
             raise SettingsError(f"--set {change}: '{section}' is a value, with no keys under it.")
     parsed = parse_yaml(value, f"--set {key}", kind="rt")
-    if key in ("env.name", "model.name") and parsed != document.get(name):
+    if re.fullmatch(r"(model|env|env\.parts\.[^.]+\.env)\.name", key) and parsed != document.get(
+        name
+    ):
         document.clear()  # The recipe's other keys were for its own environment or model.
     if key == "env.command":
         document.pop("run", None)  # It takes the place of the recipe's function.

@@ -21,13 +21,18 @@ from trimtab.workspace import Workspace
 
 
 def show_results(results: Mapping[str, Mapping[str, Any]]) -> None:
-    """Prints a table with one row for each model's evaluation summary."""
+    """Prints a table with one row for each model's evaluation summary, and for each part's."""
     k = min((max(map(int, result["pass_at_k"])) for result in results.values()), default=1)
     passes = [f"pass@{k}"] if k > 1 else []
     headings = ("success", "95% interval", *passes, "score", "valid format", "tasks")
     columns = (Column(heading, justify="right") for heading in headings)
     table = Table("model", *columns, box=box.SIMPLE_HEAD)
-    for name, result in results.items():
+    rows = (
+        row
+        for model, result in results.items()
+        for row in ((model, result), *((f"  {k}", v) for k, v in result.get("by_env", {}).items()))
+    )
+    for name, result in rows:
         table.add_row(
             Text(name),
             f"{result['success']:.1%}",
@@ -44,8 +49,10 @@ def show_run(workspace: Workspace, settings: Settings, version: str, status: str
     """Prints a finished run's evaluation, the guard's events, and where to look next."""
     evaluation = read_json(workspace.reports / "evaluation.json")
     show_results({name: evaluation[name] for name in ("base", "sft", "rl")})
-    gain, low, high = (100 * evaluation["rl_vs_sft"][key] for key in ("difference", "low", "high"))
-    print(f"RL over SFT: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f}).")
+    gains = {f"  {name}": each for name, each in evaluation["rl_vs_sft"].get("by_env", {}).items()}
+    for name, each in ({"RL over SFT": evaluation["rl_vs_sft"]} | gains).items():
+        gain, low, high = (100 * each[key] for key in ("difference", "low", "high"))
+        print(f"{name}: {gain:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f}).")
     records = read_jsonl(workspace.reports / "rl.jsonl")
     for iteration, event in events_of(records):
         print(f"Iteration {iteration}: {event.text}")
@@ -54,7 +61,8 @@ def show_run(workspace: Workspace, settings: Settings, version: str, status: str
     print(f"\nRegistered  models:/{settings.registry.name}/{version}, {status}")
     print(f"Report      {workspace.reports / 'index.html'}")
     print(f"Failures    {_program('trimtab')} episodes --failed")
-    print(f"Watch it    {_program('trimtab')} play --model models/rl")
+    part = f" --part {next(iter(settings.parts))}" if settings.is_mixture else ""
+    print(f"Watch it    {_program('trimtab')} play --model models/rl{part}")
     print(f"All curves  {_program('trimtab')} ui")
 
 

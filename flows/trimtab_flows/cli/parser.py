@@ -80,11 +80,13 @@ def build_parser() -> argparse.ArgumentParser:
     play.add_argument("--model", help=_MODEL)
     play.add_argument("--split", choices=SPLITS, help="take the task from this list")
     play.add_argument("--task", type=int, default=0, metavar="N", help="the task's index, from 0")
+    _add_part(play, "the part to play")
 
     check = command("check-env", "test an environment, or measure an agent's first episodes")
     check.add_argument("name", nargs="?", metavar="NAME", help="by default, this workspace's")
     check.add_argument("--tasks", type=int, default=8, metavar="N", help="how many tasks to run")
     check.add_argument("--model", help="the model for an agent; by default, the initial one")
+    _add_part(check, "check only this part")
     check.add_argument(
         "--show",
         type=int,
@@ -108,6 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
         help='react turns "Thought: ... Action: ..." into tags',
     )
     _add_show(import_logs)
+    _add_part(import_logs, "the part whose prompt format --show uses")
 
     actions = command("data", "get a benchmark's data").add_subparsers(required=True)
     fetch = actions.add_parser("fetch", help="download it from its makers, and track it with DVC")
@@ -152,6 +155,7 @@ def _add_operations(command: Callable[[str, str], argparse.ArgumentParser]) -> N
         "--engine", choices=("vllm", "local"), help="by default, vLLM if it is installed"
     )
     serve.add_argument("--vllm", metavar="COMMAND", help="by default, sampler.command")
+    _add_part(serve, "the part whose reply format to serve")
 
     ui = command("ui", "open MLflow and Prefect on this workspace")
     for name, port in (("mlflow", 5000), ("prefect", 4200)):
@@ -179,12 +183,17 @@ def _add_episodes(episodes: argparse.ArgumentParser) -> None:
     episodes.add_argument("--failed", action="store_true", help="only those that did not succeed")
     episodes.add_argument("--task", metavar="ID", help="show this task's episodes in full")
     episodes.add_argument("--type", dest="task_type", metavar="NAME", help="only this task type")
+    _add_part(episodes, "only this part")
     episodes.add_argument("--cause", metavar="NAME", help="such as tool_error or reply_limit")
     episodes.add_argument("--search", metavar="TEXT", help="only those that contain this text")
     episodes.add_argument("--images", type=Path, metavar="FOLDER", help="save their pictures here")
     output = episodes.add_mutually_exclusive_group()
     output.add_argument("--show", action="store_true", help="print each episode in full")
     output.add_argument("--json", action="store_true", dest="as_json", help="one object a line")
+
+
+def _add_part(parser: argparse.ArgumentParser, summary: str) -> None:
+    parser.add_argument("--part", metavar="NAME", help=f"in a mixture, {summary}")
 
 
 def _add_show(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from trimtab.settings import load_settings
 from trimtab.stages.context import Context
 from trimtab.transcripts import outcome, transcript
 from trimtab.utils.files import atomic_write
+from trimtab.utils.settings import choose_part
 from trimtab.workspace import Workspace
 
 _TERMINAL_PIXELS = 48
@@ -79,12 +80,14 @@ def _show_image(image: Image, path: Path) -> None:
         print(*(_HALF_BLOCK.format(*pair) for pair in columns), "\x1b[0m", sep="")
 
 
-def main(model: str | None, split: Split | None, task: int) -> None:
+def main(model: str | None, split: Split | None, task: int, part: str | None = None) -> None:
     workspace = Workspace.current()
-    context = Context("evaluate", workspace, load_settings(workspace.params))
+    whole = Context("evaluate", workspace, load_settings(workspace.params))
+    part = choose_part(whole.settings.parts, part, "--part")
+    context = replace(whole, settings=whole.settings.parts[part])
     chosen = _choose_task(context, split, task)
     if model:
-        _watch(context, model, chosen)
+        _watch(whole, model, chosen.in_part(part))
         return
     settings = context.settings
     rollouts = context.build.episode_source()
@@ -102,11 +105,10 @@ def main(model: str | None, split: Split | None, task: int) -> None:
 
 
 def _watch(context: Context, model: str, task: Task) -> None:
-    from trimtab.rollout.actors import local_actor
-
-    policy = context.build.policy(model)
-    rollouts = context.build.episode_source(policy.prompt)
-    actor = local_actor(policy, rollouts.limits, context.settings.evaluate.temperature)
+    build = replace(context.build, settings=context.settings.with_local_sampler())
+    policy = build.policy(model)
+    rollouts = build.episode_source(policy)
+    actor = build.actor(policy, context.settings.evaluate.temperature)
     print(transcript(rollouts.rollout_one(actor, task, context.settings.seed)))
 
 

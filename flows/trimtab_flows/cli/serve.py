@@ -9,7 +9,7 @@ from trimtab.inference.vllm.process import server_command
 from trimtab.registry.pruning import prune_downloads
 from trimtab.registry.serving import Service
 from trimtab.registry.sources import locate_trained
-from trimtab.settings import check_section, check_settings, load_settings
+from trimtab.settings import Settings, check_section, check_settings, load_settings
 from trimtab.tracking.settings import (
     REGISTRY_SCHEME,
     is_movable_version,
@@ -29,6 +29,7 @@ def main(
     engine: str | None,
     vllm: str | None,
     rest: list[str],
+    part: str | None = None,
 ) -> None:
     here = Workspace(Path.cwd())
     has_settings = model is None or here.params.exists()
@@ -53,17 +54,29 @@ def main(
         flags=rest,
         compute=settings.compute_for_engines,
         temperature=settings.evaluate.temperature,
-        forward=settings.env.forward if isinstance(settings.env, AgentSettings) else {},
+        forward=_forwarded_models(settings, part),
         endpoints=settings.endpoints,
         name=name,
         host=host,
         port=port,
         log=_say,
+        part=part,
     )
     try:
         service.run(locate, follow)
     except KeyboardInterrupt:
         _say("Stopped.")
+
+
+def _forwarded_models(settings: Settings, part: str | None) -> dict[str, str]:
+    """Returns the `env.forward` of the workspace's agent, or of the agents in its mixture."""
+    forward: dict[str, str] = {}
+    for name, own in settings.parts.items():
+        if isinstance(own.env, AgentSettings) and (not name or part in (None, name)):
+            for model, endpoint in own.env.forward.items():
+                if forward.setdefault(model, endpoint) != endpoint:
+                    raise SettingsError(f"The parts forward '{model}' differently. Pass --part.")
+    return forward
 
 
 def _uses_vllm(engine: str | None, sampler: SamplerSettings, has_vllm_flags: bool) -> bool:
