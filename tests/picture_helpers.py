@@ -42,6 +42,7 @@ class Camera(Environment):
     """Shows the task's colour, and another from its tool. Every text is the same."""
 
     instructions = "Look."
+    shows_images = True
 
     def tasks(self):
         return [Task(name, {"colour": name}) for name in ("red", "broken", "blue")]

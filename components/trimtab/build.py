@@ -267,12 +267,14 @@ class Builder:
         if self._needs_vision:
             self._check_vision(*self.locate_initial_model())
 
-    @property
+    @cached_property
     def _needs_vision(self) -> bool:
-        """Whether the settings say that the model will be shown pictures."""
-        parts = self.settings.parts.values()
-        shows_images = any(getattr(part.env, "view", None) == "image" for part in parts)
-        return shows_images or self.settings.model.vision != VisionSettings()
+        """Whether an environment or the settings say that the model will be shown pictures."""
+        for name, part in self.parts.items():
+            with naming_part(name), temporary_env(part.make_env) as env:
+                if env.shows_images:
+                    return True
+        return self.settings.model.vision != VisionSettings()
 
     def _check_vision(self, source: Path | str | None, revision: str | None = None) -> None:
         if not self._needs_vision:

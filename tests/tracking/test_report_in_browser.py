@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from helpers import ROOT, make_episode
+from helpers import ROOT, always, lake_task, make_episode, rollouts_for, tagged
 from reports import page_of
 from trimtab.chat.tool_calls import write_calls
 from trimtab.episodes import Group, StopReason, Task, ToolCall
@@ -170,3 +170,14 @@ def test_a_page_says_why_it_lacks_a_transcript(visit, monkeypatch):
         page.click("#list .row")
         expect(page.locator("#viewer")).to_contain_text(reason)
         assert "secret" not in page.content()
+
+
+def test_a_transcript_shows_its_pictures(visit):
+    task = lake_task("P__G O_O_ ____")
+    rollouts = rollouts_for({"name": "frozenlake", "view": "image"})
+    lost, won = (rollouts.rollout_one(always(tagged(move)), task, 0) for move in ("down", "right"))
+    page = visit(page_of([Group(task, (lost,))], [Group(task, (won,))]))
+    page.locator("#fixed .row").first.click()
+    shown = page.locator("#transcripts img")
+    expect(shown).to_have_count(2 + 4)  # Each turn's picture, and each episode's last.
+    page.wait_for_function("() => [...document.images].every((each) => each.naturalWidth === 64)")

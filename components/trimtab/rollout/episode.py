@@ -193,7 +193,7 @@ def _replayed_turn(state: EpisodeState, request: ActorRequest, prefix: Sequence[
     """Returns the last turn of `prefix`, after checking that the replay has reached it."""
     recorded = prefix[-1]
     # Imported logs and earlier releases made their keys of the text, whatever the state was.
-    old_keys = [recorded.observation]
+    old_keys = [recorded.observation_key]
     old_keys += [digest([each.state_key, each.actions, old_keys[0]]) for each in prefix[-2:-1]]
     has_same_prompt = (request.messages, request.tools) == (recorded.messages, recorded.tools)
     if not (has_same_prompt and recorded.state_key in (state.state_key, *old_keys)):
