@@ -28,10 +28,10 @@ def rollouts_with(tmp_path, monkeypatch):
         params = {"model": {"name": "scratch"}, "env": {"name": "frozenlake"}, "rewards": rewards}
         if server:
             params["endpoints"] = {"judge": {"url": server.url, "retries": 0, **endpoint}}
+        params["prompt"] = PROMPT.model_dump()
         context = Context("rl", Workspace(tmp_path), check_settings(params, "params.yaml"))
-        return context.build.episode_source(
-            PROMPT, LIMITS.model_copy(update={"max_error_share": 0.5})
-        )
+        limits = LIMITS.model_copy(update={"max_error_share": 0.5})
+        return context.build.episode_source(limits=limits)
 
     return make
 
