@@ -11,7 +11,7 @@ from trimtab.episodes import turns_of
 from trimtab.inference.local import CopySampler, local_sampler
 from trimtab.models.critic import Critic
 from trimtab.models.weights import export
-from trimtab.rollout.actors import local_actor
+from trimtab.rollout.actors import ExpertActor, local_actor
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.engines.base import make_engine
 from trimtab.training.learner import Learner
@@ -68,6 +68,7 @@ def make_loop(warm_start, tmp_path):
             Checkpoints(tmp_path / folder, EVERY_TIME),
             rollouts or make_rollouts(),
         )
+        expert = ExpertActor(policy.chat_tokenizer, source.prompts.format, source.limits)
         return RLTrainer(
             settings=settings,
             seed=0,
@@ -81,6 +82,7 @@ def make_loop(warm_start, tmp_path):
             checkpoints=checkpoints,
             state=checkpoints.restore(learner, RLState),
             export=partial(export, policy),
+            expert=expert if settings.replay.expert else None,
         )
 
     return make

@@ -500,7 +500,20 @@ class Builder:
                 state=state,
                 callback=CallbackList(tracker, self.callback),
                 parts=self.parts_for(policy),
+                expert=self._expert(policy) if settings.rl.replay.expert else None,
             )
+
+    def _expert(self, policy: Policy) -> Actor:
+        from trimtab.rollout.actors import ExpertActor
+
+        if not (parts := self.parts_for(policy)):
+            return ExpertActor(policy.chat_tokenizer, self.prompts.format, self.settings.rollout)
+        return MixedActor(
+            {
+                name: ExpertActor(part.chat_tokenizer, self.parts[name].prompts.format, part.limits)
+                for name, part in parts.items()
+            }
+        )
 
     def _learner(self, policy: Policy, load_policy: Callable[[], Policy]) -> Learner:
         from trimtab.models.critic import Critic

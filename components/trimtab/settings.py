@@ -36,7 +36,7 @@ from trimtab.env_settings import (
     is_agent,
 )
 from trimtab.envs.agent import AgentSettings
-from trimtab.envs.contract import EnvSettings
+from trimtab.envs.contract import Environment, EnvSettings
 from trimtab.envs.registry import find_environment
 from trimtab.errors import SettingsError
 from trimtab.evaluation.settings import METRICS, EvaluationSettings, PromotionSettings
@@ -259,6 +259,13 @@ class Settings(WithEnv):
         for problem, is_given in refused.items():
             if is_given:
                 raise ValueError(f"{problem}.")
+
+    @model_validator(mode="after")
+    def _an_expert_can_be_asked(self) -> Self:
+        for part in self.parts.values() if self.rl.replay.expert else ():
+            if find_environment(part.env.name).expert_action is Environment.expert_action:
+                raise ValueError(f"rl.replay.expert: {part.env.name} has no `expert_action`.")
+        return self
 
     @model_validator(mode="after")
     def _engines_can_do_what_is_asked(self) -> Self:

@@ -133,6 +133,11 @@ def test_resolved_settings_read_back_the_same(name):
         ({"kl": {"estimator": "k1"}}, "expected gradient is zero"),
         ({"filter": {"rule": "min_p"}}, "no effect on dynamic"),
         ({"advantage": {"clip": [1, 3]}}, "from below 0"),
+        ({"algorithm": "starpo_s", "replay": {"ratio": 1}}, "replay trains on single turns"),
+        ({"replay": {"expert": True}}, "set 'replay.ratio' too"),
+        ({"replay": {"max_age": 3}}, "set 'replay.ratio' too"),
+        ({"target_kl": 0.1}, "no effect without 'learning_rate: auto'"),
+        ({"algorithm": "grpo", "loss": {"clip_by_length": True}}, "no effect on ppo"),
         ({"loss": {"name": "gpso"}}, "Did you mean 'gspo'"),
     ],
 )

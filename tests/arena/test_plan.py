@@ -23,7 +23,7 @@ def test_every_shipped_arena_fits_its_recipe(name):
 
 def test_the_presets_run_as_published_whatever_the_workspaces_hyperparameters():
     specs = matrix_of(read_plan("presets")).all_runs()
-    assert {spec.config for spec in specs} == set(PRESETS)
+    assert {spec.config for spec in specs} == set(PRESETS) - {"sampo_plus"}
     for spec in specs:
         parts = {"unit", "loss", "advantage", "filter", "kl"}
         published = RLSettings(algorithm=spec.config).model_dump(include=parts)

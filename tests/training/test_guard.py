@@ -183,3 +183,14 @@ def test_a_solved_task_ends_the_run_early_and_is_no_collapse(make_loop):
     assert kinds(state) == ["solved"]
     assert state.iteration < 80
     assert state.records[0]["success"] < 0.5 < state.records[-1]["validation_success"]
+
+
+def test_a_rollback_restores_the_replay_buffer_and_cuts_an_automatic_rate(guarded):
+    loop = guarded(algorithm="sampo_plus", learning_rate="auto", iterations=5)
+    Sabotage(loop, {3}, nan_weights)
+    state = finish(loop)
+    (at,) = [at for at, event in events_of(state.records) if event.kind == "rollback"]
+    # Iteration 2 was the last good one, and the third began from it as the next one does.
+    lost, again = state.records[2], state.records[at]
+    assert again["learning_rate"] == pytest.approx(lost["learning_rate"] / 4)
+    assert again["replayed_episodes"] == lost["replayed_episodes"] < lost["replay_buffer"]

@@ -34,7 +34,15 @@ EVERYTHING = {
 
 
 @pytest.mark.parametrize("engine", ["torch", "deepspeed"])
-@pytest.mark.parametrize("method", [{}, EVERYTHING], ids=["sampo", "critic-and-schedules"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        {},
+        EVERYTHING,
+        {"algorithm": "sampo_plus", "learning_rate": "auto", "replay": {"expert": True}},
+    ],
+    ids=["sampo", "critic-and-schedules", "replay-and-auto"],
+)
 def test_a_run_interrupted_again_and_again_equals_an_unbroken_one(make_loop, engine, method):
     settings = {"engine": engine, "iterations": 5, "validation": {"every": 2}} | method
     unbroken = make_loop("unbroken", **settings)

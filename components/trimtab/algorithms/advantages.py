@@ -1,4 +1,4 @@
-"""Advantage estimators that need no critic: GRPO, GiGPO and EMPG.
+"""Advantage estimators that need no critic: GRPO, GiGPO, graph credit and EMPG.
 
 Unless its docstring says otherwise, a function here takes the episodes of one group and returns a
 float64 array of shape [turns], with the turns of the first episode first.
@@ -20,6 +20,7 @@ KlPenalties = Values | float
 """Each turn's KL penalty, [turns]. It is 0 unless `kl.placement` is `reward`."""
 
 _EPSILON = 1e-6
+_MIN_VALUE = 0.01  # Keeps the logarithm finite for a state from which no episode won.
 
 
 def normalise(values: Values, norm: Norm) -> Values:
@@ -102,10 +103,15 @@ def step_advantages(
     episodes: Sequence[Episode], settings: AdvantageSettings, kl_penalties: KlPenalties = 0.0
 ) -> Values:
     """Returns each turn's discounted return, normalised among the turns at the same state."""
-    returns = step_returns(episodes, settings, kl_penalties)
-    advantages = np.zeros_like(returns)
+    return _normalise_by_state(step_returns(episodes, settings, kl_penalties), episodes, settings)
+
+
+def _normalise_by_state(
+    scores: Values, episodes: Sequence[Episode], settings: AdvantageSettings
+) -> Values:
+    advantages = np.zeros_like(scores)
     for members in step_groups(episodes, settings.similarity):
-        advantages[members] = normalise(returns[members], settings.norm)
+        advantages[members] = normalise(scores[members], settings.norm)
     return advantages
 
 
@@ -114,6 +120,41 @@ def gigpo(
 ) -> Values:
     """Returns GiGPO's advantages: GRPO's, plus `omega` times the step advantages."""
     step_level = step_advantages(episodes, settings, kl_penalties)
+    return grpo(episodes, settings, kl_penalties) + settings.omega * step_level
+
+
+def next_state_values(episodes: Sequence[Episode], gamma: float) -> Values:
+    """Returns the value of the state that each turn led to, in the graph of the group's states.
+
+    Turns with equal state keys share a node. A node's value is `gamma` times the mean value that
+    its turns led to. An episode's last turn leads to 1 if it succeeded, and to 0 otherwise.
+    """
+    keys = [turn.state_key for turn in turns_of(episodes)]
+    nodes = {key: node for node, key in enumerate(dict.fromkeys(keys))}
+    sources = np.array([nodes[key] for key in keys], dtype=np.int64)
+    is_last = np.array([left == 0 for each in episodes for left in range(len(each.turns))[::-1]])
+    outcomes = np.array([float(each.success) for each in episodes for _ in each.turns])
+    targets, counts = np.roll(sources, -1), np.bincount(sources)
+    values = np.zeros(len(nodes))
+    # The graph may have cycles. Values only rise from 0, and every node leads to a last turn.
+    while True:
+        reached = np.where(is_last, outcomes, values[targets])
+        previous, values = values, gamma * np.bincount(sources, reached) / counts
+        if (values - previous).max(initial=0) < _EPSILON**2:
+            return reached
+
+
+def graph(
+    episodes: Sequence[Episode], settings: AdvantageSettings, kl_penalties: KlPenalties = 0.0
+) -> Values:
+    """Returns GRPO's advantages, plus `omega` times graph credit in its averaging form.
+
+    That is the logarithm of the next state's value, normalised among the turns at the same state.
+    """
+    scores = np.log(np.maximum(next_state_values(episodes, settings.gamma), _MIN_VALUE))
+    step_level = _normalise_by_state(
+        scores - _penalties(episodes, settings, kl_penalties), episodes, settings
+    )
     return grpo(episodes, settings, kl_penalties) + settings.omega * step_level
 
 
@@ -143,6 +184,7 @@ def modulate_by_entropy(
 ESTIMATORS: dict[str, Callable[[Sequence[Episode], AdvantageSettings, KlPenalties], Values]] = {
     "grpo": grpo,
     "gigpo": gigpo,
+    "graph": graph,
     "empg": grpo,  # `batch_advantages` then applies `modulate_by_entropy`.
 }
 

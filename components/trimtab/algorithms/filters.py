@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -26,6 +26,8 @@ class RolloutBatch:
     kept: list[Group]
     dropped: list[Group]
     rounds: int
+    expert: list[Group] = field(default_factory=list)
+    """The expert's episodes, on the tasks where no sampled episode succeeded."""
 
     @property
     def sampled(self) -> list[Group]:

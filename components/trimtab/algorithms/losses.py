@@ -108,18 +108,23 @@ class TokenLoss:
     """True where the ratio has left its bounds in the direction that the advantage favours."""
 
 
-def _out_of_bounds(ratio: Tensor, advantages: Tensor, settings: LossSettings) -> Tensor:
-    too_high = (advantages > 0) & (ratio > 1 + settings.clip_high)
-    return too_high | ((advantages < 0) & (ratio < 1 - settings.clip_low))
+def _clip(ratio: Tensor, inputs: LossInputs, settings: LossSettings) -> Tensor:
+    if not settings.clip_by_length:
+        return ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    # The mean of n independent log-ratios varies less than one of them, by the square root of n.
+    scale = inputs.mask.sum(1, keepdim=True).clamp(min=1).to(ratio.dtype).rsqrt()
+    return ratio.clamp(1 - settings.clip_low * scale, 1 + settings.clip_high * scale)
 
 
-def _clip(ratio: Tensor, settings: LossSettings) -> Tensor:
-    return ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+def _out_of_bounds(ratio: Tensor, inputs: LossInputs, settings: LossSettings) -> Tensor:
+    bounded, advantages = _clip(ratio, inputs, settings), inputs.advantages
+    return ((advantages > 0) & (ratio > bounded)) | ((advantages < 0) & (ratio < bounded))
 
 
-def _clipped_surrogate(ratio: Tensor, advantages: Tensor, settings: LossSettings) -> TokenLoss:
-    clipped = _out_of_bounds(ratio, advantages, settings)
-    return TokenLoss(-advantages * torch.where(clipped, _clip(ratio, settings), ratio), clipped)
+def _clipped_surrogate(ratio: Tensor, inputs: LossInputs, settings: LossSettings) -> TokenLoss:
+    clipped = _out_of_bounds(ratio, inputs, settings)
+    ratio = torch.where(clipped, _clip(ratio, inputs, settings), ratio)
+    return TokenLoss(-inputs.advantages * ratio, clipped)
 
 
 def ppo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
@@ -127,7 +132,7 @@ def ppo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
     ratio = inputs.ratio
     if settings.dual_clip is not None:
         ratio = torch.where(inputs.advantages < 0, ratio.clamp(max=settings.dual_clip), ratio)
-    return _clipped_surrogate(ratio, inputs.advantages, settings)
+    return _clipped_surrogate(ratio, inputs, settings)
 
 
 def gspo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
@@ -135,14 +140,14 @@ def gspo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
     log_ratio = inputs.log_ratio
     # This has the row's mean as its value, and each token's own gradient.
     row_log_ratio = row_means(log_ratio.detach(), inputs.mask) + (log_ratio - log_ratio.detach())
-    return _clipped_surrogate(row_log_ratio.clamp(max=10).exp(), inputs.advantages, settings)
+    return _clipped_surrogate(row_log_ratio.clamp(max=10).exp(), inputs, settings)
 
 
 def cispo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
     """Computes CISPO's loss, which clips a token's weight and never removes its gradient."""
     ratio = inputs.ratio.detach()
-    values = -_clip(ratio, settings) * inputs.advantages * inputs.logp
-    return TokenLoss(values, _out_of_bounds(ratio, inputs.advantages, settings))
+    values = -_clip(ratio, inputs, settings) * inputs.advantages * inputs.logp
+    return TokenLoss(values, _out_of_bounds(ratio, inputs, settings))
 
 
 def sapo(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
@@ -173,7 +178,7 @@ def _custom_loss(inputs: LossInputs, settings: LossSettings) -> TokenLoss:
         )
     if inputs.logp.requires_grad and not values.requires_grad:
         warn(f"{settings.name} has no gradient. Compute it from inputs.logp.", stacklevel=1)
-    return TokenLoss(values, _out_of_bounds(inputs.ratio, inputs.advantages, settings))
+    return TokenLoss(values, _out_of_bounds(inputs.ratio, inputs, settings))
 
 
 def sequence_mask(inputs: LossInputs, delta: float) -> Tensor:
@@ -204,6 +209,17 @@ def kl_estimate(logp: Tensor, ref_logp: Tensor, mask: Tensor, estimator: KlEstim
         return gap.square() / 2
     reverse = (-gap).clamp(-20, 20)
     return (reverse.expm1() - reverse).clamp(max=10)
+
+
+def update_kl(logp: Tensor, old_logp: Tensor, mask: Tensor) -> float:
+    """Measures how far an update moved the policy, for `learning_rate: auto`.
+
+    It is the k2 estimate of the KL divergence, summed over all tokens, and divided by the sum of
+    the square roots of the rows' lengths. So a longer reply may move more, but less for each token.
+    Log-ratios are clamped to ±1, since otherwise a few unlikely tokens would decide the result.
+    """
+    log_ratio = masked(logp - old_logp, mask).clamp(-1, 1)
+    return float(log_ratio.square().sum() / 2 / mask.sum(1).sqrt().sum())
 
 
 _ROUNDING = 1e-3

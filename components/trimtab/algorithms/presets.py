@@ -1,6 +1,7 @@
-"""The presets for `rl.algorithm`, from ARLArena (arXiv 2602.21534) and RAGEN (arXiv 2504.20073).
+"""The presets for `rl.algorithm`.
 
-Each lists only what differs from the default settings, which are GRPO.
+All but `sampo_plus` are from ARLArena (arXiv 2602.21534) and RAGEN (arXiv 2504.20073). Each lists
+only what differs from the default settings, which are GRPO.
 """
 
 from typing import Any
@@ -20,6 +21,14 @@ _STARPO = {"unit": "trajectory", "loss": _BY_ROW, "kl": {"placement": "reward", 
 
 PRESETS: dict[str, dict[str, Any]] = {
     "sampo": {"loss": _GSPO, "advantage": _GIGPO, "filter": _DYNAMIC},
+    "sampo_plus": {
+        "loss": _GSPO | {"clip_low": 0.3, "clip_high": 0.5, "clip_by_length": True},
+        "advantage": {"name": "graph"},
+        # This drops the flat groups, and only those. Unlike the dynamic filter, it costs no steps.
+        "filter": {"name": "variance", "rule": "min_p", "value": 0.0, "drop_zero": True},
+        "kl": {"coef": 0.0},
+        "replay": {"ratio": 1.0},
+    },
     "grpo": {},
     "grpo_st": {"loss": _BY_ROW},
     "gspo": {"loss": _GSPO},
@@ -51,6 +60,7 @@ _VARIANT_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
     ("kl", "reward"): {"estimator": "k1"},
 }
 _VARIANT_KEYS = {"loss": "name", "advantage": "name", "filter": "name", "kl": "placement"}
+_SECTIONS = (*_VARIANT_KEYS, "replay")
 
 
 def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +68,7 @@ def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
     if name not in PRESETS:
         raise ValueError(f"unknown algorithm '{name}'. {suggest(name, [*PRESETS])}")
     preset, merged = PRESETS[name], dict(given)
-    for part in _VARIANT_KEYS:
+    for part in _SECTIONS:
         overrides = {} if given.get(part) is None else given[part]
         merged[part] = (
             _merge(part, preset.get(part, {}), overrides)
@@ -71,11 +81,15 @@ def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
         merged.setdefault("unit", "turn" if estimator in NEEDS_TURNS else unit)
         if merged["unit"] == "trajectory" and estimator in BY_EPISODE:
             advantage.setdefault("stats_over", "episode")
+        if merged["unit"] == "trajectory":  # A preset's replay needs rows that are turns.
+            merged["replay"] = given.get("replay")
     return merged
 
 
 def _merge(part: str, preset: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    variant = str((preset | overrides).get(_VARIANT_KEYS[part]))
+    variant = str((preset | overrides).get(_VARIANT_KEYS.get(part, "")))
     if part == "loss" and variant not in ("None", preset.get("name", "ppo")):
         preset = {key: value for key, value in preset.items() if not key.startswith("clip_")}
+    if part == "filter" and variant != preset.get("name"):
+        preset = {}
     return _VARIANT_DEFAULTS.get((part, variant), {}) | preset | overrides

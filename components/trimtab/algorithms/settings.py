@@ -24,7 +24,7 @@ Norm = Literal["mean", "mean_std"]
 FLAT_TOLERANCE = 1e-9
 OWN = "your own"
 NEEDS_CRITIC = ("gae", "bilevel_gae")
-NEEDS_TURNS = ("gigpo", "empg")
+NEEDS_TURNS = ("gigpo", "graph", "empg")
 BY_EPISODE = ("grpo", *NEEDS_TURNS)
 """The estimators that compare an episode's return with those of its group."""
 
@@ -77,6 +77,8 @@ class LossSettings(OpenChoice):
     """The ratio's lower bound is 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
     """The ratio's upper bound is 1 plus this."""
+    clip_by_length: bool = False
+    """Divide both of GSPO's clip ranges by the square root of each row's number of tokens."""
     dual_clip: float | None = Field(default=3.0, gt=1)
     """The ratio above which a token with a negative advantage gets no gradient."""
     tau_pos: PositiveFloat = 1.0
@@ -93,6 +95,7 @@ class LossSettings(OpenChoice):
         "options": (OWN,),
         "clip_low": ("ppo", "gspo", "cispo", OWN),
         "clip_high": ("ppo", "gspo", "cispo", OWN),
+        "clip_by_length": ("gspo",),
         "dual_clip": ("ppo",),
         "tau_pos": ("sapo",),
         "tau_neg": ("sapo",),
@@ -103,7 +106,7 @@ class AdvantageSettings(OpenChoice):
     """Configures the advantages. A custom estimator receives this as its second argument."""
 
     name: Reference = "grpo"
-    """The estimator: `grpo`, `gigpo`, `empg`, `gae`, `bilevel_gae`, or your `file.py:function`."""
+    """`grpo`, `gigpo`, `graph`, `empg`, `gae`, `bilevel_gae`, or your `file.py:function`."""
     stats_over: Literal["turn", "episode"] = "turn"
     """Whether a group's baseline counts each turn or each episode once."""
     norm: Norm = "mean_std"
@@ -111,9 +114,9 @@ class AdvantageSettings(OpenChoice):
     format_penalty: NonNegativeFloat = 0.1
     """The penalty that is subtracted from an invalid turn's reward."""
     gamma: Share = 0.95
-    """The discount: from turn to turn in GiGPO, from token to token in GAE, where it is 1."""
+    """The discount from turn to turn. In GAE it is from token to token, and is 1."""
     omega: NonNegativeFloat = 1.0
-    """The weight of GiGPO's step advantage."""
+    """The weight of the step advantage, in `gigpo` and `graph`."""
     similarity: Share | None = None
     """Treat states whose keys are at least this similar as one. Null means equal keys."""
     k: NonNegativeFloat = 1.0
@@ -139,8 +142,9 @@ class AdvantageSettings(OpenChoice):
     read_by: ClassVar = {
         "options": (OWN,),
         **dict.fromkeys(("stats_over", "norm"), (*BY_EPISODE, OWN)),
-        "gamma": ("gigpo", *NEEDS_CRITIC, OWN),
-        **dict.fromkeys(("omega", "similarity"), ("gigpo",)),
+        "gamma": ("gigpo", "graph", *NEEDS_CRITIC, OWN),
+        "omega": ("gigpo", "graph"),
+        "similarity": ("gigpo",),
         **dict.fromkeys(("k", "k_next", "zeta"), ("empg",)),
         **dict.fromkeys(("lam", "reward_at", "critic_share", "baseline_decay"), NEEDS_CRITIC),
         "turn_gamma": ("bilevel_gae",),
@@ -230,6 +234,17 @@ class CorrectionSettings(Section):
         return self
 
 
+class ReplaySettings(Section):
+    ratio: NonNegativeFloat = 0.0
+    """How many earlier successes are trained on again, for each episode sampled. 0 is no replay."""
+    max_age: PositiveInt = 64
+    """For how many iterations a success may be replayed."""
+    advantage: PositiveFloat = 4.0
+    """The advantage of a replayed turn. It suits advantages with `norm: mean_std`."""
+    expert: bool = False
+    """If no episode of a group succeeds, let the environment's expert play, and replay that."""
+
+
 class MethodSettings(Section):
     unit: Literal["turn", "trajectory"] = "turn"
     """What one row of the loss is: a reply, or all the replies of an episode."""
@@ -237,6 +252,7 @@ class MethodSettings(Section):
     advantage: AdvantageSettings = AdvantageSettings()
     filter: FilterSettings = FilterSettings()
     kl: KlSettings = KlSettings()
+    replay: ReplaySettings = ReplaySettings()
     correction: CorrectionSettings = CorrectionSettings()
     entropy_coef: NonNegativeFloat = 0.001
     """The weight of the entropy bonus."""
@@ -260,6 +276,10 @@ class MethodSettings(Section):
             raise ValueError(f"{self.advantage.name} works per turn, so it needs 'unit: turn'")
         if is_trajectory and estimator == "grpo" and self.advantage.stats_over != "episode":
             raise ValueError("a trajectory has one score, so it needs 'stats_over: episode'")
+        if self.replay.ratio and is_trajectory:
+            raise ValueError("replay trains on single turns, so it needs 'unit: turn'")
+        if not self.replay.ratio and self.replay != ReplaySettings():
+            raise ValueError("replay is off, so its keys have no effect: set 'replay.ratio' too")
         if self.kl.placement == "reward" and self.kl.coef and estimator in ("bilevel_gae", OWN):
             raise ValueError(f"{self.advantage.name} takes no KL in the reward. Set kl.placement")
         return self

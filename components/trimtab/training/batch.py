@@ -28,6 +28,7 @@ from trimtab.episodes import Episode, Group, Row, Turn, episodes_of, turns_of
 from trimtab.models.devices import to_device
 from trimtab.models.logprobs import LogprobModel, LogprobProvider, TokenLogprobs, mask_of, pad_rows
 from trimtab.models.prefix_tree import partition_micro_batches, prefix_packer
+from trimtab.training.replay import ReplayedEpisode
 from trimtab.training.settings import RLSettings
 
 OldSource = Literal["trainer", "update", "sampler"]
@@ -114,6 +115,13 @@ class TrainingBatch:
     """Where `old.logp` comes from. Unless it is `trainer`, the update fills in `old.entropy`."""
     late_correction: CorrectionSettings | None = None
     """Is set if there are importance weights, but only the update will find `old.logp`."""
+    replayed: int = 0
+    """How many of the last sequences come from the replay buffer."""
+
+    @property
+    def new_rows(self) -> int:
+        """The number of sequences that this iteration sampled. They come first."""
+        return len(self.sequences) - self.replayed
 
     def importance_weights(self, index: tuple[Tensor | slice, slice]) -> Tensor | None:
         """Returns the importance weights of these rows and tokens, if there are any."""
@@ -123,8 +131,12 @@ class TrainingBatch:
         return None if self.weights is None else self.weights[index]
 
     def metrics(self) -> dict[str, float]:
-        """Returns the entropy, the KL to the reference, and the gap to the sampler."""
+        """Returns the entropy, the KL to the reference and the gap to the sampler, of new rows."""
+        if not self.new_rows:
+            return {}
         logp, entropy, mask = self.old
+        mask = mask.clone()
+        mask[self.new_rows :] = False
         metrics = {"entropy": entropy[mask].mean().item()}
         if self.ref_logp is not None:
             divergence = kl_estimate(logp, self.ref_logp, mask, "k3")
@@ -132,7 +144,7 @@ class TrainingBatch:
         if self.old_source != "sampler":
             gaps = (logp - self.sampler_logp)[mask].abs()
             metrics |= {"sampler_gap": gaps.max().item(), "sampler_gap_mean": gaps.mean().item()}
-        metrics["rows"] = len(self.sequences)
+        metrics["rows"] = self.new_rows
         if (weights := self.importance_weights(np.s_[:, :])) is not None:
             is_bounded = weights != (logp - self.sampler_logp).exp()
             metrics["correction_bounded"] = is_bounded[mask].float().mean().item()
@@ -152,6 +164,7 @@ def build_training_batch(
     critic: LogprobProvider | None = None,
     baseline: float = 0.0,
     is_on_policy: bool = False,
+    replayed: Sequence[ReplayedEpisode] = (),
 ) -> TrainingBatch | None:
     """Computes the old and reference log-probabilities and the advantages of the sampled tokens.
 
@@ -165,14 +178,18 @@ def build_training_batch(
         baseline: The running mean score, which `advantage.critic_share` blends with the values.
         is_on_policy: Whether exactly these weights sampled the tokens, so that they need no
             importance weights.
+        replayed: Episodes of earlier policies. Their turns become the last sequences.
 
     Returns:
         The batch, or None if there is no turn to train on.
     """
     by_group = [_units_of(group, settings.unit) for group in groups]
-    if not (units := list(chain.from_iterable(by_group))):
-        return None
+    units = list(chain.from_iterable(by_group))
     tokens = [[turn.tokens for turn in unit if turn.tokens] for unit in units]
+    tokens += [[turn] for episode in replayed for turn in episode]
+    if not tokens:
+        return None
+    is_on_policy = is_on_policy and not replayed
     sequences = Sequences(
         [[Row.of_turn(each.prompt, each.reply) for each in unit] for unit in tokens]
     )
@@ -181,19 +198,21 @@ def build_training_batch(
     else:
         ref_logp, _, mask = sequences.logprobs(reference.compute_logprobs, temperature)
     zeros = torch.zeros_like(mask, dtype=torch.float32)
-    reported = zeros.new_tensor([p for unit in tokens for each in unit for p in each.logprobs])
-    sampler_logp = zeros.masked_scatter(mask, reported)
+    reported = (each.logprobs or [np.nan] * len(each.reply) for unit in tokens for each in unit)
+    sampler_logp = zeros.masked_scatter(mask, zeros.new_tensor([*chain.from_iterable(reported)]))
     # In bf16 the sampler always differs, so no pass is needed to learn whether it does.
     is_gap_known = is_on_policy or policy.model.dtype == torch.bfloat16
     old_source = _old_source(settings, len(sequences), is_gap_known)
     is_late = old_source == "update" and not is_on_policy and settings.correction.name != "none"
     if old_source == "trainer":
         old = sequences.logprobs(policy.compute_logprobs, temperature)
+        # No sampler wrote the expert's turns, so they get an importance weight of 1.
+        sampler_logp = torch.where(sampler_logp.isnan(), old.logp, sampler_logp)
     else:
         old = TokenLogprobs(sampler_logp.clone(), zeros, mask)
     batch = TrainingBatch(
         sequences=sequences,
-        group_sizes=list(map(len, by_group)),
+        group_sizes=list(map(len, [*by_group, *replayed])),
         advantages=torch.zeros_like(old.logp),
         old=old,
         old_source=old_source,
@@ -201,6 +220,7 @@ def build_training_batch(
         sampler_logp=sampler_logp,
         weights=importance_weights(old.logp - sampler_logp, settings.correction),
         late_correction=settings.correction if is_late else None,
+        replayed=len(tokens) - len(units),
     )
     kl, kl_penalties = settings.kl, torch.zeros(mask.shape, dtype=torch.float64)
     if ref_logp is not None and kl.placement == "reward":
@@ -211,7 +231,10 @@ def build_training_batch(
             batch, units, values, kl_penalties, settings.advantage, baseline
         )
     else:
-        batch = _add_group_advantages(batch, groups, units, kl_penalties, settings.advantage)
+        entropies = row_means(old.entropy, mask)
+        new = _group_advantages(groups, units, entropies, kl_penalties, settings.advantage)
+        by_row = zeros.new_tensor(new + [settings.replay.advantage] * batch.replayed)
+        batch = replace(batch, advantages=by_row[:, None].expand_as(zeros))
     bounds = settings.advantage.clip
     return replace(batch, advantages=batch.advantages.clamp(*bounds)) if bounds else batch
 
@@ -237,6 +260,7 @@ def _old_source(settings: RLSettings, sequences: int, is_gap_known: bool) -> Old
     # With one optimizer step, the update's forward pass also gives the old log-probabilities.
     is_one_step = settings.passes == 1 and sequences <= settings.minibatch_rows
     is_needed_first = settings.needs_old_entropy or settings.kl.placement == "reward"
+    is_needed_first |= settings.replay.expert
     return "update" if is_gap_known and is_one_step and not is_needed_first else "trainer"
 
 
@@ -252,29 +276,28 @@ def _is_trained(turn: Turn) -> bool:
     return turn.train and turn.tokens is not None
 
 
-def _add_group_advantages(
-    batch: TrainingBatch,
+def _group_advantages(
     groups: Sequence[Group],
     units: list[list[Turn]],
+    entropies: Tensor,
     kl_penalties: Tensor,
     settings: AdvantageSettings,
-) -> TrainingBatch:
+) -> list[float]:
     """A sequence gets its first turn's advantage. Untrained turns count in the baseline."""
-    _, entropy, mask = batch.old
+    if not units:
+        return []
     trained = np.flatnonzero([_is_trained(turn) for turn in turns_of(episodes_of(groups))])
     firsts = trained[np.cumsum([0, *map(len, units[:-1])])]
 
     def by_turn(of_sequences: Tensor, default: float) -> Values:
         values = np.full(len(turns_of(episodes_of(groups))), default)
-        values[firsts] = of_sequences.flatten().tolist()
+        values[firsts] = of_sequences.flatten()[: len(units)].tolist()
         return values
 
-    entropies = by_turn(row_means(entropy, mask), np.nan)
     turn_advantages = batch_advantages(
-        groups, settings, entropies, by_turn(kl_penalties.sum(1), 0.0)
+        groups, settings, by_turn(entropies, np.nan), by_turn(kl_penalties.sum(1), 0.0)
     )
-    advantages = entropy.new_tensor(turn_advantages[firsts].tolist())[:, None].expand_as(entropy)
-    return replace(batch, advantages=advantages)
+    return list(map(float, turn_advantages[firsts]))
 
 
 def _add_gae_advantages(

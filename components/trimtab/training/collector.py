@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trimtab.algorithms.filters import RolloutBatch, dynamic_sampling, variance_filter
@@ -47,8 +47,9 @@ class RolloutCollector:
         tasks: Sequence[Task],
         actor: Actor,
         weights: Mapping[str, float] | None = None,
+        expert: Actor | None = None,
     ) -> None:
-        self._settings, self._seed, self._source = settings, seed, source
+        self._settings, self._seed, self._source, self._expert = settings, seed, source, expert
         self._task_at = task_stream(tasks, weights or {}, seed)
         self._actor, self._size = CancellableActor(actor), settings.groups * settings.online_k
         workers = settings.max_staleness + 1
@@ -86,9 +87,22 @@ class RolloutCollector:
         stale = [
             iteration for iteration, pending in self._pending.items() if pending.version < oldest
         ]
-        return [group for at in stale for group in self._pending.pop(at).batch.result().sampled]
+        batches = [self._pending.pop(iteration).batch.result() for iteration in stale]
+        return [group for batch in batches for group in batch.sampled + batch.expert]
 
     def _collect(self, source: EpisodeSource, iteration: int, cursor: int) -> RolloutBatch:
+        batch = self._sample(source, iteration, cursor)
+        failed = [
+            group.task
+            for group in batch.sampled
+            if group.episodes and not any(episode.success for episode in group.episodes)
+        ]
+        if not (self._expert and failed):
+            return batch
+        seed = derive_seed(self._seed, "expert", iteration)
+        return replace(batch, expert=source.rollout(self._expert, failed, 1, seed))
+
+    def _sample(self, source: EpisodeSource, iteration: int, cursor: int) -> RolloutBatch:
         settings, size = self._settings, self._size
 
         def roll_out(round_: int) -> list[Group]:

@@ -115,8 +115,14 @@ class CollapseGuard:
             delta = min(delta, settings.loss.seq_mask_delta)
         floor = EntropyFloor(nats=guard.entropy_floor) if guard.entropy_floor else None
         critic_rate = self._rate_factor * settings.critic.learning_rate
+        rate = (
+            # The automatic rate follows the square root of its target.
+            {"target_kl": self._rate_factor**2 * settings.target_kl}
+            if settings.learning_rate == "auto"
+            else {"learning_rate": self._rate_factor * settings.learning_rate}
+        )
         remedies = {
-            "learning_rate": self._rate_factor * settings.learning_rate,
+            **rate,
             "critic": settings.critic.model_copy(update={"learning_rate": critic_rate}),
             "loss": settings.loss.model_copy(update={"seq_mask_delta": delta}),
             "entropy_floor": settings.entropy_floor or floor,

@@ -1,6 +1,7 @@
 """Updates the policy and its critic on one batch of rollouts."""
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -14,29 +15,33 @@ from torch import Tensor
 from trimtab.algorithms.advantages import episode_scores
 from trimtab.algorithms.filters import RolloutBatch
 from trimtab.algorithms.gae import value_loss
-from trimtab.algorithms.losses import LossDenominators, LossInputs, aggregate, objective
+from trimtab.algorithms.losses import LossDenominators, LossInputs, aggregate, objective, update_kl
 from trimtab.algorithms.schedules import ScheduleState, scheduled_grad_norm
 from trimtab.episodes import Group, episodes_of, mean
 from trimtab.models.devices import to_device
 from trimtab.models.logprobs import LogprobProvider, TokenLogprobs
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.training.batch import TrainingBatch, build_training_batch, with_advantages
-from trimtab.training.engines.base import Engine, accumulate, dummy_forward_backward
+from trimtab.training.engines.base import Engine, accumulate, count_trained, dummy_forward_backward
 from trimtab.training.metrics import RatioStats, timed
+from trimtab.training.replay import ReplayBuffer
 from trimtab.training.settings import RLSettings
 from trimtab.training.shuffling import shuffled_group_batches
 from trimtab.training.state import Record
 from trimtab.utils.distributed import Ranks
 from trimtab.utils.hashing import derive_seed
 
+_ROWS_FOR_KL = 128
+
 
 @dataclass(frozen=True)
 class Learner:
-    """Holds the models of the update: the policy's engine, and any reference model and critic."""
+    """Holds the policy's engine, the replay buffer, and any reference model and critic."""
 
     engine: Engine
     reference: LogprobProvider | None
     critic: Engine | None = None
+    replay: ReplayBuffer = field(default_factory=ReplayBuffer)
 
     def update(
         self,
@@ -65,6 +70,8 @@ class Learner:
         scores = episode_scores(episodes_of(rollouts.sampled), settings.advantage)
         mean_score = float(scores.mean()) if len(scores) else schedules.baseline or 0.0
         baseline = schedules.update_baseline(mean_score, settings.advantage.baseline_decay)
+        replay = settings.replay
+        replayed = self.replay.sample(math.ceil(replay.ratio * len(scores)), seed)
         with timed(record, "scoring"):
             batch = build_training_batch(
                 rollouts.kept,
@@ -75,28 +82,50 @@ class Learner:
                 self.critic.logprob_model if self.critic else None,
                 baseline,
                 is_on_policy,
+                replayed,
             )
+        kept = with_advantages(rollouts.kept, batch) if batch else rollouts.kept
         if on_groups:
-            on_groups(with_advantages(rollouts.kept, batch) if batch else rollouts.kept)
+            on_groups(kept)
+        if replay.ratio:
+            self.replay.add(kept + rollouts.dropped + rollouts.expert, replay.max_age)
+            record |= {"replayed_episodes": len(replayed), "replay_buffer": len(self.replay)}
         if batch is None:
             return record
-        entropy = batch.metrics()["entropy"]
+        entropy = batch.metrics().get("entropy")
         hyperparameters = _scheduled_hyperparameters(settings, schedules, iteration, entropy)
+        if is_auto := settings.learning_rate == "auto":
+            weights = count_trained(self.engine.logprob_model)
+            hyperparameters["learning_rate"] = schedules.auto_rate(weights, settings.target_kl)
         settings = settings.model_copy(update=hyperparameters)
         with timed(record, "update"):
             record |= update_policy(self.engine, batch, settings, limits, seed)
             if self.critic:
                 record |= update_critic(self.critic, batch, settings, limits, seed)
+            if is_auto and record["optimizer_steps"]:
+                record["kl_update"] = self._measure_kl(batch, limits.temperature, seed)
+                schedules.adapt_rate(record["kl_update"], settings.target_kl)
         return record | batch.metrics() | hyperparameters
+
+    def _measure_kl(self, batch: TrainingBatch, temperature: float, seed: int) -> float:
+        """Runs the updated policy on some of the batch's rows, and returns their `update_kl`."""
+        count = batch.new_rows or batch.replayed
+        rows = random.Random(seed).sample(range(count), min(count, _ROWS_FOR_KL))
+        forward = self.engine.logprob_model.compute_logprobs
+        logp, _, mask = batch.sequences.select(rows).logprobs(forward, temperature)
+        return update_kl(logp, batch.old.logp[rows, : mask.shape[1]], mask)
 
     def save(self, folder: Path) -> None:
         self.engine.save(folder)
+        if self.engine.logprob_model.ranks.is_main_process:
+            self.replay.save(folder)
         if self.critic:
             (folder / "critic").mkdir(exist_ok=True)
             self.critic.save(folder / "critic")
 
     def load(self, folder: Path) -> None:
         self.engine.load(folder)
+        self.replay.load(folder)
         if self.critic:
             self.critic.load(folder / "critic")
 
@@ -135,13 +164,13 @@ def update_policy(
     skipped = 0
     for minibatch in _minibatches(batch, settings, seed):
         stats = accumulate_gradients(engine, batch, minibatch, settings, limits)
-        stats.grad_norm = engine.step(settings.learning_rate, settings.max_grad_norm)
+        stats.grad_norm = engine.step(float(settings.learning_rate), settings.max_grad_norm)
         if math.isfinite(stats.grad_norm):
             steps.append(stats)
-            trained.update(minibatch)
+            trained.update(row for row in minibatch if row < batch.new_rows)
         else:
             skipped += 1
-    tokens, mask = sum(step.tokens for step in steps), batch.old.mask
+    tokens, mask = sum(step.tokens for step in steps), batch.old.mask[: batch.new_rows]
     # For each row, the optimizer steps that this iteration took before using it. This is not the
     # staleness that `max_staleness` bounds, but the metrics' names are a stored format.
     earlier_steps = [index for index, step in enumerate(steps) for _ in range(step.rows)]
@@ -285,11 +314,12 @@ def _all_gather_old(old: TokenLogprobs, filled_rows: list[int], ranks: Ranks) ->
 
 
 def _scheduled_hyperparameters(
-    settings: RLSettings, schedules: ScheduleState, iteration: int, entropy: float
+    settings: RLSettings, schedules: ScheduleState, iteration: int, entropy: float | None
 ) -> dict[str, float]:
     hyperparameters = {}
     if floor := settings.entropy_floor:
-        schedules.update_entropy_bonus(entropy, floor)
+        if entropy is not None:
+            schedules.update_entropy_bonus(entropy, floor)
         hyperparameters["entropy_coef"] = settings.entropy_coef + schedules.entropy_bonus
     if clip := settings.growing_clip:
         planned = schedules.planned_iterations or settings.iterations

@@ -17,7 +17,7 @@ from trimtab.evaluation.results import evaluate
 from trimtab.inference.base import Sampler
 from trimtab.rollout.actors import DivergenceSafeActor, ModelActor, Part
 from trimtab.rollout.settings import RolloutSettings
-from trimtab.rollout.source import EpisodeSource
+from trimtab.rollout.source import Actor, EpisodeSource
 from trimtab.training.checkpoints import Checkpoints
 from trimtab.training.collector import CollectedBatch, RolloutCollector
 from trimtab.training.guard import CollapseGuard
@@ -66,6 +66,7 @@ class RLTrainer:
         state: RLState,
         callback: Callback = NO_CALLBACK,
         parts: Mapping[str, Part] | None = None,
+        expert: Actor | None = None,
     ) -> None:
         """Assembles the trainer. `Builder.rl_trainer` builds these parts from a run's settings.
 
@@ -84,6 +85,7 @@ class RLTrainer:
             state: A new or restored state, which is updated in place.
             callback: Receives the metrics, progress, messages and validation episodes.
             parts: The tokenizer, limits and weight of each part, if the source is a mixture.
+            expert: Plays the tasks on which a whole group failed, for `replay.expert`.
         """
         self.parts = parts or {}
         self.settings, self.limits, self.seed, self.state = settings, limits, seed, state
@@ -95,7 +97,9 @@ class RLTrainer:
         )
         actor = self._actor(limits.temperature)
         weights = {name: part.weight for name, part in self.parts.items()}
-        self.collector = RolloutCollector(settings, seed, source, train_tasks, actor, weights)
+        self.collector = RolloutCollector(
+            settings, seed, source, train_tasks, actor, weights, expert
+        )
 
     def train(self) -> Path:
         """Trains until the budget is spent or the guard ends the run.
@@ -226,10 +230,14 @@ class RLTrainer:
         record |= token_accounting(batch, stale, settings.filter.tolerance)
         record |= echo_trap_signs([*state.records, record])
         state.iteration, state.task_cursor = state.iteration + 1, next_cursor
-        state.env_steps += env_steps(batch.sampled + stale)
+        state.env_steps += env_steps(batch.sampled + batch.expert + stale)
         state.task_ids |= {group.task.id for group in batch.sampled}
         state.observations |= observation_hashes(episodes_of(batch.kept))
-        record |= {"env_steps": state.env_steps, "learning_rate": settings.learning_rate}
+        record["env_steps"] = state.env_steps
+        if settings.replay.expert:
+            record["expert_steps"] = env_steps(batch.expert)
+        if settings.learning_rate != "auto":  # Otherwise the learner has recorded it.
+            record["learning_rate"] = settings.learning_rate
         # JSON cannot hold the NaN and infinite metrics of a diverged policy.
         state.records.append({name: each for name, each in record.items() if math.isfinite(each)})
 

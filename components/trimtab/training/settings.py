@@ -18,6 +18,8 @@ from trimtab.evaluation.settings import EvaluationSettings
 from trimtab.models.settings import LoraSettings
 from trimtab.utils.settings import Command, Section, Share
 
+_TARGET_KL = 0.02
+
 
 class DiagnosticSettings(Section):
     high_entropy: NonNegativeFloat = 0.45
@@ -89,13 +91,15 @@ class CriticSettings(Section):
 
 class RLSettings(OptimizerSettings, MethodSettings):
     algorithm: str = "sampo"
-    """The preset for `unit`, `loss`, `advantage`, `filter` and `kl`, where they are not set."""
+    """The preset that fills in `unit`, `loss`, `advantage`, `filter`, `kl` and `replay`."""
     iterations: PositiveInt = 200
     """How many times to roll out and update. Raising it goes on from the finished run."""
     env_steps: PositiveInt | None = None
     """End the run after this many environment actions, counting those of filtered episodes."""
-    learning_rate: PositiveFloat = 1e-6
-    """AdamW's learning rate, which only the guard changes."""
+    learning_rate: PositiveFloat | Literal["auto"] = 1e-6  # type: ignore[assignment]
+    """AdamW's learning rate. `auto` adjusts it after each iteration, towards `target_kl`."""
+    target_kl: PositiveFloat = _TARGET_KL
+    """The value of the metric `kl_update` that `learning_rate: auto` aims for."""
     groups: PositiveInt = 16
     """Tasks per iteration."""
     group_size: int = Field(default=8, ge=2)
@@ -141,6 +145,10 @@ class RLSettings(OptimizerSettings, MethodSettings):
     def _every_key_has_an_effect(self) -> Self:
         if self.critic != CriticSettings() and not self.has_critic:
             raise ValueError(f"'critic' has no effect, since {self.advantage.name} has none")
+        if self.learning_rate != "auto" and self.target_kl != _TARGET_KL:
+            raise ValueError("'target_kl' has no effect without 'learning_rate: auto'")
+        if self.replay.expert and not self.recompute_logprobs:
+            raise ValueError("'replay.expert' needs the pass of 'recompute_logprobs'")
         if self.max_reply_prob and self.unit != "turn":
             raise ValueError("'max_reply_prob' skips single turns, so it needs 'unit: turn'")
         if self.kl.coef and not self.diagnostics.kl_reference:

@@ -1,4 +1,4 @@
-# All 15 presets, with their published hyperparameters, in a workspace of the `tiny` recipe.
+# The papers' 15 presets, with their published hyperparameters, in a workspace of the `tiny` recipe.
 seeds: [0, 1, 2]
 budget: {env_steps: 70000}
 

@@ -48,9 +48,14 @@ class Engine(Protocol):
 
 def make_optimizer(logprob_model: LogprobModel, settings: OptimizerSettings) -> torch.optim.AdamW:
     trained = [parameter for parameter in logprob_model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(
-        trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-    )
+    # Each step sets its own learning rate.
+    return torch.optim.AdamW(trained, weight_decay=settings.weight_decay, fused=True)
+
+
+def count_trained(logprob_model: LogprobModel) -> int:
+    """Returns the number of trained weights. Under ZeRO-3 only `ds_numel` counts all ranks'."""
+    trained = (each for each in logprob_model.parameters() if each.requires_grad)
+    return sum(getattr(each, "ds_numel", each.numel()) for each in trained)
 
 
 def dummy_forward_backward(engine: Engine) -> None:
