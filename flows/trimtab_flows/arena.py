@@ -114,7 +114,10 @@ class Sweep:
 def _tune_and_compare(sweep: Sweep, workspace: Workspace, name: str, matrix: RunMatrix) -> None:
     settings, plan = load_settings(workspace.params), matrix.plan
     shared = Context("tasks", workspace, settings)
-    fresh_tasks = draw_fresh_tasks(shared, plan.fresh_tasks)
+    is_fresh = plan.score_on == "fresh"
+    fresh_tasks = (
+        draw_fresh_tasks(shared, plan.fresh_tasks) if is_fresh else workspace.tasks("test")
+    )
 
     def make_trials(specs: list[RunSpec], parent_run: str) -> list[Trial]:
         return [Trial(spec, shared, fresh_tasks, parent_run) for spec in specs]

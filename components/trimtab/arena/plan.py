@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -96,6 +96,7 @@ class Plan(Procedure):
     set: Changes = Field(default={})
     baseline: str | None = None
     fresh_tasks: PositiveInt = 512
+    score_on: Literal["fresh", "test"] = "fresh"
     published: dict[str, float] = Field(default={})
 
     @model_validator(mode="after")
