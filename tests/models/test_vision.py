@@ -1,5 +1,7 @@
 """Vision-language models: tree against padded and transformers, samplers against the trainer."""
 
+import pickle
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,8 +13,9 @@ from transformers import AutoModelForImageTextToText
 
 import trimtab
 from families import FAMILIES
-from helpers import PROMPT, make_policy
-from trimtab.episodes import ImageToken, Row, position_shift, vocabulary_ids
+from helpers import PROMPT, make_episode, make_policy
+from trimtab.datasets.storage import read_episodes, write_episodes
+from trimtab.episodes import ImageToken, Row, Turn, position_shift, vocabulary_ids
 from trimtab.errors import DataError, EpisodeError, SettingsError
 from trimtab.images import Image, content_of, images_of
 from trimtab.inference.base import SamplingRequest
@@ -30,6 +33,7 @@ from trimtab.models.settings import ComputeSettings, LoraSettings, VisionSetting
 from trimtab.models.weights import export
 from trimtab.recipes import recipe_text
 from trimtab.settings import parse_yaml
+from trimtab.transcripts import trained_text
 from vision_families import VISION_FAMILIES
 
 TEMPERATURE = 0.7
@@ -276,6 +280,20 @@ def test_pictures_follow_tool_results_into_the_order_of_their_calls(folder_of):
     ids = load_chat_tokenizer(folder_of("Qwen3-VL"), PROMPT).encode_prompt(chat)
     shown = [each.image for each in ids if isinstance(each, ImageToken) and not each.slot]
     assert shown == [WIDE, TALL]
+
+
+@every_family
+def test_a_stored_turn_gets_its_pictures_back(family, folder_of, tmp_path):
+    tokenizer = load_chat_tokenizer(folder_of(family), PROMPT)
+    tokens = tokenizer.tokens_for(CHATS[3], (), "up")
+    turn = Turn(tuple(CHATS[3]), "", "", "up", (), {}, True, tokens=tokens)
+    write_episodes(tmp_path / "e.parquet", [replace(make_episode([1]), turns=(turn,))])
+    (episode,) = read_episodes(tmp_path / "e.parquet")
+    assert episode.turns[0].tokens.prompt == vocabulary_ids(tokens.prompt)
+    assert tokenizer.row(episode.turns[0]) == Row.of_turn(tokens.prompt, tokens.reply)
+    assert tokenizer.image_processor.placeholder in trained_text(tokenizer, episode)
+    sent = pickle.loads(pickle.dumps(tokens.prompt))
+    assert (sent, position_shift(sent)) == (tokens.prompt, position_shift(tokens.prompt))
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 5, WIDE, OTHER_WIDE]), max_size=4), max_size=6))

@@ -121,8 +121,8 @@ def build_image_processor(
         return None
     image_settings, settings = _image_settings(files), json.loads(files.get(PROCESSOR_FILE, "{}"))
     settings = {key: value for key, value in settings.items() if not key.endswith("_processor")}
-    parts = [_image_processor(config, image_settings), tokenizer]
-    processor = _processor_class(config.model_type).from_args_and_dict(parts, settings)
+    parts = {"image_processor": _image_processor(config, image_settings), "tokenizer": tokenizer}
+    processor = _processor_class(config.model_type).from_dict(settings, **parts)
     if processor.image_token_id != config.image_token_id:
         raise DataError(
             f"The model's image token has the id {config.image_token_id}, but its tokenizer gives "

@@ -94,6 +94,9 @@ def _with_tower(text: LlamaConfig, tower: Tower, image_token_id: int) -> PreTrai
         IMAGE_PROCESSOR_FILE: {
             "image_processor_type": "SiglipImageProcessor",
             "size": {"height": size, "width": size},
+            # With dark pixels near zero, small sprites stand out and the tower learns sooner.
+            "image_mean": [0.2] * 3,
+            "image_std": [0.25] * 3,
         },
     }
     keep_processor(model, {name: json.dumps(each).encode() for name, each in files.items()})

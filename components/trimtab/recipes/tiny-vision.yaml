@@ -38,9 +38,10 @@ validate_demos:
   min_episodes: 8
 
 sft:
-  learning_rate: 1.0e-3
+  learning_rate: 2.0e-3
+  max_grad_norm: 0.1  # The first, large gradients would keep Adam's later steps small.
   epochs: 3
-  batch_rows: 64
+  batch_rows: 32
 
 validate_rollouts:
   min_valid_format: 0.8
