@@ -43,6 +43,7 @@ OWN = {
     "alfworld": lambda: {"env.data": str(alfworld_folder("games"))},
     "webshop": lambda: {"env": webshop_settings(), "rollout.max_reply_tokens": 150},
     "math": maths,
+    "sokoban-vision": lambda: {"model.scratch": SHRUNK["model.scratch"] | {"tower": {}}},
     "sql": lambda: {"env.data": str(shared_data("geoquery"))},
     **dict.fromkeys(["sokoban", "ragen-sokoban", "ragen-frozenlake", "ragen-bandit"], dict),
 }

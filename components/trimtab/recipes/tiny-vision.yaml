@@ -25,19 +25,20 @@ rollout:
 rewards: {}
 
 tasks:
-  train: 8192
+  train: 4096
   validation: 256
   test: 512
 
 collect:
   source: expert
-  tasks: 1000
+  tasks: 700
   attempts: 1
 
 validate_demos:
   min_episodes: 8
 
 sft:
+  engine: torch
   learning_rate: 2.0e-3
   max_grad_norm: 0.1  # The first, large gradients would keep Adam's later steps small.
   epochs: 3
@@ -47,14 +48,18 @@ validate_rollouts:
   min_valid_format: 0.8
 
 rl:
-  algorithm: sampo
-  iterations: 200
-  learning_rate: 5.0e-4
-  groups: 48
+  algorithm: sampo_plus
+  engine: torch
+  iterations: 40
+  learning_rate: auto
+  groups: 32
   group_size: 4
-  minibatch_rows: 384
+  minibatch_rows: 192
+  shuffle: groups
+  diagnostics:
+    kl_reference: false
   validation:
-    every: 20
+    every: 10
     temperature: 0.5
 
 evaluate:

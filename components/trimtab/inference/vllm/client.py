@@ -107,8 +107,8 @@ class VllmClient:
         if (theirs := tuple(answer.get("prompt_token_ids") or ())) != vocabulary_ids(prompt):
             raise SettingsError(
                 f"{self.url} expands the pictures of a prompt to other tokens than the trainer "
-                f"does ({len(theirs)} and {len(prompt)} in all). Start it on a model that Trimtab "
-                "exported, and without --mm-processor-kwargs."
+                f"does ({len(theirs)} and {len(prompt)} in all). Its image processor needs the "
+                "trainer's settings, which every model that Trimtab exports has."
             )
         (choice,) = answer["choices"]
         return choice["token_ids"], [each["logprob"] for each in choice["logprobs"]["content"]]
