@@ -17,11 +17,11 @@ from trimtab.utils.processes import ManagedProcess
 from workspaces import environment, wait_for
 
 VLLM_PYTHON = ROOT / ".venv/vllm/bin/python"
-# This build has no `vllm serve`.
+# Even with --enforce-eager, vLLM would spend seconds compiling its sampler.
 VLLM = (
-    "env VLLM_CPU_OMP_THREADS_BIND=nobind "
+    "env VLLM_CPU_OMP_THREADS_BIND=nobind TORCH_COMPILE_DISABLE=1 "
     "VLLM_ENABLE_V1_MULTIPROCESSING=0 OMP_NUM_THREADS=1 "
-    f"{shlex.quote(str(VLLM_PYTHON))} -m vllm.entrypoints.openai.api_server --model"
+    + shlex.join([str(VLLM_PYTHON), "-P", str(ROOT / "tests/vllm_server.py"), "--model"])
 )
 VLLM_FLAGS = ["--enforce-eager", "--kv-cache-memory-bytes=64M"]
 needs_vllm = pytest.mark.skipif(not VLLM_PYTHON.exists(), reason="no vLLM: make extras")

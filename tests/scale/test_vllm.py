@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from contextlib import closing
 
 import psutil
@@ -128,8 +129,8 @@ def with_errors(monkeypatch, error_at):
     """Adds `error_at(request, token)` to the server's log-probs, and returns the prompts sent."""
     complete, prompts = VllmClient.complete, []
 
-    def faulty(client, prompt, *more):
-        ids, logprobs = complete(client, prompt, *more)
+    def faulty(client, prompt, *more, **options):
+        ids, logprobs = complete(client, prompt, *more, **options)
         prompts.append(prompt)
         return ids, [each + error_at(len(prompts) - 1, at) for at, each in enumerate(logprobs)]
 
@@ -259,26 +260,30 @@ def test_vllm_accepts_our_description_of_a_transfer(policy):
     assert call(ROOT, VLLM_PYTHON, "-c", check, typed=typed, **switches).returncode == 0
 
 
-def workspace_for(qwen, folder, sampler, **rl):
-    return make_workspace(
-        folder,
+@pytest.fixture(scope="module")
+def cloned(qwen, tmp_path_factory):
+    """A workspace that is ready for RL."""
+    folder = make_workspace(
+        tmp_path_factory.mktemp("vllm") / "cloned",
         model={"name": str(qwen)},
         rollout={"max_turns": 3, "max_prompt_tokens": 240, "max_reply_tokens": 8},
         tasks={"train": 256, "validation": 16, "test": 16},
         collect={"source": "expert", "tasks": 96, "attempts": 1},
         sft=SMALL["sft"] | {"epochs": 10},
         validate_rollouts={"groups": 8, "group_size": 4},
-        rl=SMALL["rl"] | {"iterations": 4, "groups": 4, "group_size": 4} | rl,
-        sampler=sampler,
+        rl=SMALL["rl"] | {"iterations": 4, "groups": 4, "group_size": 4},
         checkpoints={"time_share": 1e-6},
     )
+    commit_stages(folder, "tasks", "collect", "validate_demos", "sft", "validate_rollouts")
+    return folder
 
 
-def test_the_pipeline_runs_on_a_server_that_the_user_runs(qwen, pool, tmp_path):
-    sampler = {"engine": "vllm", "servers": [pool.clients[0].url]}
-    folder = workspace_for(qwen, tmp_path / "own", sampler, processes=2, max_staleness=1)
+def test_the_pipeline_runs_on_a_server_that_the_user_runs(cloned, pool, tmp_path):
+    folder = shutil.copytree(cloned, tmp_path / "own")
+    edit(folder, "sampler", engine="vllm", servers=[pool.clients[0].url])
+    edit(folder, "rl", processes=2, max_staleness=1)
     assert "all 1 vLLM servers answer" in call_here(folder, "doctor").output
-    run_stages(folder, "tasks", "collect", "validate_demos", "sft", "validate_rollouts")
+    run_stages(folder, "validate_rollouts")
     call(folder, "trimtab", "stage", "rl")
     run_stages(folder, "evaluate")
     records = read(folder / "reports/rl.jsonl")
@@ -289,9 +294,9 @@ def test_the_pipeline_runs_on_a_server_that_the_user_runs(qwen, pool, tmp_path):
     assert read(folder / "models/rl/config.json")["tie_word_embeddings"]
 
 
-def test_a_server_that_dies_is_restarted_and_no_iteration_is_lost(qwen, tmp_path):
-    folder = workspace_for(qwen, tmp_path / "started", {}, iterations=6)
-    commit_stages(folder, "tasks", "collect", "validate_demos", "sft", "validate_rollouts")
+def test_a_server_that_dies_is_restarted_and_no_iteration_is_lost(cloned, tmp_path):
+    folder = shutil.copytree(cloned, tmp_path / "started")
+    edit(folder, "rl", iterations=6)
     edit(folder, "sampler", **STARTED)
     journal = folder / "reports/rl.jsonl"
 
