@@ -1,10 +1,13 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import trimtab  # noqa: F401  Turns telemetry off before any other library is imported.
 from trimtab.callbacks import MessageList
+from trimtab.utils.runtime import collect_garbage_less_often
 
 pytest_plugins = ["warm_starts"]
 
@@ -22,6 +25,11 @@ for name in (
 
 # Otherwise each of the many processes that the tests start compiles Trimtab again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# These tune the garbage collector, here and in those processes.
+collect_garbage_less_often()
+_paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 
 # The longest files start first, so that no core is idle at the end. test_run.py leads because it
@@ -51,6 +59,11 @@ def pytest_collection_modifyitems(items):
         return len(FIRST) + (item.path.parent.name not in ("pipeline", "stages"))
 
     items.sort(key=place)
+
+
+def pytest_collection_finish():
+    """Keeps the imported libraries out of later garbage collections, which DeepSpeed forces."""
+    gc.freeze()
 
 
 @pytest.hookimpl(optionalhook=True)

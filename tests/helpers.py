@@ -1,5 +1,6 @@
 """Small real parts that many tests share."""
 
+import gc
 import gzip
 import json
 import os
@@ -199,6 +200,7 @@ def run_two_ranks(script, *arguments):
 
 def run_as_rank(main):
     """Calls `main` with a folder and case names from the command line, and exits at once."""
+    gc.freeze()  # DeepSpeed forces garbage collections, which need not scan the libraries.
     try:
         main(Path(sys.argv[1]), sys.argv[2:])
     except BaseException:

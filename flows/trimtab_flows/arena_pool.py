@@ -19,6 +19,7 @@ from trimtab.progress import ProgressCallback
 from trimtab.stages.context import Context
 from trimtab.utils.locks import hold_lock
 from trimtab.utils.processes import die_with
+from trimtab.utils.runtime import collect_garbage_less_often
 from trimtab.workspace import Workspace
 from trimtab_flows.interrupts import sigint_blocked
 
@@ -92,6 +93,7 @@ def _worker(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     die_with(arena_pid)
     gc.freeze()
+    collect_garbage_less_often()
     with log.open("a") as output:
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)

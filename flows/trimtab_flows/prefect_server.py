@@ -1,6 +1,5 @@
 """Runs the embedded Prefect server. Prefect's own temporary one would outlive a killed run."""
 
-import gc
 import os
 import socket
 import subprocess
@@ -14,7 +13,7 @@ from trimtab.errors import SettingsError, TransientError, TrimtabError, redact_p
 from trimtab.utils.files import cache_folder
 from trimtab.utils.locks import lock_database_creation
 from trimtab.utils.processes import die_with
-from trimtab.utils.runtime import import_quickly
+from trimtab.utils.runtime import collect_garbage_less_often, import_quickly
 from trimtab.workspace import Workspace
 
 _START_SECONDS = 200
@@ -134,10 +133,10 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
 
 def _serve(purpose: str, descriptor: int, parent: int) -> None:
     die_with(parent)
-    gc.set_threshold(100_000)  # Starting makes millions of objects, and almost no garbage.
+    collect_garbage_less_often()
     import uvicorn
-    from prefect.server.api.server import create_app
 
+    create_app = import_quickly("prefect.server.api.server").create_app
     # Only a schedule needs the background services, of which the scheduler is one.
     app = create_app(ephemeral=purpose == "run", webserver_only=purpose == "ui", final=True)
     config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=3)

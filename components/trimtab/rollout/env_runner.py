@@ -183,8 +183,8 @@ class EnvRunner:
 
 def _as_flag(name: str, value: Any) -> bool:
     """Accepts None, and 0 or 1 of any numeric type. `bool` would take "False" and NaN as true."""
-    if value is None:
-        return False
+    if value is None or type(value) is bool:  # The check of a protocol is slow.
+        return bool(value)
     if isinstance(value, SupportsFloat) and not isinstance(value, str | bytes):
         with suppress(TypeError, ValueError, RuntimeError):
             if float(value) in (0, 1):

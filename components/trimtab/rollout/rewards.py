@@ -32,7 +32,8 @@ _SCORE = re.compile(
 
 def as_reward(name: str, value: Any) -> float:
     """Converts a value to a float, and raises an EpisodeError unless it is a finite number."""
-    if not isinstance(value, SupportsFloat) or not math.isfinite(value):
+    # The plain types come first, because the check of a protocol is slow.
+    if not isinstance(value, (float, int, SupportsFloat)) or not math.isfinite(value):
         raise EpisodeError(f"the reward '{name}' is {value!r}, and should be a finite number")
     return float(value)
 

@@ -1,5 +1,6 @@
 """Process-wide tuning of the allocator, the garbage collector and imports."""
 
+import atexit
 import ctypes
 import gc
 import sys
@@ -17,6 +18,16 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def collect_garbage_less_often() -> None:
+    """Tunes the garbage collector for a process of Trimtab's own, and never for a caller's.
+
+    Imports and rollouts make millions of objects and few cycles, which the default settings scan
+    again and again. The last collections, at exit, would take most of a second after PyTorch.
+    """
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
 
 
 def import_quickly(name: str) -> ModuleType:

@@ -3,8 +3,6 @@
 Imports wait until they are needed, so that Ctrl-C is handled from the start.
 """
 
-import atexit
-import gc
 import io
 import sys
 
@@ -27,8 +25,9 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if argv is None:
             interrupts.install()
-            # Python's last garbage collections take most of a second after PyTorch.
-            atexit.register(gc.freeze)
+            from trimtab.utils.runtime import collect_garbage_less_often
+
+            collect_garbage_less_often()
         _run_command(words)
         code = 0
     except BaseException as error:

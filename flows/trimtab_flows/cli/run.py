@@ -37,7 +37,8 @@ def _run(workspace: Workspace, until: str | None, from_champion: bool) -> str | 
             why = f". {plan.note}" if from_champion else ": every stage is up to date."
             print(f"Nothing to do{why}")
             return plan.version
-    is_gated = not until and load_settings(workspace.params).promotion.automatic
+    registers = plan.registers if plan else not until
+    is_gated = registers and load_settings(workspace.params).promotion.automatic
     preload = ["trimtab.registry.gate"] if is_gated else []
     with prefect_api(workspace, preload=preload):
         # Prefect reads its address when it is imported.
