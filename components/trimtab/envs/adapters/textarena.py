@@ -159,5 +159,5 @@ def _as_json(value: Any) -> Any:
         return [_as_json(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(digest(_as_json(item)) for item in value)
-    shows_address = type(value).__repr__ is object.__repr__
-    return _as_json(value.__getstate__()) if shows_address else repr(value)
+    has_default_repr = (text := repr(value)) == object.__repr__(value)  # It shows an address.
+    return _as_json(value.__getstate__()) if has_default_repr else text
