@@ -2,17 +2,25 @@
 
 import json
 from contextlib import chdir
+from dataclasses import replace
 
 import pytest
 
 import trimtab
 from helpers import ROOT
+from trimtab.arena.runs import draw_fresh_tasks
 from trimtab.datasets.storage import read_episodes
+from trimtab.datasets.tasks import read_tasks
+from trimtab.doctor import Doctor
 from trimtab.errors import SettingsError
 from trimtab.models.card import ModelCard
-from trimtab.settings import dump_yaml
+from trimtab.registry.gate_evaluation import GateEvaluation
+from trimtab.settings import check_settings, dump_yaml, load_settings
+from trimtab.stages.context import Context
+from trimtab.stages.continual import choose_logs, choose_tasks, read_logs
 from trimtab.tracking.charts import curve
 from trimtab.utils.files import read_json, write_jsonl
+from trimtab.workspace import Workspace
 from trimtab_flows.cli import main
 
 AGENT = """
@@ -152,3 +160,38 @@ def test_the_commands_take_a_mixture_or_say_what_to_pass(trained, command):
     assert "yes" in command("import logs.jsonl --out a.parquet --show --part bot")
     assert "Name a part with --part" in command("serve models/rl --engine local --port 0", 1)
     assert "  part guess: " in command("compare models/sft models/rl")
+
+
+@pytest.fixture
+def context(trained, monkeypatch):
+    monkeypatch.chdir(folder := trained[0])
+    context = Context("tasks", Workspace(folder), load_settings(folder / "params.yaml"))
+    with context.build:
+        yield context
+
+
+def test_the_doctor_tries_each_part(context):
+    checks = Doctor(context).checks()
+    assert checks["settings"]() == "grpo on bot (25%), guess (25%), lake (50%)"
+    note = checks["demonstrations"]()
+    assert all(f"{name}: the first few gave" in note for name in PARTS)
+
+
+def test_the_gate_and_the_arena_draw_held_out_tasks_of_every_part(context):
+    trained_on = {task.id for task in context.tasks("train")}
+    promotion = context.settings.promotion.model_copy(update={"tasks": 9})
+    settings = context.settings.model_copy(update={"promotion": promotion})
+    gate = GateEvaluation(replace(context, settings=settings), None, "1").tasks
+    assert all({task.part for task in gate[at : at + 3]} == PARTS.keys() for at in (0, 3, 6))
+    fresh = read_tasks(draw_fresh_tasks(context, 6))
+    assert [task.part for task in fresh] == sorted([*PARTS] * 2)
+    assert trained_on.isdisjoint(task.id for task in gate + fresh)
+
+
+def test_continual_learning_knows_what_each_part_was_trained_on(trained, context):
+    model = SETTINGS["model"] | {"warm_start": str(trained[1].model)}
+    settings = check_settings(SETTINGS | {"model": model, "continual": {"enabled": True}}, "test")
+    lists, mix = choose_tasks(later := replace(context, settings=settings))
+    assert lists["test"] == context.tasks("test")
+    assert {task.part for task in mix.earlier} == {task.part for task in mix.new} == PARTS.keys()
+    assert choose_logs(later, "bot", read_logs(later, "bot")[0].kept)[1] == "no new logs"

@@ -119,6 +119,11 @@ def test_a_resumed_mixture_gives_the_same_run(mixed_loop):
         assert untimed(finish(loop)) == untimed(whole)
 
 
+def test_asynchronous_rollouts_take_a_mixture(mixed_loop):
+    with mixed_loop("run", algorithm="grpo", max_staleness=1) as loop:
+        assert [each["env/b/groups_sampled"] for each in finish(loop).records] == [4, 4]
+
+
 def groups_with(**wins):
     """Returns 200 tasks for each part, of which the first `wins` succeed."""
     return [
