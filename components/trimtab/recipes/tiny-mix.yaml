@@ -53,8 +53,19 @@ sft:
   batch_rows: 64
 
 rl:
-  algorithm: sampo
+  algorithm: sampo_plus
   engine: torch
+  iterations: 100
+  learning_rate: auto
+  groups: 33  # 22 of Sokoban and 11 of FrozenLake.
+  group_size: 4
+  minibatch_rows: 192
+  shuffle: groups
+  diagnostics:
+    kl_reference: false
+  validation:
+    every: 20
+    temperature: 0.5
 
 evaluate:
   temperature: 0.5
