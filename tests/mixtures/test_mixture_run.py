@@ -184,7 +184,8 @@ def test_the_gate_and_the_arena_draw_held_out_tasks_of_every_part(context):
     gate = GateEvaluation(replace(context, settings=settings), None, "1").tasks
     assert all({task.part for task in gate[at : at + 3]} == PARTS.keys() for at in (0, 3, 6))
     fresh = read_tasks(draw_fresh_tasks(context, 6))
-    assert [task.part for task in fresh] == sorted([*PARTS] * 2)
+    assert {task.part for task in fresh} == PARTS.keys()
+    assert not any(task in fresh for task in context.tasks("validation"))
     assert trained_on.isdisjoint(task.id for task in gate + fresh)
 
 
