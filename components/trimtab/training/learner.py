@@ -102,15 +102,15 @@ class Learner:
             record |= update_policy(self.engine, batch, settings, limits, seed)
             if self.critic:
                 record |= update_critic(self.critic, batch, settings, limits, seed)
-            if is_auto and record["optimizer_steps"]:
+            # Replayed turns are already likely, so their small KL must not raise the rate.
+            if is_auto and record["optimizer_steps"] and batch.new_rows:
                 record["kl_update"] = self._measure_kl(batch, limits.temperature, seed)
                 schedules.adapt_rate(record["kl_update"], settings.target_kl)
         return record | batch.metrics() | hyperparameters
 
     def _measure_kl(self, batch: TrainingBatch, temperature: float, seed: int) -> float:
-        """Runs the updated policy on some of the batch's rows, and returns their `update_kl`."""
-        count = batch.new_rows or batch.replayed
-        rows = random.Random(seed).sample(range(count), min(count, _ROWS_FOR_KL))
+        """Runs the updated policy on some of the new rows, and returns their `update_kl`."""
+        rows = random.Random(seed).sample(range(batch.new_rows), min(batch.new_rows, _ROWS_FOR_KL))
         forward = self.engine.logprob_model.compute_logprobs
         logp, _, mask = batch.sequences.select(rows).logprobs(forward, temperature)
         return update_kl(logp, batch.old.logp[rows, : mask.shape[1]], mask)

@@ -232,7 +232,8 @@ class RLTrainer:
         state.iteration, state.task_cursor = state.iteration + 1, next_cursor
         state.env_steps += env_steps(batch.sampled + batch.expert + stale)
         state.task_ids |= {group.task.id for group in batch.sampled}
-        state.observations |= observation_hashes(episodes_of(batch.kept))
+        may_be_trained = batch.sampled + batch.expert if settings.replay.ratio else batch.kept
+        state.observations |= observation_hashes(episodes_of(may_be_trained))
         record["env_steps"] = state.env_steps
         if settings.replay.expert:
             record["expert_steps"] = env_steps(batch.expert)
