@@ -212,7 +212,7 @@ def build_training_batch(
         old = TokenLogprobs(sampler_logp.clone(), zeros, mask)
     batch = TrainingBatch(
         sequences=sequences,
-        group_sizes=list(map(len, [*by_group, *replayed])),
+        group_sizes=[*map(len, by_group), *map(len, replayed)],
         advantages=torch.zeros_like(old.logp),
         old=old,
         old_source=old_source,
