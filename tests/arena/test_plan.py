@@ -66,6 +66,12 @@ def test_a_method_drops_the_workspaces_value_of_any_key_that_a_preset_sets(monke
     assert "groups" not in matrix_of(plan).all_runs()[0].params["rl"]
 
 
+def test_a_method_with_a_kl_term_gets_the_reference_model_that_the_workspace_leaves_out():
+    plan = {"methods": ["sampo_plus", "starpo_s", "grpo", "starpo_ppo"], "seeds": [0]}
+    specs = matrix_of(plan, "tiny-mix").all_runs()
+    assert [each.settings.rl.diagnostics.kl_reference for each in specs] == [0, 0, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("plan", "reason"),
     [

@@ -1,6 +1,7 @@
 """Reads an arena file, and expands it into the settings of every run."""
 
 import re
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice, product
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from trimtab.algorithms.presets import PRESETS
+from trimtab.algorithms.presets import PRESETS, apply_preset
 from trimtab.build import Builder
 from trimtab.datasets.tasks import load_tasks
 from trimtab.envs.registry import MIX
@@ -294,7 +295,16 @@ class RunMatrix:
             params["rl"] = {k: v for k, v in (params.get("rl") or {}).items() if k not in dropped}
         for key, value in (changes | budget.changes | {"seed": seed}).items():
             _put(params, key, deepcopy(value))
+        if "rl.algorithm" in changes and "rl.diagnostics.kl_reference" not in changes:
+            _restore_reference_model(params["rl"])
         return params
+
+
+def _restore_reference_model(rl: dict[str, Any]) -> None:
+    """Undoes the workspace's `kl_reference: false` for a method that has a KL term."""
+    with suppress(AttributeError, ValueError):  # The validation reports a malformed section.
+        if apply_preset(str(rl["algorithm"]), rl)["kl"].get("coef") != 0:
+            (rl.get("diagnostics") or {}).pop("kl_reference", None)
 
 
 def _check_single_process(settings: Settings) -> None:
