@@ -156,6 +156,18 @@ def test_the_guard_sees_one_part_collapse_while_the_mean_holds(mixed_loop, resul
     assert all("from 75.0%" in each.text and "on the part 'a'" in each.text for each in rollbacks)
 
 
+def test_a_rollback_forgets_what_a_part_reached_in_the_undone_iterations(mixed_loop):
+    # The second result is worse in the mean, so the rollback returns to the first.
+    results = [(150, 50, 150), (132, 74, 132), (20, 20, 20), (150, 50, 150), (150, 50, 150)]
+    left = (groups_with(a=a, b=b, c=c) for a, b, c in results)
+    with mixed_loop("run", iterations=4, groups=4, validation={"every": 1}) as loop:
+        loop.guard = replace(
+            loop.guard, validate=lambda: ValidationResult.of(next(left), loop.state.iteration)
+        )
+        state = finish(loop)
+    assert [(at, event.kind) for at, event in events_of(state.records)] == [(3, "rollback")]
+
+
 @pytest.mark.parametrize("metric", ["success", "return"])
 @pytest.mark.parametrize(("wins", "passes"), [(110, False), (148, True)])
 def test_the_gate_refuses_a_clear_loss_on_one_part(metric, wins, passes):

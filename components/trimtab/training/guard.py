@@ -325,6 +325,11 @@ class CollapseGuard:
 
     def _restore_last_good(self) -> None:
         self.learner.load(self.last_good_folder)
+        # A part's best may be from an undone iteration, which the restored policy never reached.
+        guard = self.state.guard
+        for name, best in guard.best_by_env.items():
+            if best.iteration > guard.last_good_checkpoint:
+                guard.best_by_env[name] = self.state.best.by_env.get(name, best)
         self.state.schedules = self.state.last_good_schedules.model_copy()
 
 
