@@ -7,6 +7,7 @@ from itertools import islice
 import pytest
 
 import trimtab
+from picture_helpers import plain
 from trimtab.datasets.replay import hash_demo, hash_task
 from trimtab.datasets.storage import read_episodes
 from trimtab.datasets.tasks import read_tasks
@@ -128,6 +129,20 @@ def test_without_new_logs_the_warm_start_passes_through_and_is_not_a_new_version
         card = read(same / "trimtab.json") | {"system": "Another prompt"}
         (same / "trimtab.json").write_text(json.dumps(card))
         assert registered_version(store, "agent", same) is None
+
+
+def test_an_edited_picture_of_the_logs_is_only_new_data(tmp_path):
+    write_data(tmp_path, tasks=2, logs=0)
+    logs, reply = [], ["assistant", "<action>up</action>"]
+    for side in range(4, 15):
+        plain("red", (side, side)).save(tmp_path / f"{side}.png")
+        logs.append({"messages": [["user", "<image>"], reply], "image": f"{side}.png"})
+    (tmp_path / "logs.jsonl").write_text("\n".join(map(json.dumps, logs)))
+    model = {"name": "scratch", "scratch": {"layers": 1, "width": 32, "tower": {"grid": 2}}}
+    context = context_of(tmp_path, tmp_path / "run", model=model)
+    trimtab.train(context.settings, output_dir=tmp_path / "run")
+    plain("blue").save(tmp_path / "4.png")
+    assert changed_data(context) == {tmp_path / "4.png"}
 
 
 def test_only_a_finished_run_with_unchanged_settings_has_only_new_data(first):

@@ -202,6 +202,16 @@ class Context:
             references += settings.rl.code()
         return references
 
+    @cached_property
+    def logged_images(self) -> list[Path]:
+        """Returns the files of the pictures that the logs list by path."""
+        parts = self.settings.parts.values()
+        if not (logs := [part.cloning.logs for part in parts if part.cloning.logs]):
+            return []
+        from trimtab.datasets.importers.image_files import image_files  # It imports PyArrow.
+
+        return [path for log in logs for path in image_files(log.expanduser())]
+
     @property
     def data_files(self) -> list[Path]:
         """Returns the user's data files and model folders that the stage reads."""
@@ -212,10 +222,9 @@ class Context:
             if self.stage == "tasks":
                 paths += part.env.task_files().values()
             if self.stage == "collect" and part.cloning.logs:
-                # It imports PyArrow.
-                from trimtab.datasets.importers.image_files import image_files
-
-                paths += [part.cloning.logs, *image_files(part.cloning.logs.expanduser())]
+                paths.append(part.cloning.logs)
+        if self.stage == "collect":
+            paths += self.logged_images
         if "model" in sections or settings.is_continual:
             models = (Path(name).expanduser() for name in settings.model.sources.values())
             paths += filter(Path.is_dir, models)

@@ -146,6 +146,7 @@ def changed_data(context: Context) -> set[Path]:
         if not last or last.settings != now.tracked_settings or _changed_keys(made, last.inputs):
             return set()
         made |= last.outputs
+        paths += now.logged_images if stage == "collect" else []
         changed.update(map(Path, _changed_keys(last.files, now.file_hashes)))
     # DVC deletes a stage's outputs when it starts, so an interrupted stage lacks some.
     is_complete = all((context.workspace.root / path).exists() for path in made if made[path])
