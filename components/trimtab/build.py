@@ -329,11 +329,8 @@ class Builder:
         from trimtab.models.policy import Policy
 
         self._check_vision(source, revision)
-        prompt, compute, model = (
-            prompt or self.settings.policy_prompt,
-            self.compute,
-            self.settings.model,
-        )
+        prompt = prompt or self.settings.policy_prompt
+        compute, model = self.compute, self.settings.model
         options = model.vision.processor if is_start else {}
         vision = VisionSettings(train_tower=model.trains_tower, processor=options)
         return self._prepare(Policy.load(source, prompt, compute, self.callback, revision, vision))

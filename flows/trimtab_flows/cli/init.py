@@ -134,9 +134,8 @@ def _apply(document: Any, change: str) -> None:
         if not isinstance(document, dict):
             raise SettingsError(f"--set {change}: '{section}' is a value, with no keys under it.")
     parsed = parse_yaml(value, f"--set {key}", kind="rt")
-    if re.fullmatch(r"(model|env|env\.parts\.[^.]+\.env)\.name", key) and parsed != document.get(
-        name
-    ):
+    is_name = re.fullmatch(r"(model|env|env\.parts\.[^.]+\.env)\.name", key)
+    if is_name and parsed != document.get(name):
         document.clear()  # The recipe's other keys were for its own environment or model.
     if key == "env.command":
         document.pop("run", None)  # It takes the place of the recipe's function.
