@@ -8,6 +8,7 @@ import pytest
 
 from helpers import ROOT, make_episode
 from trimtab.algorithms import advantages
+from trimtab.algorithms.presets import PRESETS
 from trimtab.settings import Settings
 from trimtab.training.settings import RLSettings
 
@@ -56,7 +57,7 @@ def exists(reference):
         return is_setting(reference)
     if first[0].isupper():
         return reference in all_names()
-    return {first, *rest} <= all_names() | {"trimtab", "trimtab_flows"}
+    return {first, *rest} <= all_names() | {"trimtab", "trimtab_flows", *PRESETS}
 
 
 def test_every_path_symbol_and_setting_exists():
