@@ -52,16 +52,22 @@ class Image:
 
         Args:
             source: A PIL image, an array of `[height, width]` or `[height, width, channels]`, or
-                a PNG, JPEG or WebP file as bytes or a path. An array holds uint8, uint16,
-                booleans, other integers from 0 to 255, or floats from 0 to 1.
+                a PNG, JPEG or WebP file as bytes, a path or a `data:` URL. An array holds uint8,
+                uint16, booleans, other integers from 0 to 255, or floats from 0 to 1.
 
         Raises:
             ImageError: The picture is corrupt, or is past `MAX_BYTES` or `MAX_PIXELS`.
         """
         if isinstance(source, Image):
             return source
+        if isinstance(source, str) and _DATA_URL.match(source):
+            return Image.from_base64(source)
         if isinstance(source, str | os.PathLike):
-            source = _read_file(source)
+            data = _read_file(source)
+            try:
+                return Image.of(data)
+            except ImageError as error:
+                raise ImageError(f"{error} (in {os.fspath(source)!r:.200})") from None
         if not isinstance(source, bytes | bytearray | memoryview):
             return _convert(source)
         _check_bytes(len(source))

@@ -1,6 +1,7 @@
 """Pictures on their way from an environment to prompts, endpoints and stored files."""
 
 import json
+import re
 from dataclasses import replace
 from itertools import islice
 
@@ -12,9 +13,11 @@ from helpers import LIMITS, always, lake_task, make_env, rollouts_for, scripted,
 from picture_helpers import BLUE, RED, noise
 from reports import page_of
 from servers import completion, serving
+from trimtab.callbacks import Callback
 from trimtab.chat.formats import TagFormat
 from trimtab.chat.settings import PromptSettings
 from trimtab.chat.tool_calls import write_calls
+from trimtab.datasets import demonstrations
 from trimtab.datasets.replay import hash_demo
 from trimtab.datasets.settings import DemoThresholds
 from trimtab.datasets.storage import read_episodes, write_episodes
@@ -22,7 +25,8 @@ from trimtab.datasets.validation import DemoSuite
 from trimtab.envs import frozenlake, sprites
 from trimtab.envs.sokoban import env as sokoban
 from trimtab.episodes import Group, Task, ToolCall, turns_of
-from trimtab.errors import DataError
+from trimtab.errors import DataError, ImageError, TrimtabError
+from trimtab.evaluation import results
 from trimtab.evaluation.contamination import count_contamination, observation_hashes
 from trimtab.images import Image, image_part, images_of, pieces_of
 from trimtab.rollout.actors import EndpointActor
@@ -100,6 +104,29 @@ def test_a_corrupt_picture_costs_its_episode_alone():
     groups = rollouts.rollout(always("Seen."), make_env(**CAMERA).tasks(), 1, 0)
     assert [len(group.episodes) for group in groups] == [1, 0, 1]
     assert "a picture is corrupt" in groups[1].errors[0].error
+
+
+def test_a_corrupt_file_is_named(tmp_path):
+    (path := tmp_path / "cut.png").write_bytes(RED.png[:50])
+    with pytest.raises(ImageError, match=r"is corrupt.*cut\.png"):
+        Image.of(path)
+
+
+def test_a_corrupt_picture_in_a_short_last_batch_stops_nothing(monkeypatch):
+    monkeypatch.setattr(results, "_EPISODES_AT_ONCE", 4)
+    monkeypatch.setattr(demonstrations, "_EPISODES_PER_BATCH", 4)
+    rollouts, actor = rollouts_for(CAMERA, TOOLS, max_error_share=0.25), always("Seen.")
+    red, broken, _ = make_env(**CAMERA).tasks()
+    tasks, said = [red] * 4 + [broken], []
+    assert results.evaluate(rollouts, actor, tasks, 1, 0).summary()["errors"] == 1
+    callback = Callback()
+    monkeypatch.setattr(callback, "on_message", said.append)
+    settings = CollectSettings(attempts=1)
+    demos = demonstrations.collect_demonstrations(rollouts, actor, tasks, settings, 0, callback)
+    assert demos.rejected == {"error": 1}
+    assert re.search(r"a picture is corrupt.*\(task broken\)", said[0])
+    with pytest.raises(TrimtabError, match=r"2 of 4 episodes.*\(task broken\)"):
+        results.evaluate(rollouts, actor, [*tasks, broken], 1, 0)
 
 
 def test_teachers_and_judges_get_pictures_inline_and_only_from_the_user(photos):

@@ -6,6 +6,8 @@ import torch
 
 from helpers import lake_task, lake_tasks, make_episode
 from loops import finish
+from trimtab.callbacks import Callback
+from trimtab.envs.frozenlake import FrozenLake
 from trimtab.episodes import Group, Task, Tokens
 from trimtab.errors import SettingsError
 from trimtab.settings import check_settings
@@ -102,6 +104,21 @@ def test_the_expert_plays_what_a_whole_group_failed_and_its_steps_count(make_loo
     assert first["env_steps"] == alone.records[0]["env_steps"] + 8
     assert len(helped.observations) >= 8
     assert helped.best.mean("success") > alone.best.mean("success")
+
+
+def test_an_experts_error_is_reported_once_and_stops_nothing(make_loop, monkeypatch):
+    def fail(self):
+        raise RuntimeError("The planner is down.")
+
+    monkeypatch.setattr(FrozenLake, "expert_action", fail)
+    hard = lake_task("POO___ _OO___ _OO___ _OO___ G_____ ______")
+    sizes = {"iterations": 2, "groups": 1, "group_size": 10, "filter": {"name": "none"}}
+    loop, said = make_loop("run", [hard], replay={"ratio": 1, "expert": True}, **sizes), []
+    loop.callback = Callback()
+    monkeypatch.setattr(loop.callback, "on_message", said.append)
+    assert [record["replay_buffer"] for record in finish(loop).records] == [0, 0]
+    (message,) = [text for text in said if "The planner is down." in text]
+    assert message.startswith("Iteration 1: 1 of the expert's episodes ended in an error.")
 
 
 def test_an_environment_without_an_expert_is_refused_at_the_start():

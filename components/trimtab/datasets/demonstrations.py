@@ -13,7 +13,7 @@ from trimtab.chat.tokenization import ChatTokenizer
 from trimtab.datasets.importers import Rejection, identity, import_logs
 from trimtab.episodes import Episode, Group, Row, StopReason, Task, Turn, in_part
 from trimtab.errors import DataError, EpisodeError
-from trimtab.rollout.groups import EpisodeCache, GroupRollouts
+from trimtab.rollout.groups import EpisodeCache, GroupRollouts, describe_first_error
 from trimtab.rollout.settings import CollectSettings, RolloutSettings
 from trimtab.rollout.source import Actor
 from trimtab.utils.hashing import derive_seed
@@ -81,19 +81,28 @@ def collect_demonstrations(
         tasks: The training tasks. Only the first `settings.tasks` are used.
         settings: The number of attempts per task, and the filters.
         seed: The run's seed.
-        callback: Receives progress updates.
+        callback: Receives the progress, and the first error.
         episode_cache: Stores finished episodes, so that an interrupted collection can resume.
     """
     demos = Demonstrations()
     tasks = tasks[: settings.tasks]
     tasks_per_batch = max(1, _EPISODES_PER_BATCH // settings.attempts)
+    full_batch = min(tasks_per_batch, len(tasks)) * settings.attempts
+    errors: list[Episode] = []
     rollout_seed = derive_seed(seed, "collect")
     callback.on_progress("collect", 0, len(tasks))
     for start in range(0, len(tasks), tasks_per_batch):
         batch = tasks[start : start + tasks_per_batch]
-        for group in rollouts.rollout(actor, batch, settings.attempts, rollout_seed, episode_cache):
+        for group in rollouts.rollout(
+            actor, batch, settings.attempts, rollout_seed, episode_cache, full_batch
+        ):
             _filter_group(group, settings, demos)
+            errors += group.errors
         callback.on_progress("collect", start + len(batch), len(tasks), f"{len(demos.kept)} kept")
+    if errors:
+        callback.on_message(
+            f"Episodes that ended in an error are left out. {describe_first_error(errors)}"
+        )
     demos.require_any()
     return demos
 

@@ -11,6 +11,7 @@ from trimtab.callbacks import NO_CALLBACK, Callback
 from trimtab.episodes import Episode, Group, Task, by_part, episodes_of, reward_parts, valid_share
 from trimtab.errors import TrimtabError
 from trimtab.evaluation.intervals import paired_interval, success_interval
+from trimtab.rollout.groups import rollout_out_of
 from trimtab.rollout.source import Actor, EpisodeSource
 
 _EPISODES_AT_ONCE = 256
@@ -135,9 +136,11 @@ def evaluate(
     """
     groups: list[Group] = []
     at_once = max(1, _EPISODES_AT_ONCE // episodes_per_task)
+    full_batch = min(at_once, len(tasks)) * episodes_per_task
     callback.on_progress(label, 0, len(tasks))
     for start in range(0, len(tasks), at_once):
-        groups += source.rollout(actor, tasks[start : start + at_once], episodes_per_task, seed)
+        batch = tasks[start : start + at_once]
+        groups += rollout_out_of(source, actor, batch, episodes_per_task, seed, full_batch)
         callback.on_progress(label, len(groups), len(tasks))
     for name, own in (by_part(groups) or {"": groups}).items():
         if not episodes_of(own):

@@ -70,6 +70,7 @@ class GroupRollouts(EpisodeSource):
         group_size: int,
         seed: int,
         episode_cache: EpisodeCache | None = None,
+        out_of: int = 0,
     ) -> list[Group]:
         """Runs `group_size` episodes of each task, and returns one group per task, in order.
 
@@ -81,8 +82,10 @@ class GroupRollouts(EpisodeSource):
             group_size: The number of episodes for each task.
             seed: Seeds each reply, together with its task, episode index and turn.
             episode_cache: Stores each finished episode. One that it holds is not run again.
+            out_of: The number of episodes that `max_error_share` applies to, if these are fewer.
+                Otherwise one error would stop a run in a short batch, such as a list's last.
         """
-        ranks, total = self.ranks, len(tasks) * group_size
+        ranks, total = self.ranks, max(len(tasks) * group_size, out_of)
         own_groups = initial_states(tasks, group_size, seed)[ranks.rank :: ranks.size]
         states = [state for group in own_groups for state in group]
         by_rank = ranks.run_and_gather(lambda: self._run(actor, states, total, episode_cache))
@@ -137,12 +140,26 @@ class GroupRollouts(EpisodeSource):
         if len(errors) > self.limits.max_error_share * total:
             raise TrimtabError(
                 f"At least {len(errors)} of {total} episodes ended in an error, more than "
-                f"rollout.max_error_share allows. The first error: "
-                f"{self._describe_error(errors[0])}"
+                f"rollout.max_error_share allows. {describe_first_error(errors)}"
             )
 
-    def _describe_error(self, episode: Episode) -> str:
-        return str(episode.error)
+
+def rollout_out_of(
+    source: EpisodeSource,
+    actor: Actor,
+    tasks: Sequence[Task],
+    group_size: int,
+    seed: int,
+    out_of: int,
+) -> list[Group]:
+    """Calls `source.rollout`, and passes `out_of` to a source that limits its errors."""
+    if isinstance(source, GroupRollouts):
+        return source.rollout(actor, tasks, group_size, seed, out_of=out_of)
+    return source.rollout(actor, tasks, group_size, seed)
+
+
+def describe_first_error(errors: Sequence[Episode]) -> str:
+    return f"The first error: {errors[0].error} (task {errors[0].task_id})"
 
 
 def initial_states(tasks: Sequence[Task], group_size: int, seed: int) -> list[list[EpisodeState]]:

@@ -85,9 +85,6 @@ class MixedRollouts(GroupRollouts):
                 scored.update(zip(indices, self.parts[name]._score(*own, total), strict=True))
         return [scored[index] for index in range(len(episodes))]
 
-    def _describe_error(self, episode: Episode) -> str:
-        return f"{episode.error} (task {episode.task_id})"
-
 
 class _EnvPools:
     """An `EnvPool` that passes each episode's calls to the pool of its own environment."""

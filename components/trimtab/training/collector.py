@@ -9,6 +9,7 @@ from typing import NamedTuple
 from trimtab.algorithms.filters import RolloutBatch, dynamic_sampling, variance_filter
 from trimtab.episodes import Group, Task
 from trimtab.errors import TrimtabError
+from trimtab.rollout.groups import rollout_out_of
 from trimtab.rollout.source import Actor, ActorRequest, ActorWrapper, EpisodeSource, Response
 from trimtab.training.settings import RLSettings
 from trimtab.training.shuffling import task_stream
@@ -100,7 +101,8 @@ class RolloutCollector:
         if not (self._expert and failed):
             return batch
         seed = derive_seed(self._seed, "expert", iteration)
-        return replace(batch, expert=source.rollout(self._expert, failed, 1, seed))
+        out_of = self._size * self._settings.group_size
+        return replace(batch, expert=rollout_out_of(source, self._expert, failed, 1, seed, out_of))
 
     def _sample(self, source: EpisodeSource, iteration: int, cursor: int) -> RolloutBatch:
         settings, size = self._settings, self._size

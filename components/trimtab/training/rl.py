@@ -16,6 +16,7 @@ from trimtab.evaluation.contamination import observation_hashes
 from trimtab.evaluation.results import evaluate
 from trimtab.inference.base import Sampler
 from trimtab.rollout.actors import DivergenceSafeActor, ModelActor, Part
+from trimtab.rollout.groups import describe_first_error
 from trimtab.rollout.settings import RolloutSettings
 from trimtab.rollout.source import Actor, EpisodeSource
 from trimtab.training.checkpoints import Checkpoints
@@ -88,6 +89,7 @@ class RLTrainer:
             expert: Plays the tasks on which a whole group failed, for `replay.expert`.
         """
         self.parts = parts or {}
+        self._players_with_errors: set[str] = set()
         self.settings, self.limits, self.seed, self.state = settings, limits, seed, state
         self.source, self.validation_tasks = source, validation_tasks
         self.chat_tokenizer, self.sampler, self.learner = chat_tokenizer, sampler, learner
@@ -175,7 +177,19 @@ class RLTrainer:
             collected = self.collector.next_batch(self.state)
             if not self.settings.max_staleness:
                 self.sampler.sleep()
+        self._report_first_errors(collected.batch)
         return collected
+
+    def _report_first_errors(self, batch: RolloutBatch) -> None:
+        for player, groups in (("policy", batch.sampled), ("expert", batch.expert)):
+            errors = [episode for group in groups for episode in group.errors]
+            if errors and player not in self._players_with_errors:
+                self._players_with_errors.add(player)
+                self.callback.on_message(
+                    f"Iteration {self.state.iteration + 1}: {len(errors)} of the {player}'s "
+                    "episodes ended in an error. They and any later ones are left out. "
+                    f"{describe_first_error(errors)}"
+                )
 
     def _measure_rollouts(self, batch: RolloutBatch, record: Record) -> None:
         record |= rollout_metrics(batch.sampled, self.settings.filter.tolerance)
