@@ -1,6 +1,6 @@
 """Loads a trained model and runs it for inference."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -128,7 +128,7 @@ class Agent:
         of training, unless `chat` starts with its own.
 
         Args:
-            chat: One observation, or a list of messages in OpenAI's format. They may hold
+            chat: An observation's text, or a list of messages in OpenAI's format. They may hold
                 pictures inline.
             images: Pictures to put at the end of the last message, as `Observation` takes them.
             seed: The seed for sampling.
@@ -143,6 +143,11 @@ class Agent:
                 `rollout.max_prompt_tokens`.
         """
         own = self._part(part)
+        if not isinstance(chat, Iterable):
+            raise DataError(
+                f"A chat should be text or a list of messages, and this is {chat!r:.80}. "
+                "Pass pictures as `images`."
+            )
         messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
         if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
             raise DataError("A chat should be a list of messages, each with a role and content.")

@@ -3,7 +3,7 @@
 Registered model versions refer to this module by name, so it must not move.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,10 +34,21 @@ class PyfuncModel:
 
     def _reply(self, given: Any, params: Mapping[str, Any]) -> str:
         if isinstance(given, Mapping) and "messages" in given:
+            if any(_has_pictures(given.get(key)) for key in ("images", "image")):
+                raise DataError(
+                    "An input has pictures beside its 'messages', which the model would not see. "
+                    "Put each inside a message, as an inline 'image_url' part."
+                )
             given = given["messages"]
         elif not isinstance(given, str):
             raise DataError(f"An input should be text, or have 'messages'. This is {given!r:.80}.")
         return self.agent.reply(given, **params)
+
+
+def _has_pictures(field: Any) -> bool:
+    # A DataFrame fills in NaN for a row without the field.
+    is_empty = isinstance(field, Sized) and len(field) == 0
+    return not (field is None or isinstance(field, float) or is_empty)
 
 
 def _load_pyfunc(path: str) -> PyfuncModel:

@@ -99,6 +99,15 @@ def test_a_trained_model_takes_pictures_in_every_form(colour_namer):
     for url, cause in ((b64(b"junk"), "corrupt"), (picture_helpers.__file__, "not valid base64")):
         with pytest.raises(DataError, match=cause):
             model.predict(record(url))
+    assert agent.reply("Colour?", images=[BLUE.to_data_url()]) == "blue"
+    for empty in (None, float("nan"), []):
+        assert model.predict(record(RED.to_data_url()) | {"images": empty}) == ["red"]
+    for key, pictures in (("images", [b64(RED.png)]), ("image", plain("red"))):
+        with pytest.raises(DataError, match="beside its 'messages'"):
+            model.predict({"messages": [{"role": "user", "content": "Colour?"}], key: pictures})
+    for chat in (plain("red"), trimtab.Observation("Colour?", images=[RED])):
+        with pytest.raises(DataError, match="Pass pictures as `images`"):
+            agent.reply(chat)
 
 
 def test_an_environment_that_declares_pictures_refuses_a_text_model(tmp_path):
