@@ -155,6 +155,28 @@ def inherit_sections(part: Any, top: dict[str, Any]) -> Any:
     return part | sections
 
 
+def explain_inheritance(problem: str, given: Any) -> str:
+    """Adds a sentence to a part's problem for each key in it that came from the top level."""
+    found = re.match(r"env\.parts\.([\w-]+)[.:]", problem)
+    match given:
+        case {"env": {"parts": dict(parts)}} if found and isinstance(parts.get(found[1]), dict):
+            part, words = found[1], set(re.findall(r"\w+", problem[found.end() :]))
+        case _:
+            return problem
+    for name in PART_SECTIONS:
+        own, shared = _as_keys(parts[part].get(name)), _as_keys(given.get(name))
+        if name == "env" or not (
+            name in words and isinstance(own, dict) and isinstance(shared, dict)
+        ):
+            continue
+        for key in sorted(words & shared.keys() - own.keys()):
+            problem = (
+                f"{problem.removesuffix('.')}. The part inherits the top-level {name}.{key}. "
+                f"Set env.parts.{part}.{name}.{key}, or move the key to the parts that need it."
+            )
+    return problem
+
+
 def _as_keys(section: Any) -> Any:
     if isinstance(section, Section):
         return section.model_dump(exclude_unset=True)

@@ -32,6 +32,7 @@ from trimtab.env_settings import (
     PART_SECTIONS,
     MixSettings,
     WithEnv,
+    explain_inheritance,
     inherit_sections,
     is_agent,
 )
@@ -262,9 +263,12 @@ class Settings(WithEnv):
 
     @model_validator(mode="after")
     def _an_expert_can_be_asked(self) -> Self:
-        for part in self.parts.values() if self.rl.replay.expert else ():
+        for name, part in self.parts.items() if self.rl.replay.expert else ():
             if find_environment(part.env.name).expert_action is Environment.expert_action:
-                raise ValueError(f"rl.replay.expert: {part.env.name} has no `expert_action`.")
+                where = f" Every part needs one, and this is the part '{name}'." if name else ""
+                raise ValueError(
+                    f"rl.replay.expert: {part.env.name} has no `expert_action`.{where}"
+                )
         return self
 
     @model_validator(mode="after")
@@ -365,8 +369,22 @@ def check_section(kind: type[AnySection], given: Any, where: str) -> AnySection:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        problems = dict.fromkeys(map(_explain, error.errors()))
-        raise SettingsError("\n".join(f"{where}: {problem}" for problem in problems)) from error
+        problems = dict.fromkeys(map(_explain, _join_alternatives(error.errors())))
+        lines = (f"{where}: {explain_inheritance(problem, given)}" for problem in problems)
+        raise SettingsError("\n".join(lines)) from error
+
+
+def _join_alternatives(problems: list[ErrorDetails]) -> list[ErrorDetails]:
+    """Makes one problem of the two that a setting such as "a number or `auto`" has."""
+    joined: list[ErrorDetails] = []
+    for problem in problems:
+        text = problem["msg"].partition(", unable to parse")[0]
+        *key, member = problem["loc"] or ("",)
+        if str(member).startswith("literal[") and joined and [*joined[-1]["loc"][:-1]] == key:
+            joined[-1]["msg"] += f" or {text.removeprefix('Input should be ')}"
+        else:
+            joined.append(problem | {"msg": text})
+    return joined
 
 
 def _explain(problem: ErrorDetails) -> str:

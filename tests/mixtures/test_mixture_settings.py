@@ -75,6 +75,7 @@ def test_another_source_inherits_no_teacher():
         ({"a": AGENT}, {"collect": {"source": "expert"}}, "a: collect.source: an agent has no"),
         ({"a": LAKE}, {"collect": {"source": "logs", "logs": "x"}}, "logs belong to one part"),
         ({"a": LAKE}, {"promotion": {"metric": "speed"}}, "no metric or reward 'speed'"),
+        ({"a": LAKE, "b": AGENT}, {"rl": {"replay": {"ratio": 1, "expert": True}}}, "the part 'b'"),
     ],
 )
 def test_a_mistake_gets_one_message_that_names_its_place(parts, top, message):
@@ -82,6 +83,26 @@ def test_a_mistake_gets_one_message_that_names_its_place(parts, top, message):
         mix(parts, **top)
     assert message in str(refusal.value)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value"),
+    [
+        ("prompt", "history", 0),
+        ("prompt", "system", "Walk."),
+        ("prompt", "actions_per_turn", 2),
+        ("collect", "source", "expert"),
+    ],
+)
+def test_a_key_that_does_not_suit_a_part_is_traced_to_the_top_level(section, key, value):
+    given = {section: {key: value}}
+    with pytest.raises(
+        SettingsError, match=f"inherits the top-level {section}.{key}. Set env.parts.b"
+    ):
+        mix({"a": LAKE, "b": AGENT}, **given)
+    with pytest.raises(SettingsError) as refusal:
+        mix({"a": LAKE, "b": AGENT | given})
+    assert "inherits" not in str(refusal.value)
 
 
 def test_tasks_keep_their_splits_and_equal_ids_do_not_collide(tmp_path):

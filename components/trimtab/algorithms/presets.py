@@ -66,7 +66,8 @@ _SECTIONS = (*_VARIANT_KEYS, "replay")
 def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
     """Returns the user's settings, with the preset's values wherever the user gave none."""
     if name not in PRESETS:
-        raise ValueError(f"unknown algorithm '{name}'. {suggest(name, [*PRESETS])}")
+        hint = suggest(name.lower().replace("+", "_plus"), [*PRESETS])
+        raise ValueError(f"unknown algorithm '{name}'. {hint}")
     preset, merged = PRESETS[name], dict(given)
     for part in _SECTIONS:
         overrides = {} if given.get(part) is None else given[part]

@@ -90,6 +90,14 @@ def _explain_unknown_key(key: str, known: list[str]) -> str:
     return f"unknown key '{key}'. {hint}"
 
 
+def _name_keys(annotation: Any) -> str:
+    """Lists the keys of a field that is a section, to end a sentence. Any other gives ""."""
+    for kind in (annotation, *get_args(annotation)):
+        if hasattr(kind, "model_fields"):
+            return f". It is a section, with the keys {', '.join(kind.model_fields)}."
+    return ""
+
+
 class Section(BaseModel):
     """The base class of settings sections, which are immutable and reject unknown keys."""
 
@@ -111,7 +119,9 @@ class Section(BaseModel):
             field = cls.model_fields[key]
             # Pydantic would read `true` as the number 1.
             if type(value) is bool and bool not in (field.annotation, *get_args(field.annotation)):
-                raise ValueError(f"'{key}' cannot be {str(value).lower()}")
+                raise ValueError(
+                    f"'{key}' cannot be {str(value).lower()}{_name_keys(field.annotation)}"
+                )
         return given
 
 
