@@ -50,7 +50,7 @@ validate_rollouts:
 rl:
   algorithm: sampo_plus
   engine: torch
-  iterations: 40
+  iterations: 80
   learning_rate: auto
   groups: 32
   group_size: 4
