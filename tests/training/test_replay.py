@@ -23,7 +23,6 @@ def episode(name, rewards, logp=-1.0, **changes):
         replace(
             turn,
             tokens=Tokens("", (1, 2 + index), (name,), (logp,)),
-            policy_version=0,
             **{key: values[index] for key, values in changes.items()},
         )
         for index, turn in enumerate(plain.turns)
@@ -64,6 +63,12 @@ def test_an_episode_leaves_the_buffer_at_its_age_limit_and_survives_a_checkpoint
     assert restored == buffer
     restored.load(tmp_path / "from before the first iteration")
     assert not restored
+
+
+def test_only_the_experts_turns_lose_their_log_probabilities():
+    buffer = ReplayBuffer()
+    buffer.add([group(episode(1, [1]))], 1, expert=[group(episode(2, [1])), group()])
+    assert [turn.logprobs for (turn,) in buffer.by_iteration[0]] == [(-1.0,), ()]
 
 
 def test_a_replayed_turn_is_weighted_by_its_truncated_importance_ratio(warm_start):

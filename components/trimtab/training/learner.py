@@ -88,7 +88,7 @@ class Learner:
         if on_groups:
             on_groups(kept)
         if replay.ratio:
-            self.replay.add(kept + rollouts.dropped + rollouts.expert, replay.max_age)
+            self.replay.add(kept + rollouts.dropped, replay.max_age, rollouts.expert)
             record |= {"replayed_episodes": len(replayed), "replay_buffer": len(self.replay)}
         if batch is None:
             return record

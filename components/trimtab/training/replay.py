@@ -9,7 +9,7 @@ from pathlib import Path
 from trimtab.episodes import Episode, Group, Tokens
 
 ReplayedEpisode = list[Tokens]
-"""The turns of one episode. Those that the policy did not sample have no log-probabilities."""
+"""The turns of one episode. The expert's have no log-probabilities."""
 
 _FILE = "replay.pickle"
 
@@ -23,9 +23,10 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return sum(map(len, self.by_iteration))
 
-    def add(self, groups: Iterable[Group], max_age: int) -> None:
+    def add(self, groups: Iterable[Group], max_age: int, expert: Iterable[Group] = ()) -> None:
         """Adds one iteration's groups, and drops those from more than `max_age` iterations ago."""
-        episodes = list(filter(None, map(best_success, groups)))
+        by_expert = ([replace(turn, logprobs=()) for turn in best_success(each)] for each in expert)
+        episodes = list(filter(None, [*map(best_success, groups), *by_expert]))
         self.by_iteration = [*self.by_iteration, episodes][-max_age:]
 
     def sample(self, count: int, seed: int) -> list[ReplayedEpisode]:
@@ -62,7 +63,7 @@ def best_success(group: Group) -> ReplayedEpisode:
 
     best = max((each for each in group.episodes if each.success), key=rank, default=None)
     return [
-        turn.tokens if turn.policy_version is not None else replace(turn.tokens, logprobs=())
+        turn.tokens
         for turn in (best.turns if best else ())
         if turn.tokens and turn.train and turn.valid and (turn.advantage or 0) >= 0
     ]
