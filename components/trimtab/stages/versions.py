@@ -44,6 +44,10 @@ _CHAT_FIXES = (
     "was broken or cut off could count as valid. Results that came in another order than their "
     "calls seemed swapped, and a reply with a call lost the white space after its reasoning."
 )
+_GUARD_FIXES = (
+    "After a collapse that the entropy bonus caused, a rollback kept the bonus and lowered the "
+    "rate. Runs without a rollback are not affected."
+)
 _STATE_KEY_FIXES = (
     "GiGPO's step advantage joined different states in ALFWorld, WebShop, SQL, Gymnasium and "
     "OpenEnv, and kept equal ones apart with tools and agents. Other runs are not affected."
@@ -62,7 +66,7 @@ VERSIONS = {
     ),
     "rl": StageVersion(
         "reports/rl_summary.json",
-        (f"{_GRADING_FIXES} {_MODEL_FIXES} {_CHAT_FIXES}", _STATE_KEY_FIXES),
+        (f"{_GRADING_FIXES} {_MODEL_FIXES} {_CHAT_FIXES}", _STATE_KEY_FIXES, _GUARD_FIXES),
     ),
     "evaluate": StageVersion("reports/evaluation.json", (f"{_GRADING_FIXES} {_CHAT_FIXES}",)),
 }

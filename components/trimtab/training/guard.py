@@ -7,6 +7,7 @@ collapsed is decided on the validation tasks, which are the same every time.
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean, median, pvariance
 from typing import Any, NamedTuple
@@ -48,6 +49,7 @@ _FORMAT_DIP = 0.1
 # The diagnosis of a collapse, and the remedies after a rollback.
 _FLAT_SHARE_RISE = 0.3
 _ENTROPY_FLOOR_SHARE = 0.5
+_ENTROPY_RISE_FACTOR = 2
 _ROLLBACK_SEQ_MASK_DELTA = 0.003
 # A plateau.
 _FLAT_SHARE_WHEN_SOLVED = 0.8
@@ -58,6 +60,7 @@ _ADVICE = (
     "Try a lower rl.learning_rate, fewer steps on each rollout (a larger rl.minibatch_rows), "
     "or a stricter loss, as sampo's is."
 )
+_ENTROPY_ADVICE = "Try a lower rl.entropy_coef."
 
 Records = Sequence[Mapping[str, Any]]
 
@@ -108,7 +111,9 @@ class CollapseGuard:
     def effective_settings(self) -> RLSettings:
         """Returns the user's settings, with the remedies of the rollbacks so far applied."""
         settings, guard = self.settings, self.state.guard
-        if not guard.rollbacks:
+        if guard.is_entropy_bonus_off:
+            settings = settings.model_copy(update={"entropy_coef": 0.0})
+        if not guard.rate_cuts:
             return settings
         delta = _ROLLBACK_SEQ_MASK_DELTA
         if settings.loss.seq_mask_delta is not None:
@@ -219,7 +224,7 @@ class CollapseGuard:
 
     @property
     def _rate_factor(self) -> float:
-        return self.settings.guard.rate_factor**self.state.guard.rollbacks
+        return self.settings.guard.rate_factor**self.state.guard.rate_cuts
 
     @property
     def _since_rollback(self) -> Records:
@@ -290,25 +295,36 @@ class CollapseGuard:
         """Chooses between a warning, a stop and a rollback. It records a rollback's remedies."""
         settings, guard, records = self.settings.guard, self.state.guard, self.state.records
         decline = records[max(guard.last_good_checkpoint, guard.rolled_back_at) :]
-        if symptoms := _describe_symptoms(decline):
+        symptoms, advice = _describe_symptoms(decline), _ADVICE
+        has_bonus = self.effective_settings().entropy_coef > 0
+        if blames_bonus := has_bonus and has_entropy_risen_first(self._since_rollback):
+            symptoms.insert(0, "the entropy doubled while the updates were still small")
+            advice = _ENTROPY_ADVICE
+        if symptoms:
             finding += f" On the way, {'; '.join(symptoms)}."
         if not self._may_intervene:
-            return Event("collapse", f"{finding} {_ADVICE}")
+            return Event("collapse", f"{finding} {advice}")
         if not self._may_roll_back:
             tried = f" after {guard.rollbacks} rollbacks" if guard.rollbacks > 1 else ""
-            return Event("stop", f"{finding} Stopped{tried}, with the best policy. {_ADVICE}")
+            return Event("stop", f"{finding} Stopped{tried}, with the best policy. {advice}")
         guard.rollbacks += 1
         guard.rolled_back_at = len(records)
-        guard.entropy_floor = _breached_entropy_floor(decline) or guard.entropy_floor
         guard.announced = set()
+        if blames_bonus:
+            # A lower rate would only delay this collapse. Masking would drop the rows that
+            # push back against the bonus.
+            guard.is_entropy_bonus_off = True
+            remedies = "no entropy bonus"
+        else:
+            guard.entropy_floor = _breached_entropy_floor(decline) or guard.entropy_floor
+            floor = f", an entropy floor of {nats:.2g}" if (nats := guard.entropy_floor) else ""
+            remedies = f"{self._rate_factor:.2g} of the learning rate{floor} and sequence masking"
         iteration = guard.last_good_checkpoint
         restored = f"iteration {iteration}" if iteration else "the warm start"
-        floor = f", an entropy floor of {guard.entropy_floor:.2g}" if guard.entropy_floor else ""
         return Event(
             "rollback",
-            f"{finding} Restored {restored}, to go on with {self._rate_factor:.2g} of the learning "
-            f"rate{floor} and sequence masking. That is rollback {guard.rollbacks} of at most "
-            f"{settings.max_rollbacks}.",
+            f"{finding} Restored {restored}, to go on with {remedies}. "
+            f"That is rollback {guard.rollbacks} of at most {settings.max_rollbacks}.",
         )
 
     def _save_as_best(self, result: ValidationResult) -> None:
@@ -459,6 +475,20 @@ def _has_no_finite_gradients(records: Records) -> bool:
     last = records[-_NONFINITE_ITERATIONS:]
     skipped = [each for each in last if each.get("skipped_steps") and not each["optimizer_steps"]]
     return len(skipped) == _NONFINITE_ITERATIONS
+
+
+def has_entropy_risen_first(records: Records) -> bool:
+    """Returns whether the entropy ends at over twice its first value, and got there in small steps.
+
+    Too large an update also raises the entropy, but then the KL is large as the rise begins.
+    """
+    updates = [record for record in records if "entropy" in record]
+    if not updates:
+        return False
+    limit = _ENTROPY_RISE_FACTOR * updates[0]["entropy"]
+    risen = len(list(takewhile(lambda record: record["entropy"] > limit, reversed(updates))))
+    onset = updates[-risen - 1 :][:2]
+    return risen > 0 and all(abs(record.get("kl_old", 0.0)) <= _LARGE_KL for record in onset)
 
 
 def _breached_entropy_floor(records: Records) -> float | None:

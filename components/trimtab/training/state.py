@@ -112,10 +112,17 @@ class GuardState(BaseModel):
     """The iteration after which the latest rollback happened."""
     entropy_floor: float | None = None
     """The floor that a rollback switched on, if any."""
+    is_entropy_bonus_off: bool = Field(default=False, exclude_if=not_)
+    """Whether a rollback switched off the entropy bonus, in place of cutting the rate."""
     announced: set[str] = set()
     """The ongoing conditions that have already been reported."""
     best_by_env: dict[str, ValidationResult] = Field(default={}, exclude_if=not_)
     """The best result so far on each part of a mixture. A rising mean cannot lower it."""
+
+    @property
+    def rate_cuts(self) -> int:
+        """The number of rollbacks that lowered the learning rate."""
+        return self.rollbacks - self.is_entropy_bonus_off
 
 
 class RLState(BaseModel):
