@@ -18,7 +18,8 @@ def matrix_of(plan, recipe="tiny"):
 
 @pytest.mark.parametrize("name", arena_names())
 def test_every_shipped_arena_fits_its_recipe(name):
-    assert matrix_of(read_plan(name), name if name == "collapse" else "tiny").all_runs()
+    recipes = {"collapse": "collapse", "late-collapse": "late-collapse", "plateau": "late-collapse"}
+    assert matrix_of(read_plan(name), recipes.get(name, "tiny")).all_runs()
 
 
 def test_the_presets_run_as_published_whatever_the_workspaces_hyperparameters():

@@ -114,6 +114,25 @@ def test_more_iterations_undo_a_stop_only_if_the_budget_caused_it(guarded, actio
         assert (later.weights[3] - seen.weights[0]).abs().max() < 0.01
 
 
+def test_a_collapse_that_the_entropy_bonus_caused_costs_the_bonus_and_not_the_rate(guarded):
+    def train_until_rollback(number):
+        while loop.state.guard.rollbacks < number and not loop.guard.is_budget_spent:
+            loop.step()
+            loop.guard.review()
+
+    loop = guarded(entropy_coef=10.0, learning_rate=3e-4, minibatch_rows=64, iterations=40)
+    train_until_rollback(1)
+    ((_, event),) = events_of(loop.state.records)
+    assert "to go on with no entropy bonus" in event.text
+    assert loop.guard.effective_settings() == loop.settings.model_copy(update={"entropy_coef": 0})
+    assert RLState.model_validate_json(loop.state.model_dump_json()).guard == loop.state.guard
+
+    Sabotage(loop, range(41), nan_weights).done = loop.state.iteration
+    train_until_rollback(2)
+    remedied = loop.guard.effective_settings()
+    assert (remedied.entropy_coef, remedied.learning_rate) == (0, 3e-4 / 4)
+
+
 def test_one_nan_gradient_is_skipped_and_told_of(guarded):
     loop = guarded(iterations=3)
     seen = Sabotage(loop, {2}, nan_gradient)

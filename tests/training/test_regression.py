@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from trimtab.training.guard import find_regression
+from trimtab.training.guard import find_regression, has_entropy_risen_first
 from trimtab.training.state import ValidationResult
 
 
@@ -58,3 +58,23 @@ def test_garbled_replies_are_a_collapse_unless_they_win_more():
     before = result_of([0] * 32)
     assert find_regression(before, result_of([0] * 32, valid=0), 0.1) == "valid_format"
     assert not find_regression(before, result_of([1] + [0] * 31, valid=0), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("entropies", "kls", "expected"),
+    [
+        ([0.2, 0.3, 0.5, 3.0], [0, 0, 0.01, 0.3], True),
+        ([0.2, 0.2, 0.3, 0.5], [0.3, 0, 0, 0], True),  # An earlier large update did no harm.
+        ([0.2, 0.2, 3.0], [0, 0, 0.3], False),  # The rise came with a large update,
+        ([0.2, 0.2, 3.0], [0, 0.3, 0], False),  # or right after one.
+        ([0.2, 0.5, 0.3], [0, 0, 0], False),  # The entropy came down again.
+        ([0.2, 0.1, 0.3], [0, 0, 0], False),
+        ([], [], False),
+    ],
+)
+def test_a_rise_in_entropy_is_a_cause_only_if_it_came_before_large_updates(
+    entropies, kls, expected
+):
+    records = [{"entropy": h, "kl_old": kl} for h, kl in zip(entropies, kls, strict=True)]
+    without_update = {"success": 0.0}
+    assert has_entropy_risen_first([*records, without_update]) == expected
