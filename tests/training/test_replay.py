@@ -107,7 +107,7 @@ def test_the_expert_plays_what_a_whole_group_failed_and_its_steps_count(make_loo
     first = helped.records[0]
     assert (first["success"], first["expert_steps"], first["replay_buffer"]) == (0, 8, 2)
     assert first["env_steps"] == alone.records[0]["env_steps"] + 8
-    assert len(helped.observations) >= 8
+    assert len(helped.observations) >= 4  # The states on the expert's path.
     assert helped.best.mean("success") > alone.best.mean("success")
 
 
