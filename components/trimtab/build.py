@@ -478,6 +478,7 @@ class Builder:
                 tracker = CallbackList(_HistoryFile(history), tracker)
             for record in state.records[: state.reviewed]:
                 tracker.on_log("rl", record["iteration"], record)
+            parts = self.parts_for(policy)
             yield RLTrainer(
                 settings=settings.rl,
                 # They bound a row's length, which some losses divide by.
@@ -496,14 +497,14 @@ class Builder:
                 export=partial(export, policy),
                 state=state,
                 callback=CallbackList(tracker, self.callback),
-                parts=self.parts_for(policy),
-                expert=self._expert(policy) if settings.rl.replay.expert else None,
+                parts=parts,
+                expert=self._expert(policy, parts) if settings.rl.replay.expert else None,
             )
 
-    def _expert(self, policy: Policy) -> Actor:
+    def _expert(self, policy: Policy, parts: Mapping[str, Part]) -> Actor:
         from trimtab.rollout.actors import ExpertActor
 
-        if not (parts := self.parts_for(policy)):
+        if not parts:
             return ExpertActor(policy.chat_tokenizer, self.prompts.format, self.settings.rollout)
         return MixedActor(
             {

@@ -123,6 +123,11 @@ def gigpo(
     return grpo(episodes, settings, kl_penalties) + settings.omega * step_level
 
 
+def _has_next(episodes: Sequence[Episode]) -> NDArray[np.bool_]:
+    """Returns whether each turn is followed by another of its episode, [turns]."""
+    return np.array([left > 0 for each in episodes for left in range(len(each.turns))[::-1]])
+
+
 def next_state_values(episodes: Sequence[Episode], gamma: float) -> Values:
     """Returns the value of the state that each turn led to, in the graph of the group's states.
 
@@ -132,13 +137,13 @@ def next_state_values(episodes: Sequence[Episode], gamma: float) -> Values:
     keys = [turn.state_key for turn in turns_of(episodes)]
     nodes = {key: node for node, key in enumerate(dict.fromkeys(keys))}
     sources = np.array([nodes[key] for key in keys], dtype=np.int64)
-    is_last = np.array([left == 0 for each in episodes for left in range(len(each.turns))[::-1]])
+    has_next = _has_next(episodes)
     outcomes = np.array([float(each.success) for each in episodes for _ in each.turns])
     targets, counts = np.roll(sources, -1), np.bincount(sources)
     values = np.zeros(len(nodes))
     # The graph may have cycles. Values only rise from 0, and every node leads to a last turn.
     while True:
-        reached = np.where(is_last, outcomes, values[targets])
+        reached = np.where(has_next, values[targets], outcomes)
         previous, values = values, gamma * np.bincount(sources, reached) / counts
         if (values - previous).max(initial=0) < _EPSILON**2:
             return reached
@@ -173,7 +178,7 @@ def modulate_by_entropy(
     normalized_entropy = entropies - np.nanmin(entropies)
     normalized_entropy /= np.nanmax(normalized_entropy) + 1e-8
     confidence = np.exp(-settings.k * normalized_entropy)
-    has_next = np.array([left > 0 for each in episodes for left in range(len(each.turns))[::-1]])
+    has_next = _has_next(episodes)
     next_entropy = np.roll(normalized_entropy, -1)
     future_clarity_bonus = np.where(has_next, np.exp(-settings.k_next * next_entropy), 0.0)
     scaled = confidence / (np.nanmean(confidence) + 1e-8) * advantages

@@ -48,10 +48,6 @@ class MixedRollouts(GroupRollouts):
         clone.parts = {name: source.clone() for name, source in self.parts.items()}
         return clone
 
-    def rollout_from(self, actor: Actor, states: Sequence[EpisodeState]) -> list[Episode]:
-        """Works like `Rollouts.rollout_from`. No state may belong to an agent."""
-        return self._run(actor, states, len(states))
-
     def _play(
         self, actor: Actor, states: Mapping[int, EpisodeState]
     ) -> Generator[tuple[int, Episode]]:
