@@ -11,7 +11,7 @@ from helpers import lake_task, lake_tasks, make_rollouts, weights_of
 from loops import Crash, exported_weights, finish, untimed
 from trimtab.callbacks import Callback
 from trimtab.envs.frozenlake import FrozenLake
-from trimtab.training.state import RLState, events_of
+from trimtab.training.state import RLState, ValidationResult, events_of
 
 TASKS = lake_tasks(48, size=3)
 
@@ -131,6 +131,31 @@ def test_a_collapse_that_the_entropy_bonus_caused_costs_the_bonus_and_not_the_ra
     train_until_rollback(2)
     remedied = loop.guard.effective_settings()
     assert (remedied.entropy_coef, remedied.learning_rate) == (0, 3e-4 / 4)
+
+
+@pytest.mark.parametrize(
+    ("percents", "rolled_back_at"),
+    [
+        ([80, 65, 80, 65, 80], []),
+        ([80, 65, 65, 65, 80], [3]),
+        ([80, 65, 72, 65, 80], []),
+        ([80, 55, 80, 80, 80], [2]),
+    ],
+)
+def test_a_small_drop_must_last_for_two_validations(guarded, percents, rolled_back_at):
+    def validate():
+        iteration = loop.state.iteration
+        wins = [task < percents[max(iteration - 1, 0)] for task in range(100)]
+        by_task = {
+            str(task): {"success": won, "reward": won, "valid_format": 1}
+            for task, won in enumerate(wins)
+        }
+        return ValidationResult(iteration=iteration, by_task=by_task)
+
+    loop = guarded(iterations=5, groups=2, validation={"every": 1})
+    loop.guard = replace(loop.guard, validate=validate)
+    events = events_of(finish(loop).records)
+    assert [at for at, event in events if event.kind == "rollback"] == rolled_back_at
 
 
 def test_one_nan_gradient_is_skipped_and_told_of(guarded):

@@ -46,7 +46,8 @@ _CHAT_FIXES = (
 )
 _GUARD_FIXES = (
     "After a collapse that the entropy bonus caused, a rollback kept the bonus and lowered the "
-    "rate. Runs without a rollback are not affected."
+    "rate, and a small drop at one validation could cause a rollback. Runs without a rollback "
+    "are not affected."
 )
 _STATE_KEY_FIXES = (
     "GiGPO's step advantage joined different states in ALFWorld, WebShop, SQL, Gymnasium and "

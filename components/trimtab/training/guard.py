@@ -35,7 +35,7 @@ from trimtab.utils.files import remove
 _COLLAPSE_STANDARD_ERRORS = 3
 _COLLAPSE_FORMAT_DROP = 0.5
 _WEAK_POLICY_DROP_SHARE = 0.5  # Of the best success, where that gives less than `min_drop`.
-_UNSCHEDULED_DROP_FACTOR = 2  # On `min_drop`, in an unscheduled validation.
+_LARGE_DROP_FACTOR = 2  # On `min_drop`. One validation is enough to show a drop this large.
 _NONFINITE_ITERATIONS = 3
 # A checkpoint counts as good within this many standard errors of the best.
 _GOOD_STANDARD_ERRORS = 1
@@ -255,18 +255,18 @@ class CollapseGuard:
         An unscheduled validation can trigger a rollback, but never updates the best checkpoint.
         A guard that never intervenes therefore leaves the exported model unchanged.
         """
-        state, result = self.state, self.validate()
-        # An unscheduled validation sees the policy in a dip, from which a healthy run may recover.
-        min_drop = self.settings.guard.min_drop * (1 if is_scheduled else _UNSCHEDULED_DROP_FACTOR)
-        measure = find_regression(state.best, result, min_drop)
-        finding = _describe_regression(state.best, result, measure) if measure else None
-        finding = self._find_collapsed_parts(result, min_drop) or finding
+        state, result, min_drop = self.state, self.validate(), self.settings.guard.min_drop
+        finding = self._describe_drop(result, _LARGE_DROP_FACTOR * min_drop)
+        drop = self._describe_drop(result, min_drop)
+        # Healthy runs recover from small drops, so those must last for two scheduled validations.
+        if is_scheduled and not self._is_first_occurrence("drop", bool(drop)):
+            finding = drop
         if not finding and self._is_enabled and _has_no_finite_gradients(self._since_rollback):
             finding = "Collapse: no step has a finite gradient any more."
         # In the first record, the `validation_` keys already hold the warm start's result.
         prefix = "last_validation" if state.iteration == 1 else "validation"
         record |= _validation_metrics(result, prefix if is_scheduled or finding else "check")
-        if is_scheduled and not finding:
+        if is_scheduled and not (finding or drop):
             self._update_best_parts(result)
             if result.sort_key >= state.best.sort_key:
                 self._save_as_best(result)
@@ -276,14 +276,17 @@ class CollapseGuard:
             return self._choose_response(finding)
         return None
 
-    def _find_collapsed_parts(self, result: ValidationResult, min_drop: float) -> str:
-        """Describes each part of a mixture that has collapsed since its own best validation."""
-        return " ".join(
+    def _describe_drop(self, result: ValidationResult, min_drop: float) -> str:
+        """Describes the drop from the best validation, or that of each part of a mixture."""
+        of_parts = " ".join(
             f"{_describe_regression(best, now, measure).removesuffix('.')} on the part '{name}'."
             for name, best in self.state.guard.best_by_env.items()
             if (now := result.by_env.get(name))
             and (measure := find_regression(best, now, min_drop))
         )
+        if of_parts or not (measure := find_regression(self.state.best, result, min_drop)):
+            return of_parts
+        return _describe_regression(self.state.best, result, measure)
 
     def _update_best_parts(self, result: ValidationResult) -> None:
         bests = self.state.guard.best_by_env

@@ -1,5 +1,5 @@
 # Twenty stable runs that should not trigger the guard, in a workspace of the `late-collapse` recipe.
-seeds: [11, 12, 13, 14, 15]
+seeds: [31, 32, 33, 34, 35]
 budget: {env_steps: 20000}
 fresh_tasks: 128
 set:
