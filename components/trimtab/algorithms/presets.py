@@ -28,6 +28,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "filter": {"name": "variance", "rule": "min_p", "value": 0.0, "drop_zero": True},
         "kl": {"coef": 0.0},
         "replay": {"ratio": 1.0},
+        # Training on replies that are already likely would drive the entropy to zero.
+        "max_reply_prob": 0.9,
     },
     "grpo": {},
     "grpo_st": {"loss": _BY_ROW},
@@ -84,6 +86,8 @@ def apply_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
             advantage.setdefault("stats_over", "episode")
         if merged["unit"] == "trajectory":  # A preset's replay needs rows that are turns.
             merged["replay"] = given.get("replay")
+        elif "max_reply_prob" in preset:
+            merged.setdefault("max_reply_prob", preset["max_reply_prob"])
     return merged
 
 

@@ -239,6 +239,8 @@ class ReplaySettings(Section):
     """How many earlier successes are trained on again, for each episode sampled. 0 is no replay."""
     max_age: PositiveInt = 64
     """For how many iterations a success may be replayed."""
+    max_success: Share = 0.75
+    """A group's success is replayed only if at most this share of its episodes succeeded."""
     advantage: PositiveFloat = 4.0
     """The advantage of a replayed turn. It suits advantages with `norm: mean_std`."""
     expert: bool = False

@@ -38,9 +38,6 @@ rl:
   iterations: 3  # 5. How long to train. You can raise it later, and training goes on.
   algorithm: sampo_plus
   learning_rate: auto
-  groups: 32
-  group_size: 4
-  minibatch_rows: 192
   shuffle: groups
   diagnostics:
     kl_reference: false  # sampo_plus has no KL term, so it needs no reference model.

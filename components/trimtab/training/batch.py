@@ -236,7 +236,29 @@ def build_training_batch(
         by_row = zeros.new_tensor(new + [settings.replay.advantage] * batch.replayed)
         batch = replace(batch, advantages=by_row[:, None].expand_as(zeros))
     bounds = settings.advantage.clip
-    return replace(batch, advantages=batch.advantages.clamp(*bounds)) if bounds else batch
+    batch = replace(batch, advantages=batch.advantages.clamp(*bounds)) if bounds else batch
+    if replayed and settings.max_reply_prob:
+        batch = _skip_certain_replayed(batch, settings.max_reply_prob)
+    return batch if len(batch.sequences) else None
+
+
+def _skip_certain_replayed(batch: TrainingBatch, max_prob: float) -> TrainingBatch:
+    """Removes the replayed turns whose reply now has a probability above `max_prob`."""
+    is_kept = (masked(batch.old.logp, batch.old.mask).sum(1).exp() <= max_prob).cpu().numpy()
+    is_kept[: batch.new_rows] = True
+    rows = np.flatnonzero(is_kept).tolist()
+    by_group = np.split(is_kept, np.cumsum(batch.group_sizes)[:-1])
+    return replace(
+        batch,
+        sequences=batch.sequences.select(rows),
+        group_sizes=[int(each.sum()) for each in by_group],
+        advantages=batch.advantages[rows],
+        old=TokenLogprobs(*(each[rows] for each in batch.old)),
+        ref_logp=None if batch.ref_logp is None else batch.ref_logp[rows],
+        sampler_logp=batch.sampler_logp[rows],
+        weights=None if batch.weights is None else batch.weights[rows],
+        replayed=len(rows) - batch.new_rows,
+    )
 
 
 def with_advantages(groups: Sequence[Group], batch: TrainingBatch) -> list[Group]:
@@ -261,6 +283,7 @@ def _old_source(settings: RLSettings, sequences: int, is_gap_known: bool) -> Old
     is_one_step = settings.passes == 1 and sequences <= settings.minibatch_rows
     is_needed_first = settings.needs_old_entropy or settings.kl.placement == "reward"
     is_needed_first |= settings.replay.expert
+    is_needed_first |= bool(settings.replay.ratio and settings.max_reply_prob)
     return "update" if is_gap_known and is_one_step and not is_needed_first else "trainer"
 
 

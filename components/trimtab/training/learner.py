@@ -88,8 +88,9 @@ class Learner:
         if on_groups:
             on_groups(kept)
         if replay.ratio:
-            self.replay.add(kept + rollouts.dropped, replay.max_age, rollouts.expert)
+            self.replay.add(kept + rollouts.dropped, replay, rollouts.expert)
             record |= {"replayed_episodes": len(replayed), "replay_buffer": len(self.replay)}
+            record["replayed_rows"] = batch.replayed if batch else 0
         if batch is None:
             return record
         entropy = batch.metrics().get("entropy")

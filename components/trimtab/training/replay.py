@@ -1,4 +1,4 @@
-"""The replay buffer, which keeps the best success of each recent group to train on it again."""
+"""The replay buffer, which keeps the best success of each hard group to train on it again."""
 
 import pickle
 import random
@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trimtab.episodes import Episode, Group, Tokens
+from trimtab.algorithms.settings import ReplaySettings
+from trimtab.episodes import Episode, Group, Tokens, mean
 
 ReplayedEpisode = list[Tokens]
 """The turns of one episode. The expert's have no log-probabilities."""
@@ -23,11 +24,18 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return sum(map(len, self.by_iteration))
 
-    def add(self, groups: Iterable[Group], max_age: int, expert: Iterable[Group] = ()) -> None:
-        """Adds one iteration's groups, and drops those from more than `max_age` iterations ago."""
+    def add(
+        self, groups: Iterable[Group], settings: ReplaySettings, expert: Iterable[Group] = ()
+    ) -> None:
+        """Adds one iteration's hard groups and expert episodes, and drops the oldest ones."""
+        hard = (
+            group
+            for group in groups
+            if mean(episode.success for episode in group.episodes) <= settings.max_success
+        )
         by_expert = ([replace(turn, logprobs=()) for turn in best_success(each)] for each in expert)
-        episodes = list(filter(None, [*map(best_success, groups), *by_expert]))
-        self.by_iteration = [*self.by_iteration, episodes][-max_age:]
+        episodes = list(filter(None, [*map(best_success, hard), *by_expert]))
+        self.by_iteration = [*self.by_iteration, episodes][-settings.max_age :]
 
     def sample(self, count: int, seed: int) -> list[ReplayedEpisode]:
         """Draws `count` different episodes, or all of them if there are fewer."""

@@ -90,6 +90,7 @@ class RLTrainer:
         """
         self.parts = parts or {}
         self._players_with_errors: set[str] = set()
+        self._has_expert_played = False
         self.settings, self.limits, self.seed, self.state = settings, limits, seed, state
         self.source, self.validation_tasks = source, validation_tasks
         self.chat_tokenizer, self.sampler, self.learner = chat_tokenizer, sampler, learner
@@ -178,6 +179,7 @@ class RLTrainer:
             if not self.settings.max_staleness:
                 self.sampler.sleep()
         self._report_first_errors(collected.batch)
+        self._report_expert_failure(collected.batch)
         return collected
 
     def _report_first_errors(self, batch: RolloutBatch) -> None:
@@ -190,6 +192,17 @@ class RLTrainer:
                     "episodes ended in an error. They and any later ones are left out. "
                     f"{describe_first_error(errors)}"
                 )
+
+    def _report_expert_failure(self, batch: RolloutBatch) -> None:
+        if self._has_expert_played or not (played := episodes_of(batch.expert)):
+            return
+        self._has_expert_played = True
+        if not any(episode.success for episode in played):
+            self.callback.on_message(
+                f"Iteration {self.state.iteration + 1}: the expert solved none of its first "
+                f"{len(played)} tasks, so rl.replay.expert added nothing to replay. Check that the "
+                "tasks have reference answers, and that its replies fit the rollout limits."
+            )
 
     def _measure_rollouts(self, batch: RolloutBatch, record: Record) -> None:
         record |= rollout_metrics(batch.sampled, self.settings.filter.tolerance)

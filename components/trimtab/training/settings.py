@@ -91,7 +91,7 @@ class CriticSettings(Section):
 
 class RLSettings(OptimizerSettings, MethodSettings):
     algorithm: str = "sampo"
-    """The preset that fills in `unit`, `loss`, `advantage`, `filter`, `kl` and `replay`."""
+    """The preset that fills in `unit`, `loss`, `advantage`, `filter`, `kl` and a few more."""
     iterations: PositiveInt = 200
     """How many times to roll out and update. Raising it goes on from the finished run."""
     env_steps: PositiveInt | None = None
@@ -113,7 +113,7 @@ class RLSettings(OptimizerSettings, MethodSettings):
     shuffle: Literal["rows", "groups"] = "rows"
     """`groups` keeps a group's rows together in the mini-batches, where they share a prefix."""
     max_reply_prob: float | None = Field(default=None, gt=0, lt=1)
-    """Skip turns whose whole reply the sampler gave a higher probability, such as 0.98."""
+    """Skip turns whose whole reply already has a higher probability. `sampo_plus` sets 0.9."""
     recompute_logprobs: bool = True
     """False takes the sampler's log-probabilities as the old policy's, and saves a forward pass."""
     max_staleness: NonNegativeInt = 0

@@ -1,6 +1,6 @@
 # sampo_plus against tuned GRPO with three times the steps, and against tuned SAMPO with equal steps,
 # in a workspace of the `tiny` recipe.
-seeds: [11, 12, 13]
+seeds: [31, 32, 33]
 budget: {env_steps: 80000}
 fresh_tasks: 1024
 baseline: sampo_plus
@@ -15,12 +15,13 @@ variants:
     rl:
       algorithm: sampo_plus
       learning_rate: auto
-      groups: 32
-      group_size: 4
-      minibatch_rows: 192
       shuffle: groups
-      entropy_coef: 0.001  # The default, in place of the recipe's.
       diagnostics: {kl_reference: false}
+      # The defaults, in place of the recipe's:
+      groups: 16
+      group_size: 8
+      minibatch_rows: 64
+      entropy_coef: 0.001
   sampo:  # The recipe's own settings.
     tune:
       seed: 100
