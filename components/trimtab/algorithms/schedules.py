@@ -22,8 +22,6 @@ class ScheduleState(BaseModel):
     """The running mean score that the critic's values are blended with."""
     planned_iterations: int | None = None
     """`rl.iterations` when the run began. A schedule keeps its length if that is changed later."""
-    flat_streaks: dict[str, int] = {}
-    """How many of each task's latest groups were flat."""
     rate_gain: float = _FIRST_GAIN
     """What `learning_rate: auto` has adapted."""
 

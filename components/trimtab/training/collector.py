@@ -11,7 +11,6 @@ from trimtab.episodes import Group, Task
 from trimtab.errors import TrimtabError
 from trimtab.rollout.groups import rollout_out_of
 from trimtab.rollout.source import Actor, ActorRequest, ActorWrapper, EpisodeSource, Response
-from trimtab.training.exploration import branch, choose_tasks, continue_episodes, extend_streaks
 from trimtab.training.settings import RLSettings
 from trimtab.training.shuffling import task_stream
 from trimtab.training.state import RLState
@@ -52,7 +51,7 @@ class RolloutCollector:
         expert: Actor | None = None,
     ) -> None:
         self._settings, self._seed, self._source, self._expert = settings, seed, source, expert
-        self._task_at = task_stream(tasks[: settings.task_pool], weights or {}, seed)
+        self._task_at = task_stream(tasks, weights or {}, seed)
         self._actor, self._size = CancellableActor(actor), settings.groups * settings.online_k
         workers = settings.max_staleness + 1
         self._worker_sources = [source.clone() for _ in range(workers)] if workers > 1 else []
@@ -61,8 +60,6 @@ class RolloutCollector:
 
     def next_batch(self, state: RLState) -> CollectedBatch:
         """Returns this iteration's rollouts. It does not change `state`."""
-        if self._settings.skip_flat_tasks:
-            return self._next_chosen_batch(state)
         if not self._worker_sources:
             batch = self._collect(self._source, state.iteration, state.task_cursor)
             return CollectedBatch(batch, [], state.task_cursor + batch.rounds * self._size)
@@ -79,15 +76,6 @@ class RolloutCollector:
                 self._pending[iteration] = PendingBatch(state.iteration, future)
         batch = self._pending.pop(state.iteration).batch.result()
         return CollectedBatch(batch, stale, state.task_cursor + stride)
-
-    def _next_chosen_batch(self, state: RLState) -> CollectedBatch:
-        settings, streaks = self._settings, state.schedules.flat_streaks
-        seed = derive_seed(self._seed, "rollout", state.iteration, 0)
-        tasks, cursor = choose_tasks(self._task_at, state.task_cursor, self._size, streaks, seed)
-        groups = self._source.rollout(self._actor, tasks, settings.group_size, seed)
-        state.schedules.flat_streaks = extend_streaks(streaks, groups)
-        batch = variance_filter(groups, settings.filter, settings.advantage)
-        return CollectedBatch(batch, [], cursor)
 
     def close(self) -> None:
         """Cancels the pending batches and waits for their threads."""
@@ -113,13 +101,6 @@ class RolloutCollector:
         if not (self._expert and failed):
             return batch
         seed = derive_seed(self._seed, "expert", iteration)
-        if self._settings.expert_prefix:
-            starts = [(g.task, g.episodes[0]) for g in batch.sampled if g.task in failed]
-            episodes = continue_episodes(source, self._expert, starts, seed)
-            groups = [
-                Group(task, (each,)) for (task, _), each in zip(starts, episodes, strict=True)
-            ]
-            return replace(batch, expert=groups)
         out_of = self._size * self._settings.group_size
         return replace(batch, expert=rollout_out_of(source, self._expert, failed, 1, seed, out_of))
 
@@ -130,9 +111,6 @@ class RolloutCollector:
             positions = range(cursor + round_ * size, cursor + (round_ + 1) * size)
             chosen = list(map(self._task_at, positions))
             seed = derive_seed(self._seed, "rollout", iteration, round_)
-            if settings.branch:
-                roots = source.rollout(self._actor, chosen, settings.group_size // 2, seed)
-                return branch(source, self._actor, roots, seed + 1)
             return source.rollout(self._actor, chosen, settings.group_size, seed)
 
         filtering = settings.filter

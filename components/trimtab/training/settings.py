@@ -100,14 +100,6 @@ class RLSettings(OptimizerSettings, MethodSettings):
     """AdamW's learning rate. `auto` adjusts it after each iteration, towards `target_kl`."""
     target_kl: PositiveFloat = _TARGET_KL
     """The value of the metric `kl_update` that `learning_rate: auto` aims for."""
-    task_pool: PositiveInt | None = None
-    """Train on only this many tasks, so that they recur."""
-    skip_flat_tasks: bool = False
-    """Skip a task with probability 1 - 0.5^z, after z flat groups in a row, as GRESO does."""
-    branch: bool = False
-    """Start half of each group from a prefix of the other half, as Tree-GRPO does."""
-    expert_prefix: bool = False
-    """Let the expert continue from a prefix of a failed episode, as SERO does."""
     groups: PositiveInt = 16
     """Tasks per iteration."""
     group_size: int = Field(default=8, ge=2)
