@@ -69,6 +69,7 @@ def test_a_file_reads_as_people_type_it(load, rate, ending, encoding):
         (BASE + "prompt: {history: some}", "history should be a valid integer or 'all', but is"),
         (BASE + "rl: {learning_rate: Auto}", "rate should be a valid number or 'auto', but is"),
         (BASE + "sft: {learning_rate: auto}", "rate should be a valid number, but is 'auto'."),
+        (BASE + "rl: {replay: {ratio: 1, max_success: 0.1}}", "would replay nothing"),
         (BASE + "rl: {algorithm: SAMPO+}", "Did you mean 'sampo_plus'?"),
         (BASE + "rl: {replay: true}", "cannot be true. It is a section, with the keys ratio,"),
         (BASE + "rl: {lora: true}", "cannot be true. It is a section, with the keys rank,"),

@@ -24,7 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sampo_plus": {
         "loss": _GSPO | {"clip_low": 0.3, "clip_high": 0.5, "clip_by_length": True},
         "advantage": {"name": "graph"},
-        # This drops the flat groups, and only those. Unlike the dynamic filter, it costs no steps.
+        # This drops only the groups of equal scores. Unlike the dynamic filter, it costs no steps.
         "filter": {"name": "variance", "rule": "min_p", "value": 0.0, "drop_zero": True},
         "kl": {"coef": 0.0},
         "replay": {"ratio": 1.0},

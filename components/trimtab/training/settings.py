@@ -149,6 +149,8 @@ class RLSettings(OptimizerSettings, MethodSettings):
             raise ValueError("'target_kl' has no effect without 'learning_rate: auto'")
         if self.replay.expert and not self.recompute_logprobs:
             raise ValueError("'replay.expert' needs the pass of 'recompute_logprobs'")
+        if self.replay.max_success * self.group_size < 1 and not self.replay.expert:
+            raise ValueError("'replay.max_success' below 1 / 'group_size' would replay nothing")
         if self.max_reply_prob and self.unit != "turn":
             raise ValueError("'max_reply_prob' skips single turns, so it needs 'unit: turn'")
         if self.kl.coef and not self.diagnostics.kl_reference:
