@@ -147,10 +147,6 @@ class RLSettings(OptimizerSettings, MethodSettings):
             raise ValueError(f"'critic' has no effect, since {self.advantage.name} has none")
         if self.learning_rate != "auto" and self.target_kl != _TARGET_KL:
             raise ValueError("'target_kl' has no effect without 'learning_rate: auto'")
-        if self.replay.expert and not self.recompute_logprobs:
-            raise ValueError("'replay.expert' needs the pass of 'recompute_logprobs'")
-        if self.replay.max_success * self.group_size < 1 and not self.replay.expert:
-            raise ValueError("'replay.max_success' below 1 / 'group_size' would replay nothing")
         if self.max_reply_prob and self.unit != "turn":
             raise ValueError("'max_reply_prob' skips single turns, so it needs 'unit: turn'")
         if self.kl.coef and not self.diagnostics.kl_reference:
@@ -163,6 +159,14 @@ class RLSettings(OptimizerSettings, MethodSettings):
             raise ValueError("'growing_clip.start' should be below 'max_grad_norm'")
         if self.growing_clip and self.env_steps and not self.growing_clip.iterations:
             raise ValueError("with 'env_steps' the length is open: set 'growing_clip.iterations'")
+        return self
+
+    @model_validator(mode="after")
+    def _replay_can_work(self) -> Self:
+        if self.replay.expert and not self.recompute_logprobs:
+            raise ValueError("'replay.expert' needs the pass of 'recompute_logprobs'")
+        if self.replay.max_success * self.group_size < 1 and not self.replay.expert:
+            raise ValueError("'replay.max_success' below 1 / 'group_size' would replay nothing")
         return self
 
 

@@ -1,6 +1,6 @@
 # sampo_plus against tuned GRPO with three times the steps, and against tuned SAMPO with equal steps,
 # in a workspace of the `tiny` recipe.
-seeds: [31, 32, 33]
+seeds: [31, 32, 33, 34, 35]
 budget: {env_steps: 80000}
 fresh_tasks: 1024
 baseline: sampo_plus
@@ -27,6 +27,7 @@ variants:
       seed: 100
       choose: {rl.learning_rate: [1.5e-4, 5.0e-4]}
   grpo:
+    seeds: [31, 32, 33]
     budget: {env_steps: 240000}
     rl:
       algorithm: grpo
