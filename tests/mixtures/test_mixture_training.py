@@ -137,7 +137,8 @@ def groups_with(**wins):
     ("results", "collapses"),
     [
         ([(150, 50), (150, 50), (60, 140)], True),
-        ([(150, 20), (135, 50), (120, 80)], True),  # Each step is too small, and the mean rises.
+        # Each step is too small, and the mean rises.
+        ([(150, 20), (135, 50), (120, 80), (120, 80)], True),
         ([(150, 50), (145, 80), (155, 75)], False),
     ],
 )

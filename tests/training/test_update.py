@@ -96,7 +96,7 @@ def test_leaving_the_old_policys_pass_to_the_update_changes_nothing(warm_start, 
         )
 
     (lazy, measured, gradient), (_, expected, plain) = learn(True), learn(False)
-    needs_it_first = algorithm in ("empg", "starpo_ppo", "starpo_grpo")
+    needs_it_first = algorithm in ("empg", "starpo_ppo", "starpo_grpo", "sampo_plus")
     assert (lazy.old_source == "update") == (not changes and not needs_it_first)
     assert measured == pytest.approx(expected, abs=1e-5, rel=1e-4)
     assert (gradient - plain).norm() < 1e-4 * plain.norm()
