@@ -144,7 +144,7 @@ def groups_with(**wins):
 )
 def test_the_guard_sees_one_part_collapse_while_the_mean_holds(mixed_loop, results, collapses):
     left = (groups_with(a=a, b=b) for a, b in results)
-    with mixed_loop("run", iterations=4, groups=4, validation={"every": 1}) as loop:
+    with mixed_loop("run", iterations=5, groups=4, validation={"every": 1}) as loop:
 
         def validate():
             groups = next(left, None) or groups_with(a=160, b=160)
