@@ -7,7 +7,7 @@ import torch
 from helpers import lake_task, lake_tasks, make_episode
 from loops import finish
 from trimtab.algorithms.settings import ReplaySettings
-from trimtab.callbacks import Callback, MessageList
+from trimtab.callbacks import MessageList
 from trimtab.envs.frozenlake import FrozenLake
 from trimtab.episodes import Group, Task, Tokens
 from trimtab.errors import SettingsError
@@ -149,11 +149,10 @@ def test_an_experts_error_is_reported_once_and_stops_nothing(make_loop, monkeypa
 
     monkeypatch.setattr(FrozenLake, "expert_action", fail)
     sizes = {"iterations": 2, "groups": 1, "group_size": 10, "filter": {"name": "none"}}
-    loop, said = make_loop("run", [HARD_LAKE], replay={"ratio": 1, "expert": True}, **sizes), []
-    loop.callback = Callback()
-    monkeypatch.setattr(loop.callback, "on_message", said.append)
+    loop = make_loop("run", [HARD_LAKE], replay={"ratio": 1, "expert": True}, **sizes)
+    loop.callback = said = MessageList()
     assert [record["replay_buffer"] for record in finish(loop).records] == [0, 0]
-    (message,) = [text for text in said if "The planner is down." in text]
+    (message,) = [text for text in said.texts if "The planner is down." in text]
     assert message.startswith("Iteration 1: 1 of the expert's episodes ended in an error.")
 
 

@@ -56,7 +56,7 @@ rl:
   group_size: 4
   minibatch_rows: 192
   shuffle: groups
-  # These differ from the preset: it trains on every turn, and replays every group's best success.
+  # Unlike the preset, this recipe trains on every turn and replays every group's best success.
   max_reply_prob: null
   replay:
     max_success: 1.0
